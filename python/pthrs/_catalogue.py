@@ -1,0 +1,124 @@
+"""A checkpoint's tensors by name, under its root."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from functools import cached_property
+
+from ._errors import listing, quote, warn
+from ._info import TensorInfo, describe
+from ._records import Tensor
+from ._selection import missing
+from ._table import Table
+from ._walk import settle
+
+#: The keys that `root="auto"` enters, in order of preference.
+AUTO_ROOTS = (
+    "model_state_dict",
+    "state_dict",
+    "model_state",
+    "model",
+    "module",
+    "net",
+    "params_ema",
+    "params",
+    "ema",
+)
+
+
+def sameness(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are the same view of one storage, and so share one array."""
+    if tensor.view is None:
+        return ("object", tensor.identity)
+    # The stride of an axis of length 1 says nothing.
+    strides = tuple(
+        s if n > 1 else 0 for n, s in zip(tensor.view.shape, tensor.view.strides, strict=True)
+    )
+    view = tensor.view._replace(strides=strides)
+    return (
+        view,
+        tensor.dtype,
+        tensor.shape,
+        tensor.conjugate,
+        tensor.negative,
+        tensor.quantization,
+    )
+
+
+class Catalogue(Mapping[str, TensorInfo]):
+    """The `tensors` of a checkpoint. Names and descriptions are made when first asked for."""
+
+    def __init__(self, label: str, table: Table, root: str | None) -> None:
+        self.label, self.table = label, table
+        self.root = root or None
+        #: Whether the names are exactly the table's.
+        self.is_whole = self.root is None
+        if root == "auto":
+            self.root = ".".join(table.root) or None
+            self.rows = _without_wrappers(table)
+            if table.rivals:
+                warn(
+                    f"{label}: root='auto' chose {quote(self.root or '')}, but "
+                    f"{listing(table.rivals)} could be the model too; pass root= to choose"
+                )
+        elif self.root is not None:
+            prefix, names = f"{root}.", table.names()
+            under = ((name, row) for row, name in enumerate(names) if name.startswith(prefix))
+            self.rows = {name[len(prefix) :]: row for name, row in under}
+            if not self.rows:
+                depth = prefix.count(".")
+                folders = {".".join(name.split(".")[:depth]): None for name in names}
+                raise missing(
+                    f"{label}: no tensor is under root {quote(self.root)}", self.root, folders
+                )
+
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        """Each name's row in the table."""
+        return dict(zip(self.table.names(), range(len(self.table)), strict=True))
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self.rows:
+            if not isinstance(name, str):
+                raise KeyError(name)
+            raise missing(f"{self.label}: no tensor {quote(name)}", name, self.rows)
+        return self.table.tensor(self.rows[name])
+
+    @cached_property
+    def _first_names(self) -> dict[Hashable, str]:
+        return {sameness(self.tensor(name)): name for name in reversed(self.rows)}
+
+    def describe(self, name: str, tensor: Tensor) -> TensorInfo:
+        first = (
+            None if self.table.is_alone(self.rows[name]) else self._first_names[sameness(tensor)]
+        )
+        return describe(name, tensor, None if first == name else first)
+
+    def __getitem__(self, name: str) -> TensorInfo:
+        return self.describe(name, self.tensor(name))
+
+    def get(self, name: str, default: object = None) -> object:  # type: ignore[override]
+        return self[name] if name in self.rows else default
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.rows
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.table) if self.is_whole else len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors: {listing(self.rows)}>"
+
+
+def _without_wrappers(table: Table) -> dict[str, int]:
+    """The names without the steps that `torch.compile` and `DataParallel` add."""
+    paths = [name.split(".") for name in table.names()]
+    paths = [[step for step in path[:-1] if step != "_orig_mod"] + path[-1:] for path in paths]
+    skipped = 0
+    while paths and all(len(path) > skipped + 1 and path[skipped] == "module" for path in paths):
+        skipped += 1
+    rows = ((".".join(path[skipped:]), row) for row, path in enumerate(paths))
+    return settle(rows, lambda row: table.tensor(row).identity)

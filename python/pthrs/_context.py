@@ -1,0 +1,89 @@
+"""What one open checkpoint holds on to: its backend, its limits and its sources."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from . import _inflate
+from ._backend import Backend, Parsing
+from ._limits import Budget, Limits, byte_limit, exceeded
+from ._records import DEFLATED, Record
+from ._sources import Source, spool
+
+S = TypeVar("S", bound=Source)
+
+
+class Context:
+    """Shared by the code that opens a checkpoint and the code that reads it.
+
+    Attributes:
+        label: The source, fit for a message.
+        size: The bytes of the caller's own sources opened so far; `max_bytes` grows with it.
+    """
+
+    def __init__(self, label: str, backend: Backend, limits: Limits) -> None:
+        self.label, self.backend, self.limits = label, backend, limits
+        self.size = 0
+        self.closed = False
+        self._sources: list[Source] = []
+        self._inflated = 0
+
+    @property
+    def max_bytes(self) -> int:
+        return byte_limit(self.limits, self.size)
+
+    def parsing(self, roots: Sequence[str] = ()) -> Parsing:
+        limits = self.limits
+        left = self.max_bytes - self._inflated
+        return Parsing(left, limits.max_objects, limits.max_tensors, limits.max_depth, roots)
+
+    def output_budget(self) -> Budget:
+        """What one reading call may produce."""
+        return Budget("max_bytes", self.max_bytes, "the bytes to produce")
+
+    def adopt(self, source: S) -> S:
+        """Take on one of the caller's files, to be closed with the checkpoint."""
+        self._sources.append(source)
+        self.size += source.size
+        return source
+
+    def _charge(self, nbytes: int) -> None:
+        self._inflated += nbytes
+        if self._inflated > self.max_bytes:
+            raise exceeded("max_bytes", self.max_bytes, "the inflated data")
+
+    def gunzip(self, source: Source, start: int, end: int) -> Source:
+        """A gzip stream's content. One that looks like a bomb is measured before any is kept."""
+
+        def charged(chunks: Iterable[bytes]) -> Iterator[bytes]:
+            for chunk in chunks:
+                self._charge(len(chunk))
+                yield chunk
+
+        chunks = charged(_inflate.inflate_gzip(source, start, end))
+        if _inflate.gzip_may_exceed(source, start, end, self.max_bytes - self._inflated):
+            for _ in chunks:
+                pass
+            chunks = _inflate.inflate_gzip(source, start, end)
+        self._sources.append(spool(chunks))
+        return self._sources[-1]
+
+    def unpack(self, record: Record) -> Record:
+        """A record's content as a bare range, inflated if need be."""
+        if record.method != DEFLATED:
+            return _inflate.unpacked(self.backend, record)
+        self._charge(record.size)
+        record = _inflate.unpacked(self.backend, record)
+        self._sources.append(record.source)
+        return record
+
+    def content(self, record: Record) -> bytes:
+        """A small record's content, checked against its CRC."""
+        self._charge(record.size if record.method == DEFLATED else 0)
+        return b"".join(_inflate.chunks(self.backend, record))
+
+    def close(self) -> None:
+        self.closed = True
+        for source in self._sources:
+            source.close()

@@ -1,0 +1,64 @@
+"""Saying what a file is, when it is not a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .._errors import NotACheckpointError, listing, quote
+from .._records import Record
+
+_AGAIN = "download or copy it again"
+_UNPACK = "unpack it first"
+_SIGNATURES = (
+    (b"version https://git-lfs", "a Git LFS pointer, not the weights; run `git lfs pull`"),
+    (b"GGUF", "a GGUF file; read it with the gguf package"),
+    (b"\x89HDF\r\n\x1a\n", "an HDF5 file, as Keras writes; read it with h5py"),
+    (b"\x93NUMPY", "a NumPy .npy array; read it with numpy.load"),
+    (b"\xfd7zXZ\0", f"an xz file; {_UNPACK}"),
+    (b"BZh", f"a bzip2 file; {_UNPACK}"),
+    (b"\x28\xb5\x2f\xfd", f"a Zstandard file; {_UNPACK}"),
+    (b"7z\xbc\xaf\x27\x1c", f"a 7-Zip archive; {_UNPACK}"),
+    (b"Rar!\x1a\x07", f"a RAR archive; {_UNPACK}"),
+)
+_LUA_TYPES = (b"\3\0\0\0\1\0\0\0", b"\4\0\0\0\1\0\0\0")  # a table or an object, numbered 1
+_MARKUP = ("<!doctype html", "<html", "<head", "<body", "<script", "<meta", "<title")
+_BYTE_ORDER_MARKS = ((b"\xff\xfe", "utf-16"), (b"\xfe\xff", "utf-16"), (b"", "utf-8-sig"))
+
+
+def _not(what: str) -> NotACheckpointError:
+    return NotACheckpointError(f"not a checkpoint: it is {what}")
+
+
+def _as_text(head: bytes) -> str | None:
+    encoding = next(name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark))
+    text = head.decode(encoding, "replace")
+    odd = sum(c == "\ufffd" or not (c.isprintable() or c.isspace() or c == "\x1b") for c in text)
+    return text if b"\0" not in text.encode() and odd <= len(text) // 10 else None
+
+
+def unrecognised(head: bytes) -> NotACheckpointError:
+    """The error for a file that starts with these bytes."""
+    if not head:
+        return _not(f"empty; {_AGAIN}")
+    if not any(head):
+        return _not(f"all zeros at its start, as an unfinished download leaves it; {_AGAIN}")
+    for signature, what in _SIGNATURES:
+        if head.startswith(signature):
+            return _not(what)
+    if head.startswith(_LUA_TYPES) or head.startswith((b"4\n1\n3\nV ", b"3\n1\n")):
+        return _not("a Lua Torch (.t7) file; read it with the torchfile package")
+    text = _as_text(head)
+    if text is None:
+        return _not(f"in no format that pthrs knows (it starts with {head[:8].hex(' ')})")
+    if any(tag in text.lower() for tag in _MARKUP):
+        return _not("an HTML page, probably saved in place of a download; check the link and login")
+    return _not(f"text, perhaps an error saved in place of a download: {quote(text[:100])}")
+
+
+def other_archive(kind: str, records: Sequence[Record]) -> NotACheckpointError:
+    """The error for a ZIP, TAR or folder that holds no checkpoint."""
+    names = [record.name.decode("utf-8", "replace") for record in records]
+    if names and all(name.endswith(".npy") for name in names):
+        return _not("a NumPy npz archive; read it with numpy.load")
+    holding = f"it holds {listing(names)}" if names else "it is empty"
+    return _not(f"a {kind} with no data.pkl and no checkpoint inside; {holding}")

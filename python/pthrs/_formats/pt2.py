@@ -1,0 +1,171 @@
+"""`torch.export` archives: JSON that describes raw records and nested checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from .._backend import Archive
+from .._context import Context
+from .._errors import CorruptCheckpointError, UnsupportedError, listing, quote
+from .._limits import exceeded
+from .._records import Problem, Record, Tensor, broken, check_shape, checked_view, flat_view
+from .._table import Table
+from .._walk import settle
+from .json_text import parse_object, sizes
+
+_DTYPE_CODES = dict(
+    zip(
+        [*range(1, 14), *range(28, 36)],
+        [
+            "uint8",
+            "int8",
+            "int16",
+            "int32",
+            "int64",
+            "float16",
+            "float32",
+            "float64",
+            "complex32",
+            "complex64",
+            "complex128",
+            "bool",
+            "bfloat16",
+            "uint16",
+            "float8_e4m3fn",
+            "float8_e5m2",
+            "float8_e4m3fnuz",
+            "float8_e5m2fnuz",
+            "float8_e8m0fnu",
+            "uint32",
+            "uint64",
+        ],
+        strict=True,
+    )
+)
+_KINDS = (b"weights", b"constants")
+_EARLY_NAMES = (b"serialized_state_dict.pt", b"serialized_constants.pt")
+
+Rows = Iterator[tuple[str, Tensor]]
+
+
+def is_early_layout(archive: Archive) -> bool:
+    return archive.find(_EARLY_NAMES[0]) is not None
+
+
+def models(archive: Archive, root: bytes) -> list[bytes]:
+    """The exported programs in an archive, by name."""
+    folder = root + b"models/"
+    names = [record.name.replace(b"\\", b"/") for record in archive.records()]
+    return [
+        n[len(folder) : -len(b".json")]
+        for n in names
+        if n.startswith(folder) and n.endswith(b".json")
+    ]
+
+
+def parse(context: Context, archive: Archive, root: bytes, model: bytes | None) -> Table:
+    """One program's weights and constants, under their own names."""
+    reader = _Reader(context, archive, root)
+    if model is None:
+        rows = [row for name in _EARLY_NAMES for row in reader.saved_dict(name)]
+    else:
+        rows = [row for kind in _KINDS for row in reader.described(kind, model)]
+    return Table("pt2", settle(rows, lambda t: t.identity).items(), globals=lambda: reader.globals)
+
+
+class _Reader:
+    def __init__(self, context: Context, archive: Archive, root: bytes) -> None:
+        self._context, self._archive, self._root = context, archive, root
+        self.globals: set[str] = set()
+        self._nested: dict[Record, Table] = {}
+        self._count = 0
+        order = archive.find(root + b"byteorder")
+        self._big_endian = order is not None and context.content(order) == b"big"
+
+    def _checkpoint(self, record: Record) -> Rows:
+        if record not in self._nested:
+            context = self._context
+            plain = context.unpack(record)
+            inner = context.backend.zip_archive(plain.source, plain.start, plain.end)
+            roots = inner.roots()
+            if len(roots) != 1:
+                raise CorruptCheckpointError(f"entry {quote(record.name)} is not one checkpoint")
+            self._nested[record] = inner.parse(roots[0], context.parsing())
+            self.globals.update(self._nested[record].globals())
+        self._charge(len(self._nested[record]))
+        for name, tensor in self._nested[record].rows():
+            yield name, tensor._replace(identity=(record, tensor.identity))
+
+    def _charge(self, count: int) -> None:
+        self._count += count
+        if self._count > (limit := self._context.limits.max_tensors):
+            raise exceeded("max_tensors", limit, "the number of tensor names")
+
+    def saved_dict(self, name: bytes) -> Rows:
+        record = self._archive.find(name)
+        return self._checkpoint(record) if record and record.size else iter(())
+
+    def described(self, kind: bytes, model: bytes) -> Rows:
+        folder = b"%sdata/%s/" % (self._root, kind)
+        name = b"%s%s_%s_config.json" % (folder, model, kind)
+        record = self._archive.find(name)
+        if record is None:
+            if self._archive.find(folder + model + b".pt") is None:
+                raise CorruptCheckpointError(f"entry {quote(name)} is missing")
+            yield from self.saved_dict(folder + model + b".pt")
+            return
+        config = parse_object(self._context.content(record), f"entry {quote(name)}").get("config")
+        if not isinstance(config, dict):
+            raise CorruptCheckpointError(f"entry {quote(name)} has no config")
+        for key, fields in config.items():
+            try:
+                yield from list(self._entry(folder, key, fields))
+            except (CorruptCheckpointError, UnsupportedError) as error:
+                yield key, broken((folder, key), Problem.of(error))
+
+    def _entry(self, folder: bytes, name: str, fields: Any) -> Rows:
+        path = _field(fields, "path_name", str).encode("utf-8", "surrogatepass")
+        record = self._archive.find(folder + path)
+        if record is None:
+            raise CorruptCheckpointError(f"its storage, entry {quote(folder + path)}, is missing")
+        if not fields.get("use_pickle"):
+            self._charge(1)
+            yield name, self._raw(record, (folder, name), _field(fields, "tensor_meta", dict))
+        elif not path.startswith((b"custom_obj_", b"opaque_obj_")):
+            for inner, tensor in self._checkpoint(record):
+                yield name if inner == "tensor" else f"{name}.{inner}", tensor
+
+    def _raw(self, record: Record, identity: tuple[bytes, str], meta: dict[str, Any]) -> Tensor:
+        code = _field(meta, "dtype", int)
+        if code not in _DTYPE_CODES:
+            raise UnsupportedError(f"its dtype code {code} is unknown")
+        shape, strides, (offset,) = (
+            sizes([_field(number, "as_int", int) for number in numbers], "its layout")
+            for numbers in (
+                _field(meta, "sizes", list),
+                _field(meta, "strides", list),
+                [meta.get("storage_offset")],
+            )
+        )
+        check_shape(shape, strides)
+        tensor = Tensor(identity, _DTYPE_CODES[code], shape, strides, _device(meta.get("device")))
+        if not record.size and 0 not in shape:
+            # torch loads these as zeros, which were never the model's values.
+            text = "it is a meta or fake tensor, exported without values"
+            return tensor._replace(problem=Problem("valueless", text))
+        storage = flat_view(record, big_endian=self._big_endian)
+        return tensor._replace(view=checked_view(storage, tensor.dtype, offset, shape, strides))
+
+
+def _field(fields: Any, name: str, kind: type) -> Any:
+    if not isinstance(fields, dict) or type(fields.get(name)) is not kind:
+        raise CorruptCheckpointError(f"its description lacks a valid {listing([name])}")
+    return fields[name]
+
+
+def _device(fields: Any) -> str:
+    if not isinstance(fields, dict) or not isinstance(fields.get("type"), str):
+        return "cpu"
+    index = fields.get("index")
+    return str(fields["type"]) + (f":{index}" if type(index) is int else "")

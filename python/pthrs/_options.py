@@ -1,0 +1,68 @@
+"""The keywords of the reading calls, checked once."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from . import _dtypes
+from ._progress import ProgressOption
+from ._threads import default_threads
+
+
+class ReadKeywords(TypedDict, total=False):
+    """The keywords of every call that reads tensors."""
+
+    dtype: Any
+    cast: Literal["floats", "all"]
+    mmap: bool
+    verify: bool | Literal["auto"]
+    errors: Literal["raise", "skip"]
+    threads: int | None
+    progress: ProgressOption
+
+
+class ReadOptions(NamedTuple):
+    dtype: str | None
+    cast: str
+    mmap: bool
+    #: `None` checks the storages that are copied in full.
+    verify: bool | None
+    skip: bool
+    threads: int
+    progress: ProgressOption
+    #: Give the bits of dtypes that NumPy lacks as unsigned integers, needing no ml_dtypes.
+    carriers: bool = False
+    copy_on_write: bool = False
+
+
+def _one_of(name: str, value: object, *allowed: object) -> None:
+    if value not in allowed:
+        choices = ", ".join(map(repr, allowed[:-1]))
+        raise ValueError(f"{name} must be {choices} or {allowed[-1]!r}, not {value!r}")
+
+
+def read_options(keywords: ReadKeywords) -> ReadOptions:
+    """Check a caller's keywords, and fill in the defaults."""
+    for name in keywords.keys() - ReadKeywords.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {name!r}")
+    cast, verify = keywords.get("cast", "floats"), keywords.get("verify", "auto")
+    errors, mmap = keywords.get("errors", "raise"), keywords.get("mmap", False)
+    threads, progress = keywords.get("threads"), keywords.get("progress")
+    _one_of("cast", cast, "floats", "all")
+    _one_of("verify", verify, "auto", True, False)
+    _one_of("errors", errors, "raise", "skip")
+    _one_of("mmap", mmap, True, False)
+    if threads is not None and operator.index(threads) < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}")
+    if not (progress is None or isinstance(progress, bool) or callable(progress)):
+        raise TypeError(f"progress must be True or a callable, not {progress!r}")
+    return ReadOptions(
+        dtype=_dtypes.requested(keywords.get("dtype")),
+        cast=cast,
+        mmap=bool(mmap),
+        verify=None if verify == "auto" else bool(verify),
+        skip=errors == "skip",
+        threads=default_threads() if threads is None else operator.index(threads),
+        progress=progress,
+    )

@@ -1,0 +1,343 @@
+"""One reading call: from tensors, slices and buffers to a plan, and from the plan to arrays."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _derived, _inflate, _mapping, _slicing
+from ._backend import Job
+from ._buffers import Buffer, buffer_target, check_disjoint, placement
+from ._catalogue import sameness
+from ._context import Context
+from ._dtypes import DTYPES, Array, carrier, numpy_dtype, result_dtype
+from ._errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    UnsupportedError,
+    abridge,
+    listing,
+    prefixed,
+    quote,
+    warn,
+)
+from ._options import ReadOptions
+from ._progress import Progress
+from ._records import DEFLATED, Record, Tensor, View
+from ._slicing import Box, Index, Slice
+from ._sources import Source
+
+_FAULTS = (CorruptCheckpointError, UnsupportedError)
+
+
+class Request(NamedTuple):
+    """A tensor, or a slice of it, to read into a new array or into the caller's."""
+
+    name: str
+    tensor: Tensor
+    where: Index = None
+    out: Buffer | None = None
+
+
+class Part(NamedTuple):
+    """A box of one stored tensor, its place in the result, and the views to read for it."""
+
+    tensor: Tensor
+    box: Box
+    place: tuple[slice, ...]
+    direct: bool
+    views: list[tuple[View, str]]
+
+
+class Item:
+    """One array to produce, for one request or for several that are tied."""
+
+    __slots__ = ("keys", "names", "nbytes", "out", "parts", "slice", "target")
+
+    def __init__(self, where: Slice, target: str, out: Array | None, parts: list[Part]) -> None:
+        self.slice, self.target, self.out, self.parts = where, target, out, parts
+        self.nbytes = math.prod(where.shape) * DTYPES[target].width
+        #: The requests' positions and names.
+        self.keys: list[int] = []
+        self.names: list[str] = []
+
+    def records(self) -> list[Record]:
+        return [view.record for part in self.parts for view, _ in part.views]
+
+
+class Reader:
+    """Plans all of a call's requests first, then reads them at once or a few at a time.
+
+    Planning everything first is what lets a limit refuse before any work, and lets a storage's
+    CRC be checked exactly once when its views are read in several rounds.
+    """
+
+    def __init__(self, context: Context, options: ReadOptions) -> None:
+        if context.closed:
+            raise ValueError("the checkpoint is closed")
+        self.context, self.options = context, options
+        self._produced = 0
+        self._coverage: Counter[Record] = Counter()
+        self._uses: Counter[Record] = Counter()
+        self._verdicts: dict[Record, CheckpointError | None] = {}
+        self._unpacked: dict[Record, Record] = {}
+        self._skipped: list[str] = []
+        self._valueless: list[str] = []
+        self._partial: list[str] = []
+
+    # Planning
+
+    def charge(self, nbytes: int) -> None:
+        """Count bytes that the call will produce against `max_bytes`."""
+        self._produced += nbytes
+        self.context.output_budget().spend(self._produced)
+
+    def target(self, stored: str) -> str:
+        return result_dtype(stored, self.options.dtype, self.options.cast)
+
+    def array_dtype(self, target: str) -> np.dtype[Any]:
+        return carrier(target) if self.options.carriers else numpy_dtype(target)
+
+    def plan(self, requests: Iterable[Request]) -> list[Item]:
+        """An item for each array to produce. Tensors without values are left out, and noted."""
+        items: dict[Hashable, Item] = {}
+        for position, (name, tensor, index, out) in enumerate(requests):
+            if tensor.problem:
+                if tensor.problem.kind == "valueless":
+                    self._valueless.append(name)
+                else:
+                    self.fail(name, tensor.problem.error())
+                continue
+            if tensor.partial:
+                self._partial.append(name)
+            where, stored = _slicing.resolve(index, tensor.shape), _derived.value_dtype(tensor)
+            if out is None:
+                target, array = self.target(stored), None
+                self.array_dtype(target)
+            else:
+                target = buffer_target(name, out, where.shape, stored, self.options.dtype)
+                array = out.array
+            same = (
+                sameness(tensor),
+                (where.box, where.shape, repr(where.backward)) if index is not None else None,
+                target,
+                None if array is None else placement(array),
+            )
+            if same not in items:
+                try:
+                    items[same] = Item(where, target, array, _parts(tensor, where.box, target))
+                except _FAULTS as error:
+                    self.fail(name, error)
+                    continue
+            items[same].keys.append(position)
+            items[same].names.append(name)
+
+        check_disjoint((item.names[0], item.out) for item in items.values() if item.out is not None)
+        self.charge(sum(map(self._account, items.values())))
+        return list(items.values())
+
+    def _account(self, item: Item) -> int:
+        """Note what an item reads, and give what it produces."""
+        mapped = self.options.mmap and _mapping.is_candidate(item)
+        # A view is charged for too: whoever walks it pays for every element.
+        produced = item.nbytes
+        for part in item.parts:
+            for view, _ in part.views:
+                record = view.record
+                if record.method == DEFLATED and record not in self._uses:
+                    produced += record.size
+                self._uses[record] += 1
+                self._coverage[record] += 0 if mapped else view.coverage()
+        return produced
+
+    # Reading
+
+    def run(self, items: Sequence[Item], progress: Progress | None = None) -> list[Array | None]:
+        """Each item's array, or `None` for one that failed and was skipped."""
+        failures: dict[Record, CheckpointError] = {}
+        arrays: list[Array | None] = [None] * len(items)
+        if self.options.mmap:
+            arrays = _mapping.map_items(self, items)
+        jobs: list[Job] = []
+        derived: list[tuple[int, Part, list[Array], Array]] = []
+        for at, item in enumerate(items):
+            if arrays[at] is not None:
+                continue
+            result = arrays[at] = self._result(item)
+            if self.options.mmap and _mapping.is_candidate(item):
+                (view, _), *_ = item.parts[0].views
+                self._coverage[view.record] += view.coverage()
+            aligned = item.slice.aligned(result)
+            for part in item.parts:
+                out = aligned[part.place] if part.place else aligned
+                if part.direct:
+                    jobs.append(Job(*part.views[0], out))
+                else:
+                    staged = [
+                        self._allocate(view.shape, carrier(dtype)) for view, dtype in part.views
+                    ]
+                    jobs += [
+                        Job(*view, into) for view, into in zip(part.views, staged, strict=True)
+                    ]
+                    derived.append((at, part, staged, out))
+
+        records = [record for item in items for record in item.records()]
+        self._uses.subtract(records)
+        self._execute(
+            jobs, dict.fromkeys(records), failures, progress, sum(i.nbytes for i in items)
+        )
+
+        faults = {
+            at: fault
+            for at, item in (enumerate(items) if failures else ())
+            if (fault := next(filter(None, map(failures.get, item.records())), None))
+        }
+        while derived:
+            at, part, staged, out = derived.pop()
+            try:
+                if at not in faults and out.size:
+                    _derived.derive(
+                        self.context.backend, part.tensor, part.box, staged, items[at].target, out
+                    )
+            except _FAULTS as error:
+                faults[at] = error
+        for at in sorted(faults):
+            arrays[at] = None
+            for name in items[at].names:
+                self.fail(name, faults[at])
+        return arrays
+
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        try:
+            return self.context.backend.empty(shape, dtype)
+        except ValueError as error:
+            raise UnsupportedError(
+                f"NumPy cannot make an array of shape {shape}: {error}"
+            ) from None
+
+    def _result(self, item: Item) -> Array:
+        if item.out is not None:
+            return item.out
+        return self._allocate(item.slice.shape, self.array_dtype(item.target))
+
+    def _wants_check(self, record: Record) -> bool:
+        verify = self.options.verify
+        return record.crc != 0 and (
+            self._coverage[record] >= record.size if verify is None else verify
+        )
+
+    def _execute(
+        self,
+        jobs: list[Job],
+        records: Iterable[Record],
+        failures: dict[Record, CheckpointError],
+        progress: Progress | None,
+        nbytes: int,
+    ) -> None:
+        """Run jobs and the checks that their records are due, one source after another."""
+        plans: defaultdict[Source, tuple[list[Job], list[Record]]] = defaultdict(lambda: ([], []))
+        for record in records:
+            if record.method == DEFLATED and self._uses[record] and record not in self._verdicts:
+                self._unpack(record)
+            if record in self._verdicts:
+                if verdict := self._verdicts[record]:
+                    failures[record] = verdict
+            elif self._wants_check(record):
+                plans[record.source][1].append(record)
+                self._verdicts[record] = None
+        for job in jobs:
+            record = job.view.record
+            if record not in failures:
+                if record in self._unpacked:
+                    job = job._replace(view=job.view._replace(record=self._unpacked[record]))
+                plans[job.view.record.source][0].append(job)
+        self._unpacked = {r: plain for r, plain in self._unpacked.items() if self._uses[r]}
+
+        total = max(1, sum(job.out.nbytes for job in jobs))
+        for source, (own, checks) in plans.items():
+            size = sum(job.out.nbytes for job in own)
+            failed = self.execute(source, own, checks, progress, nbytes * size // total)
+            failures.update(failed)
+            self._verdicts.update(failed)
+
+    def execute(
+        self,
+        source: Source,
+        jobs: Sequence[Job],
+        checks: Sequence[Record],
+        progress: Progress | None,
+        share: int,
+    ) -> list[tuple[Record, CheckpointError]]:
+        """Run one source's plan, which makes up `share` of the call's progress."""
+        extent = sum(job.view.coverage() for job in jobs) or sum(r.packed for r in checks)
+        tuning = source.tuning(self.options.threads, extent)
+        report = progress.partial(share) if progress else None
+        failed = self.context.backend.execute(
+            source, jobs, checks, tuning._replace(progress=report)
+        )
+        if not failed:
+            source.check_unchanged()
+        if progress:
+            progress.advance(share)
+        return failed
+
+    def _unpack(self, record: Record) -> None:
+        """Inflate, just once, a record that later rounds will read too."""
+        check = self._wants_check(record)
+        try:
+            self._unpacked[record] = _inflate.unpacked(self.context.backend, record, check=check)
+            self._verdicts[record] = None
+        except _FAULTS as error:
+            self._verdicts[record] = error
+
+    # Reporting
+
+    @property
+    def left_out(self) -> bool:
+        return bool(self._valueless or self._skipped)
+
+    def fail(self, name: str, error: CheckpointError) -> None:
+        """Raise a tensor's error, or note it under `errors="skip"`."""
+        error = prefixed(f"tensor {quote(name)}", error)
+        if not self.options.skip:
+            raise error from None
+        self._skipped.append(str(error))
+
+    def warn(self, *, skipped: bool = True) -> None:
+        """Issue one warning for each cause noted since the last time."""
+        label = self.context.label
+        if self._valueless:
+            warn(f"{label}: left out meta or uninitialized tensors: {listing(self._valueless)}")
+        if self._partial:
+            warn(
+                f"{label}: the file holds only one rank's part of each DTensor: "
+                f"{listing(self._partial)}; save with torch.distributed.checkpoint to keep all"
+            )
+        self._valueless, self._partial = [], []
+        if skipped and self._skipped:
+            warn(f"{label}: skipped {len(self._skipped)} tensor(s): {abridge(self._skipped, '; ')}")
+            self._skipped = []
+
+
+def _parts(tensor: Tensor, box: Box, target: str) -> list[Part]:
+    if tensor.view is not None:
+        return [_part(tensor, box, (), target)]
+    parts = []
+    for piece in tensor.pieces:
+        if (found := _slicing.intersect(box, piece.offsets, piece.shape)) is not None:
+            stored = piece.resolve()
+            if stored.problem:
+                raise stored.problem.error()
+            parts.append(_part(stored, *found, target))
+    return parts
+
+
+def _part(tensor: Tensor, box: Box, place: tuple[slice, ...], target: str) -> Part:
+    assert tensor.view is not None
+    if _derived.is_direct(tensor, target):
+        return Part(tensor, box, place, True, [(tensor.view.crop(box), target)])
+    return Part(tensor, box, place, False, _derived.ingredients(tensor, box))

@@ -1,0 +1,65 @@
+"""Options and fixtures for the whole suite."""
+
+import importlib
+import shutil
+
+import pytest
+
+BACKENDS = ("rust", "python")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", choices=BACKENDS, help="default: both")
+    parser.addoption("--opt-in", action="store_true", help="also run the tests marked opt_in")
+    parser.addoption(
+        "--require-external",
+        action="store_true",
+        help="fail, rather than skip, where PyTorch or another external tool is missing",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", metafunc.config.option.backend or BACKENDS, indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "external" in item.fixturenames:
+            item.add_marker(pytest.mark.external)
+        if item.get_closest_marker("opt_in") and not config.option.opt_in:
+            item.add_marker(pytest.mark.skip(reason="needs --opt-in"))
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    """Each backend in turn, made the default for this process and those it starts."""
+    monkeypatch.setenv("PTHRS_BACKEND", request.param)
+    return request.param
+
+
+class External:
+    """Packages and programs that the plain test command does not install."""
+
+    def __init__(self, required):
+        self._missing = pytest.fail if required else pytest.skip
+
+    def module(self, name):
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError:
+            self._missing(f"needs the package {name}")
+
+    def program(self, name):
+        return shutil.which(name) or self._missing(f"needs the program {name}")
+
+
+@pytest.fixture(scope="session")
+def external(request):
+    return External(request.config.option.require_external)
+
+
+@pytest.fixture(scope="session")
+def torch(external):
+    return external.module("torch")
