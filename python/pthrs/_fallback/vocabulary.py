@@ -9,6 +9,9 @@ from .._records import Problem, broken
 from . import arrays, storages, tensors
 from .interpreter import Handler, Interpreter, expect, qualified, text_of
 
+# dill fetches built-in types by a call. These are the ones whose own calls have a meaning.
+_DILL_TYPES = ("set", "frozenset", "bytes", "bytearray", "complex", "dict", "list")
+
 
 def _mapping(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
     entries: list[Node] = []
@@ -47,7 +50,7 @@ def _encode(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
 
 def _load_type(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
     name = text_of(args[0]) if args else None
-    return Global("builtins", name) if name in ("set", "frozenset") else call
+    return Global("builtins", name) if name in _DILL_TYPES else call
 
 
 def _with_class(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
