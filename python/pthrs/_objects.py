@@ -28,6 +28,8 @@ _RENAMED_MODULES = {
     "copy_reg": "copyreg",
     "torch.tensor": "torch._tensor",
     "numpy.core.multiarray": "numpy._core.multiarray",
+    "numpy.core._multiarray_umath": "numpy._core.multiarray",
+    "numpy._core._multiarray_umath": "numpy._core.multiarray",
     "numpy.core.numeric": "numpy._core.numeric",
 }
 _LONGEST_INTEGER_BITS = 2040
