@@ -12,6 +12,8 @@ from .._objects import Global
 from .._records import MAX_AXES, Problem, Shape, Tensor, View, checked_view, entry_name, row_major
 from .interpreter import Interpreter, bytes_of, expect, integer, qualified, text_of
 
+META = Problem("valueless", "it is a meta tensor, saved without values")
+
 # TorchScript also names classes after the dtypes that Python has no typed storage for.
 _CLASS_DTYPES = {
     **{name: name for name in DTYPES},
@@ -114,6 +116,9 @@ def _referenced(words: Interpreter, found: StorageId) -> Tensor:
             "it is a pickle whose storages are kept elsewhere, such as a checkpoint's data.pkl; "
             "load the whole checkpoint, or the folder that it was unzipped to"
         )
+    lost = Tensor(None, found.dtype, (found.elements,), (1,), found.device)
+    if found.device == "meta":  # TorchScript writes an empty record for it
+        return _storage(words, lost._replace(problem=META))
     try:
         data = words.find_storage(found.key)
         declared = found.elements * DTYPES[found.dtype].width
@@ -123,7 +128,6 @@ def _referenced(words: Interpreter, found: StorageId) -> Tensor:
                 f"but the pickle says {declared}"
             )
     except (CorruptCheckpointError, UnsupportedError) as error:
-        lost = Tensor(None, found.dtype, (found.elements,), (1,), found.device)
         return _storage(words, lost._replace(problem=Problem.of(error)))
     storage = whole_storage(words, data, found.dtype, found.device)
     return window(words, storage, *found.window) if found.window else storage

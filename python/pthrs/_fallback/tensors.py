@@ -24,7 +24,7 @@ from .._records import (
 )
 from .interpreter import Handler, Interpreter, expect, integer, qualified, text_of
 from .layout import embedded_storage
-from .storages import class_dtype, listed, whole_storage
+from .storages import META, class_dtype, listed, whole_storage
 
 Args = tuple[Node, ...]
 
@@ -145,8 +145,7 @@ def _meta(words: Interpreter, call: Call, args: Args) -> Node:
     expect(len(args) >= 3, "a dtype, sizes and strides")
     dtype, shape, strides = words.dtype(args[0]), words.sizes(args[1]), words.sizes(args[2])
     check_shape(shape, strides)
-    problem = Problem("valueless", "it is a meta tensor, saved without values")
-    return Tensor(words.identity(), dtype, shape, strides, "meta", None, problem)
+    return Tensor(words.identity(), dtype, shape, strides, "meta", None, META)
 
 
 def _uninitialized(words: Interpreter, call: Call, args: Args) -> Node:
