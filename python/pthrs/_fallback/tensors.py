@@ -230,8 +230,11 @@ def _ragged(words: Interpreter, values: Node, ragged: Nested | Jagged) -> Tensor
 
 def _nested(words: Interpreter, call: Call, args: Args) -> Node:
     expect(len(args) == 4, "a buffer, sizes, strides and offsets")
+    offsets = _indices(words, args[3], 1)
+    if offsets.shape == (0,):  # With no components, torch saves placeholders for the sizes.
+        return []
     sizes, strides = _indices(words, args[1], 2), _indices(words, args[2], 2)
-    return _ragged(words, args[0], Nested(sizes, strides, _indices(words, args[3], 1)))
+    return _ragged(words, args[0], Nested(sizes, strides, offsets))
 
 
 def _jagged(words: Interpreter, call: Call, args: Args) -> Node:
