@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -50,7 +51,7 @@ class Splitter:
 
     def _numbers(self, view: View) -> Any:
         # An expanded view could declare millions of components in a few bytes.
-        _require(view.shape[0] <= max(view.record.size, 1))
+        _require(math.prod(view.shape) <= view.record.size)
         tensor = Tensor(None, view.dtype, view.shape, view.strides, view=view)
         (array,) = self._reader.run(self._reader.plan([Request("layout", tensor)]))
         assert array is not None
@@ -63,8 +64,10 @@ class Splitter:
         _require(layout.sizes.shape == layout.strides.shape and layout.sizes.shape[0] == count)
         _require(layout.sizes.shape[1] <= MAX_AXES)
         self.charge(count)
+        # The offsets come first: they bound the count even where the sizes have no columns.
+        columns = map(self._numbers, (layout.offsets, layout.sizes, layout.strides))
         components = []
-        for sizes, strides, offset in zip(*map(self._numbers, layout), strict=True):
+        for offset, sizes, strides in zip(*columns, strict=True):
             check_shape(tuple(sizes), tuple(strides))
             components.append(
                 checked_view(buffer, buffer.dtype, offset, tuple(sizes), tuple(strides))
