@@ -213,6 +213,8 @@ def _brief(value: Any, depth: int) -> str:
     if not depth:
         return f"{opening}...{closing}"
     parts = list(itertools.islice(_parts(value, depth - 1), _REPR_ITEMS + 1))
+    if type(value) is tuple and len(value) == 1:
+        closing = ",)"
     return opening + ", ".join(parts[:_REPR_ITEMS] + ["..."] * (len(parts) > _REPR_ITEMS)) + closing
 
 

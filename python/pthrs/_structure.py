@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,9 @@ def _scalar(call: Call) -> Any:
         return complex(*args)
     if name == "builtins.bytearray" and all(type(arg) is bytes for arg in args) and len(args) < 2:
         return bytearray(*args)
+    if name == "builtins.bytearray" and len(args) == 2 and type(args[0]) is str:
+        with suppress(UnicodeEncodeError):  # Python 2 passes text and its encoding
+            return bytearray(args[0], "latin-1") if _plain(args[1]) == "latin-1" else None
     if name == "numpy._core.multiarray.scalar" and len(args) == 2:
         dtype, data = args
         if (
