@@ -20,6 +20,12 @@ _SIGNATURES = (
     (b"7z\xbc\xaf\x27\x1c", f"a 7-Zip archive; {_UNPACK}"),
     (b"Rar!\x1a\x07", f"a RAR archive; {_UNPACK}"),
 )
+# Flatbuffers keep their signature after a four-byte offset.
+_FLATBUFFERS = {
+    b"PTMF": "a PyTorch Mobile flatbuffer; save the model with torch.jit.save instead",
+    b"ET12": "an ExecuTorch program; use the checkpoint that it was exported from",
+    b"TFL3": "a TensorFlow Lite model",
+}
 _LUA_TYPES = (b"\3\0\0\0\1\0\0\0", b"\4\0\0\0\1\0\0\0")  # a table or an object, numbered 1
 _MARKUP = ("<!doctype html", "<html", "<head", "<body", "<script", "<meta", "<title")
 _BYTE_ORDER_MARKS = ((b"\xff\xfe", "utf-16"), (b"\xfe\xff", "utf-16"), (b"", "utf-8-sig"))
@@ -45,6 +51,10 @@ def unrecognised(head: bytes) -> NotACheckpointError:
     for signature, what in _SIGNATURES:
         if head.startswith(signature):
             return _not(what)
+    if head[4:8] in _FLATBUFFERS:
+        return _not(_FLATBUFFERS[head[4:8]])
+    if head[:1] == b"\x08" and head[2:3] == b"\x12" and head[4:11] == b"pytorch":
+        return _not("an ONNX model; read it with the onnx package")
     if head.startswith(_LUA_TYPES) or head.startswith((b"4\n1\n3\nV ", b"3\n1\n")):
         return _not("a Lua Torch (.t7) file; read it with the torchfile package")
     text = _as_text(head)
