@@ -80,8 +80,11 @@ class _Reader:
         self.globals: set[str] = set()
         self._nested: dict[Record, Table] = {}
         self._count = 0
-        order = archive.find(root + b"byteorder")
-        self._big_endian = order is not None and context.content(order) == b"big"
+        record = archive.find(root + b"byteorder")
+        order = b"little" if record is None else context.content(record)
+        if order not in (b"little", b"big"):
+            raise CorruptCheckpointError(f"its byteorder is {quote(order)}, not little or big")
+        self._big_endian = order == b"big"
 
     def _checkpoint(self, record: Record) -> Rows:
         if record not in self._nested:
