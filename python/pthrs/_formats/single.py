@@ -51,6 +51,8 @@ class Contents(NamedTuple):
     records: Callable[[], list[Record]] | None = None
 
     def open(self, member: str | None, roots: Sequence[str]) -> Table:
+        if not isinstance(member, str | None):
+            raise TypeError(f"member must be a str or None, not {member!r}")
         table = self._parse(member, roots)
         table.records = self.records or table.records
         return table
