@@ -48,17 +48,18 @@ class Context:
         self.size += source.size
         return source
 
-    def _charge(self, nbytes: int) -> None:
+    def charge(self, nbytes: int, what: str = "the inflated data") -> None:
+        """Count bytes that opening has produced against `max_bytes`."""
         self._inflated += nbytes
         if self._inflated > self.max_bytes:
-            raise exceeded("max_bytes", self.max_bytes, "the inflated data")
+            raise exceeded("max_bytes", self.max_bytes, what)
 
     def gunzip(self, source: Source, start: int, end: int) -> Source:
         """A gzip stream's content. One that looks like a bomb is measured before any is kept."""
 
         def charged(chunks: Iterable[bytes]) -> Iterator[bytes]:
             for chunk in chunks:
-                self._charge(len(chunk))
+                self.charge(len(chunk))
                 yield chunk
 
         chunks = charged(_inflate.inflate_gzip(source, start, end))
@@ -73,14 +74,14 @@ class Context:
         """A record's content as a bare range, inflated if need be."""
         if record.method != DEFLATED:
             return _inflate.unpacked(self.backend, record)
-        self._charge(record.size)
+        self.charge(record.size)
         record = _inflate.unpacked(self.backend, record)
         self._sources.append(record.source)
         return record
 
     def content(self, record: Record) -> bytes:
         """A small record's content, checked against its CRC."""
-        self._charge(record.size if record.method == DEFLATED else 0)
+        self.charge(record.size if record.method == DEFLATED else 0)
         return b"".join(_inflate.chunks(self.backend, record))
 
     def close(self) -> None:

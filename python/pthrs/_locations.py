@@ -8,13 +8,11 @@ from typing import IO, Any, TypeAlias
 
 from ._context import Context
 from ._errors import NotACheckpointError, printable
-from ._folders import LocalFolder
+from ._folders import LocalFolder, is_index
 from ._formats import single
 from ._sources import BufferSource, Source, from_file_object, from_path
 
 Location: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
-
-_INDEX_SUFFIX = ".index.json"
 
 
 def _is_path(location: object) -> bool:
@@ -42,7 +40,7 @@ def examine(
     start = 0
     if _is_path(location):
         path = os.fsdecode(location)
-        if os.path.isdir(path) or path.endswith(_INDEX_SUFFIX):
+        if os.path.isdir(path) or is_index(path):
             return _examine_folder(context, path)
         source = from_path(path)
     elif _is_buffer(location):

@@ -3,19 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from .._context import Context
 from .._errors import NotACheckpointError, listing
 from .._folders import Folder
 from .._records import bare_record
+from . import dcp, huggingface
+from .shards import Shards
 from .single import Contents, torch_layout
+
+#: What to look for where a folder cannot be listed.
+USUAL_NAMES = [*huggingface.USUAL_NAMES, dcp.METADATA, dcp.rank_metadata(0)]
+
+_UNZIPPED = {"data.pkl", "archive_format"}
 
 
 def examine(context: Context, folder: Folder, index: str | None = None) -> Contents:
     """Find out what a folder holds. `index` is the name of its index, if the caller gave that."""
+    shards = Shards(context, folder)
+    if index is not None:
+        shards.require(index)
+        return Contents(partial(huggingface.parse, shards, [index]), {})
     names = folder.names()
+    if _UNZIPPED.isdisjoint(names):
+        metadata, weights = dcp.metadata_files(names), huggingface.candidates(names)
+        # Other files, such as a trainer's own state, often lie beside a distributed checkpoint.
+        if metadata and (rivals := [name for name in weights if name in huggingface.USUAL_NAMES]):
+            raise huggingface.ambiguous([metadata[0], *rivals])
+        if metadata:
+            return Contents(partial(dcp.parse, shards, metadata), {})
+        if any(name.endswith(".distcp") for name in names):
+            raise dcp.missing_metadata(dcp.METADATA)
+        if weights:
+            return Contents(partial(huggingface.parse, shards, weights), {})
     if (contents := _unzipped(context, folder, names)) is not None:
         return contents
+    if inner := [n for n in names if n.endswith("/") and set(folder.names(n)) & set(USUAL_NAMES)]:
+        raise NotACheckpointError(
+            f"not a checkpoint: its weights are in subfolders; open one of {listing(inner)}"
+        )
     holding = f"it holds {listing(names)}" if names else "it is empty"
     raise NotACheckpointError(f"not a checkpoint: it is a folder with no weights; {holding}")
 
@@ -33,11 +60,10 @@ def _files(folder: Folder, below: str) -> Iterator[str]:
 
 def _unzipped(context: Context, folder: Folder, names: list[str]) -> Contents | None:
     """A torch ZIP that has been unpacked, with or without its root folder."""
-    markers = {"data.pkl", "archive_format"}
-    if markers.intersection(names):
+    if _UNZIPPED.intersection(names):
         roots = [""]
     else:
-        roots = [n for n in names if n.endswith("/") and markers.intersection(folder.names(n))]
+        roots = [n for n in names if n.endswith("/") and _UNZIPPED.intersection(folder.names(n))]
     records = []
     for name in (name for root in roots for name in _files(folder, root)):
         source = context.adopt(folder.open(name))

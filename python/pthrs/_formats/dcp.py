@@ -1,0 +1,237 @@
+"""`torch.distributed.checkpoint` folders: flattened items, nested again by the planner's paths."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+from .._dtypes import DTYPES
+from .._errors import CorruptCheckpointError, UnsupportedError, Within, listing, quote, warn
+from .._limits import Budget, exceeded
+from .._nodes import Call, Dict, Node, meaning
+from .._records import Problem, Shape, StoredPiece, Tensor, broken
+from .._table import Graph, Table
+from .._walk import Fork, Leaf, Named, name_leaves, settle
+from .dcp_metadata import Declared, Item, Path, Place, read_items
+from .dcp_saves import Saves, rank_of
+from .shards import Shards, assembled, inherit, saved_object, tagged
+
+METADATA = ".metadata"
+
+Tree = dict[str | int, Any]
+
+
+def rank_metadata(rank: int) -> str:
+    """The file that a rank writes when ranks save without coordinating."""
+    return f"__{rank}{METADATA}"
+
+
+def metadata_files(names: Sequence[str]) -> list[str]:
+    """The files that describe the distributed checkpoint among these, if there is one."""
+    matches = (re.fullmatch(r"__([0-9]{1,9})\.metadata", name) for name in names)
+    ranks = {int(match[1]) for match in matches if match}
+    if not ranks:
+        return [METADATA] if METADATA in names else []
+    if METADATA in names:
+        raise CorruptCheckpointError(
+            f"it holds both {listing([METADATA, rank_metadata(min(ranks))])}, from different "
+            "saves, so it is ambiguous; remove the older"
+        )
+    last = max(*ranks, 0, *(rank_of(name) or 0 for name in names))
+    if (absent := next((rank for rank in range(last + 1) if rank not in ranks), None)) is not None:
+        raise missing_metadata(rank_metadata(absent))
+    return [rank_metadata(rank) for rank in sorted(ranks)]
+
+
+def missing_metadata(file: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"the file {quote(file)} is missing: the save did not finish, or a copy left it out"
+    )
+
+
+class _Value:
+    """An item that was saved whole, and may have tensors inside."""
+
+    def __init__(self, shards: Shards, place: Place, table: Table) -> None:
+        self.place, self.table = place, table
+        self.rows = shards.rows(table, place)
+        self.node = meaning(saved_object(table, place))
+
+    def fork(self) -> Fork:
+        if type(self.node) is Tensor:
+            return Fork("other", [(None, self.node)])
+        state = meaning(self.node.state) if type(self.node) is Call else None
+        is_module = type(state) is Dict and "_modules" in state.entries[::2]
+        # To the walk a module is what a root may enter but not go beyond; `_name` goes on.
+        return Fork("module" if is_module or type(self.node) is Dict else "other", self.rows)
+
+
+def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
+    """The checkpoint that these metadata files describe between them."""
+    shards.open(files)
+    tables: list[Table] = []
+    listed: dict[str, list[Item]] = {}
+    for file in files:
+        table = shards.parse(file)
+        with Within(f"file {quote(file)}"):
+            for name, item in read_items(table.graph().root, shards.steps).items():
+                listed.setdefault(name, []).append(item)
+        # Only the names are kept, since the pickle of a large job takes much memory.
+        tables.append(Table(table.format, globals=set(table.globals()).copy))
+
+    saves = Saves(shards, _places(item for items in listed.values() for item in items))
+    leaves = _leaves(shards, saves, listed)
+    tree = _nest(shards, ((listed[name][0].path, leaf) for name, leaf in leaves.items()))
+    named = _name(shards, saves, tree, roots)
+    rows = settle(named.rows, lambda tensor: tensor.identity)
+    table = Table("dcp", rows.items(), graph=cache(lambda: _graph(tree, shards.steps)))
+    inherit(table, tables + [leaf.table for leaf in leaves.values() if type(leaf) is _Value])
+    table.root, table.rivals = named.root, named.rivals
+    eager = table.globals
+    table.globals = lambda: set(eager()).union(*(save.globals for save in saves.sound()))
+    table.records = lambda: [record for save in saves.sound() for record in save.records]
+    return table
+
+
+def _places(items: Iterable[Item]) -> Iterator[Place]:
+    for _, value in items:
+        if isinstance(value, Place):
+            yield value
+        elif isinstance(value, Declared):
+            yield from (chunk.place for chunk in value.chunks)
+
+
+def _leaves(
+    shards: Shards, saves: Saves, listed: dict[str, list[Item]]
+) -> dict[str, Tensor | _Value]:
+    leaves: dict[str, Tensor | _Value] = {}
+    values: dict[Place, _Value] = {}
+    disputed = []
+    for name, items in listed.items():
+        accounts = [item.value for item in items]
+        places = [account for account in accounts if isinstance(account, Place)]
+        try:
+            if len(places) < len(accounts):
+                shards.names.spend(1)
+                leaves[name] = _tensor(saves, name, accounts)
+                continue
+            if places[0] not in values:
+                values[places[0]] = _Value(shards, places[0], saves.parse(places[0]))
+            leaves[name] = values[places[0]]
+            if saves.dissenter(places):
+                disputed.append(name)
+        except (CorruptCheckpointError, UnsupportedError) as error:
+            leaves[name] = broken(name, Problem.of(error))
+    if disputed:
+        warn(
+            f"{shards.context.label}: ranks saved different values of {listing(disputed)}; "
+            "those of the lowest rank are given"
+        )
+    return leaves
+
+
+def _tensor(saves: Saves, name: str, accounts: list[Declared | Place | Problem]) -> Tensor:
+    """A tensor, from what each metadata file says of it."""
+    copies: dict[tuple[Shape, Shape], list[Place]] = {}
+    kinds: set[tuple[str | None, Shape]] = set()
+    for account in accounts:
+        if isinstance(account, Problem):
+            raise account.error()
+        if isinstance(account, Declared):
+            kinds.add((account.dtype, account.shape))
+            for offsets, sizes, place in account.chunks:
+                copies.setdefault((offsets, sizes), []).append(place)
+        if isinstance(account, Place) or len(kinds) > 1:
+            raise CorruptCheckpointError("ranks disagree on its shape or dtype, so it is ambiguous")
+    ((dtype, shape),) = kinds
+    if dtype is None:
+        if not copies:
+            raise CorruptCheckpointError("the metadata gives neither its dtype nor any piece")
+        dtype = saves.tensor(next(iter(copies.values()))[0]).dtype
+
+    pieces = [
+        StoredPiece(offsets, sizes, file, rank_of(file), partial(saves.piece, places, dtype, sizes))
+        for (offsets, sizes), places in copies.items()
+        for file in [places[0].file]
+    ]
+    tensor = assembled(name, dtype, shape, pieces)
+    try:
+        for places in copies.values():
+            saves.check(places[0])
+    except (CorruptCheckpointError, UnsupportedError) as error:
+        return tensor._replace(problem=Problem.of(error))
+    if DTYPES[dtype].kind == "quantized" and not tensor.problem and pieces:
+        # Scales are saved with each piece, and the metadata does not repeat them.
+        if len(pieces) > 1:
+            raise UnsupportedError("it is quantized and in several pieces")
+        return pieces[0].resolve()._replace(identity=name, pieces=tensor.pieces)
+    return tensor
+
+
+def _nest(shards: Shards, leaves: Iterable[tuple[Path, Tensor | _Value]]) -> Tree:
+    tree: Tree = {}
+    deepest = shards.context.limits.max_depth
+    for path, leaf in leaves:
+        if len(path) > deepest:
+            raise exceeded("max_depth", deepest, "the steps in a tensor's name")
+        branch: Any = tree
+        for step in path[:-1]:
+            branch = branch.setdefault(step, {}) if type(branch) is dict else None
+        if type(branch) is not dict or path[-1] in branch:
+            raise CorruptCheckpointError(
+                f"the planner_data puts {quote('.'.join(map(str, path)))} inside or around "
+                "another value"
+            )
+        branch[path[-1]] = leaf
+    return tree
+
+
+def _is_list(branch: Tree) -> bool:
+    return bool(branch) and all(type(step) is int for step in branch)
+
+
+def _describe(value: Tree | Tensor | _Value) -> Leaf | Fork:
+    if isinstance(value, _Value):
+        return value.fork()
+    if not isinstance(value, dict):
+        return Leaf(value)
+    if _is_list(value):
+        return Fork("other", [(str(at), value[at]) for at in sorted(value)])
+    return Fork("mapping", [(str(key), child) for key, child in value.items()])
+
+
+def _name(shards: Shards, saves: Saves, tree: Tree, roots: Sequence[str]) -> Named:
+    named = name_leaves(tree, _describe, shards.context.parsing(roots))
+    entered: Any = tree
+    for key in named.root:
+        entered = entered[key]
+    if not isinstance(entered, _Value):
+        return named
+    inner = saves.parse(entered.place, roots)
+    rivals = [".".join([*named.root, rival]) for rival in inner.rivals]
+    rows = [(name, tagged(tensor, entered.place)) for name, tensor in inner.rows()]
+    return Named(rows, [*named.root, *inner.root], named.rivals + rivals)
+
+
+def _graph(tree: Tree, steps: Budget) -> Graph:
+    pending: list[tuple[Tree, Node]] = []
+
+    def node(value: Tree | Tensor | _Value | None) -> Node:
+        if not isinstance(value, dict):
+            return value.node if isinstance(value, _Value) else value
+        pending.append((value, [] if _is_list(value) else Dict([])))
+        return pending[-1][1]
+
+    root = node(tree)
+    while pending:
+        branch, shell = pending.pop()
+        if type(shell) is list:
+            # Flattening drops empty mappings, and torch leaves `None` in their places too.
+            length = int(max(branch)) + 1
+            steps.spend(length - len(branch))
+            shell.extend(node(branch.get(at)) for at in range(length))
+        else:
+            shell.entries.extend(x for key, child in branch.items() for x in (key, node(child)))
+    return Graph(root)

@@ -1,0 +1,148 @@
+"""The `torch.save` archives that lie end to end in a distributed checkpoint's data files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from .._errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    LimitError,
+    UnsupportedError,
+    listing,
+    prefixed,
+    quote,
+)
+from .._inflate import chunks
+from .._records import DEFLATED, Problem, Record, Shape, Tensor, bare_record
+from .._table import Table
+from .dcp_metadata import Place
+from .shards import Shards
+
+
+class Save(NamedTuple):
+    """What is kept of one archive: a table for each of a million pieces would be too much."""
+
+    tensor: Tensor | None
+    globals: frozenset[str]
+    records: Sequence[Record]
+
+
+def rank_of(file: str) -> int | None:
+    """The rank that wrote a data file, if its name tells."""
+    match = re.fullmatch(r"__([0-9]{1,9})_[0-9]+\.distcp", file)
+    return int(match[1]) if match else None
+
+
+class Saves:
+    """Parses each archive when it is first needed."""
+
+    def __init__(self, shards: Shards, places: Iterable[Place]) -> None:
+        self._shards = shards
+        self._places = sorted(set(places), key=lambda p: (p.file, p.span.start, p.span.stop))
+        self._known: dict[Place, Save | Problem] = {}
+        self._globals: dict[frozenset[str], frozenset[str]] = {}
+        # With spans that overlap, a small file could take any time to parse.
+        for one, following in pairwise(self._places):
+            if one.file == following.file and following.span.start < one.span.stop:
+                raise CorruptCheckpointError(
+                    f"the metadata has entries that overlap at byte {following.span.start} "
+                    f"of {quote(one.file)}"
+                )
+        shards.open(place.file for place in self._places)
+
+    def check(self, place: Place) -> None:
+        """Raise what is known to be wrong with a place without reading it."""
+        size = self._shards.source(place.file).size
+        if place.span.stop > size:
+            raise CorruptCheckpointError(
+                f"the file {quote(place.file)} is truncated: it ends before byte "
+                f"{place.span.stop}; download or copy it again"
+            )
+        if place.transform is not None:
+            raise UnsupportedError(
+                f"it was saved through the extension {quote(place.transform)}; "
+                "save it again without that"
+            )
+
+    def parse(self, place: Place, roots: Sequence[str] = ()) -> Table:
+        self.check(place)
+        try:
+            table = self._shards.parse(place.file, place.span, roots)
+        except (LimitError, UnsupportedError):
+            raise
+        except CheckpointError as error:
+            # The metadata says that an archive is here, so anything else is damage.
+            raise CorruptCheckpointError(f"{error} (at byte {place.span.start})") from None
+        alone = len(table) == 1 and table.names() == ["tensor"] and not table.skip_data
+        names = frozenset(table.globals())
+        self._known[place] = Save(
+            table.tensor(0) if alone else None,
+            self._globals.setdefault(names, names),
+            list(table.records()),
+        )
+        return table
+
+    def _save(self, place: Place) -> Save:
+        if place not in self._known:
+            try:
+                self._shards.names.spend(max(0, len(self.parse(place)) - 1))
+            except (CorruptCheckpointError, UnsupportedError) as error:
+                self._known[place] = Problem.of(error)
+        known = self._known[place]
+        if isinstance(known, Problem):
+            raise known.error()
+        return known
+
+    def sound(self) -> Iterator[Save]:
+        """Every archive that can be parsed. The others are some tensor's problem."""
+        for place in self._places:
+            try:
+                yield self._save(place)
+            except (CorruptCheckpointError, UnsupportedError):
+                continue
+
+    def tensor(self, place: Place) -> Tensor:
+        tensor, where = self._save(place).tensor, f"its piece in {quote(place.file)}"
+        if tensor is None or tensor.ragged:
+            raise CorruptCheckpointError(f"{where} is not one tensor with values")
+        if tensor.problem:
+            raise prefixed(where, tensor.problem.error())
+        return tensor
+
+    def piece(self, copies: Sequence[Place], dtype: str, shape: Shape) -> Tensor:
+        """The tensor that one rank or several saved, if it is the one declared."""
+        tensor = self.tensor(copies[0])
+        if (tensor.dtype, tensor.shape) != (dtype, shape):
+            raise CorruptCheckpointError(
+                f"its piece in {quote(copies[0].file)} is {tensor.dtype}{list(tensor.shape)}, "
+                f"but the metadata says {dtype}{list(shape)}"
+            )
+        if (other := self.dissenter(copies)) is not None:
+            raise CorruptCheckpointError(
+                f"ranks saved different values of it, in {listing([copies[0].file, other.file])}, "
+                "so it is ambiguous"
+            )
+        return tensor
+
+    def dissenter(self, copies: Sequence[Place]) -> Place | None:
+        """A copy that differs from the first."""
+        first = self._checksums(copies[0]) if len(copies) > 1 else None
+        return next((copy for copy in copies[1:] if self._checksums(copy) != first), None)
+
+    def _checksums(self, place: Place) -> list[tuple[int, int]]:
+        context, sums = self._shards.context, []
+        source = self._shards.source(place.file)
+        whole = bare_record(source, b"", place.span.start, len(place.span))
+        for record in self._save(place).records or [whole]:
+            crc = record.crc
+            if not crc:
+                context.charge(record.size if record.method == DEFLATED else 0)
+                for chunk in chunks(context.backend, record):
+                    crc = context.backend.crc32(chunk, crc)
+            if not record.name.endswith(b"/serialization_id"):
+                sums.append((record.size, crc))
+        return sums
