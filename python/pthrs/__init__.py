@@ -1,5 +1,8 @@
 """Read PyTorch checkpoints into NumPy arrays, without torch and without running anything."""
 
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from ._api import build_info, load, load_object, members, open
 from ._checkpoint import Checkpoint
 from ._errors import (
@@ -16,6 +19,31 @@ from ._objects import Global, Object
 from ._sparse import SparseTensor
 from ._version import VERSION as __version__
 
+if _TYPE_CHECKING:
+    from ._writing.converting import convert
+    from ._writing.plan import Piece
+    from ._writing.policies import MaxShardSize, ShardByDevice
+    from ._writing.saving import save
+else:
+    # Imported when first used, so that a program that only reads starts sooner.
+    _WRITING = {
+        "MaxShardSize": "policies",
+        "Piece": "plan",
+        "ShardByDevice": "policies",
+        "convert": "converting",
+        "save": "saving",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _WRITING:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = _importlib.import_module(f"._writing.{_WRITING[name]}", __name__)
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_WRITING})
+
+
 __all__ = [
     "Checkpoint",
     "CheckpointError",
@@ -24,15 +52,20 @@ __all__ = [
     "Global",
     "LimitError",
     "Limits",
+    "MaxShardSize",
     "NotACheckpointError",
     "Object",
+    "Piece",
+    "ShardByDevice",
     "SparseTensor",
     "TensorInfo",
     "UnsupportedError",
     "__version__",
     "build_info",
+    "convert",
     "load",
     "load_object",
     "members",
     "open",
+    "save",
 ]
