@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from . import _backend, _loading, _locations
 from ._buffers import Buffer, as_buffer
@@ -53,8 +53,6 @@ def new_context(source: Location, keywords: SourceKeywords) -> Context:
 class BaseCheckpoint(Mapping[str, T]):
     """All of a checkpoint that does not depend on the type of its arrays."""
 
-    _wrap: ClassVar[_loading.Wrap | None] = None
-
     def __init__(self, source: Location, **keywords: Unpack[OpenKeywords]) -> None:
         for name in keywords.keys() - OpenKeywords.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {name!r}")
@@ -62,6 +60,7 @@ class BaseCheckpoint(Mapping[str, T]):
         if not isinstance(root, str | None):
             raise TypeError(f"root must be a str or None, not {root!r}")
         self._keywords = keywords
+        self._digest: tuple[int, int] | None = None
         self._reference = _locations.reference(source)
         self._context = context = new_context(source, keywords)
         try:
@@ -171,7 +170,7 @@ class BaseCheckpoint(Mapping[str, T]):
         requests = [Request(name, self._catalogue.tensor(name)) for name in chosen]
         with Within(self.source):
             reader = Reader(self._context, self._options(options))
-            pairs = _loading.stream(reader, requests, renamed(chosen, rename), type(self)._wrap)
+            pairs = _loading.stream(reader, requests, renamed(chosen, rename), self._wrap())
         _loading.warn_of_file(self._context, self._catalogue)
         return pairs
 
@@ -180,6 +179,9 @@ class BaseCheckpoint(Mapping[str, T]):
         options = read_options({"threads": threads, "progress": progress})
         with Within(self.source):
             _loading.verify(Reader(self._context, options), self._catalogue)
+
+    def _wrap(self) -> _loading.Wrap | None:
+        return None
 
     def _options(self, keywords: ReadKeywords) -> ReadOptions:
         return read_options(keywords)
@@ -200,9 +202,7 @@ class BaseCheckpoint(Mapping[str, T]):
         buffers = {name: self._buffer(buffer) for name, buffer in out.items()}
         with Within(self.source):
             reader = Reader(self._context, options)
-            results = _loading.load(
-                reader, self._catalogue, names, index, buffers, type(self)._wrap
-            )
+            results = _loading.load(reader, self._catalogue, names, index, buffers, self._wrap())
         if out:
             results = [
                 r if r is None else out.get(n, r) for n, r in zip(listed, results, strict=True)
@@ -254,12 +254,18 @@ class BaseCheckpoint(Mapping[str, T]):
             raise TypeError("only a checkpoint opened from a path or a URL can be pickled")
         return _reopen, (type(self), self._reference, self._keywords, self._fingerprint())
 
-    def _fingerprint(self) -> list[tuple[str, int]]:
-        """Enough to notice that a path now holds another checkpoint: some names and their CRCs."""
-        table = self._catalogue.table
-        names, step = table.names(), len(table) // _ROWS_FINGERPRINTED + 1
-        views = [(names[row], table.tensor(row).view) for row in range(0, len(table), step)]
-        return [("", len(table)), *((name, view.record.crc if view else 0) for name, view in views)]
+    def _fingerprint(self) -> tuple[int, int]:
+        """Enough to notice that a path now holds another checkpoint, with no tensor read."""
+        if self._digest is None:
+            table = self._catalogue.table
+            names, step = table.names(), len(table) // _ROWS_FINGERPRINTED + 1
+            rows = [(names[row], table.tensor(row)) for row in range(0, len(table), step)]
+            facts = (
+                [(name, t.dtype, t.shape, t.view and t.view.record.crc) for name, t in rows],
+                [record.crc for record in table.records()],
+            )
+            self._digest = len(table), self._context.backend.crc32(ascii(facts).encode())
+        return self._digest
 
 
 def _reopen(kind: Any, reference: str, keywords: OpenKeywords, fingerprint: object) -> Any:

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
 from ._backend import Backend, Job
 from ._dtypes import DTYPES, FLOAT_TARGETS, Array, carrier, component_width
 from ._errors import UnsupportedError
-from ._records import PerChannel, PerTensor, Tensor, View, bare_record, reach, row_major
+from ._records import PerChannel, PerTensor, Shape, Tensor, View, bare_record, reach, row_major
 from ._slicing import Box
 from ._sources import BufferSource
+
+# Working a block at a time keeps the intermediate arrays small, and in cache.
+_BLOCK_ELEMENTS = 1 << 18
 
 
 def value_dtype(tensor: Tensor) -> str:
     """Its dtype, except that a quantized storage with no scale is only integers."""
     dtype = DTYPES[tensor.dtype]
-    return dtype.carrier if dtype.kind == "quantized" and not tensor.quantization else dtype.name
+    bare = dtype.kind == "quantized" and not (tensor.quantization or tensor.pieces)
+    return dtype.carrier if bare else dtype.name
 
 
 def can_convert(stored: str, target: str) -> bool:
@@ -35,22 +43,30 @@ def is_direct(tensor: Tensor, target: str) -> bool:
     return value_dtype(tensor) == tensor.view.dtype
 
 
-def ingredients(tensor: Tensor, box: Box) -> list[tuple[View, str]]:
+def ingredients(tensor: Tensor, box: Box, target: str) -> list[tuple[View, str]]:
     """The views to read for a box of a derived tensor, each with the dtype to read it as."""
     view, scheme = tensor.view, tensor.quantization
     assert view is not None
     if scheme and (packing := DTYPES[tensor.dtype].packing) > 1:
         first, count = _packed_run(tensor, box)
-        box_of_bytes = (range(first // packing, -(-(first + count) // packing)),)
+        box_of_bytes = (range(first // packing, -(-(first + count) // packing) if count else 0),)
         needed = [(view.crop(box_of_bytes), view.dtype)]
     else:
         needed = [(view.crop(box), view.dtype)]
-    if isinstance(scheme, PerChannel):
-        exact = DTYPES[scheme.zero_points.dtype].kind == "integer"
-        channels = (box[scheme.axis],)
-        needed.append((scheme.scales.crop(channels), "float64" if exact else "float32"))
-        needed.append((scheme.zero_points.crop(channels), "float32"))
-    return needed
+    return needed if DTYPES[target].kind == "integer" else needed + channels(tensor, box)
+
+
+def channels(tensor: Tensor, box: Box) -> list[tuple[View, str]]:
+    """The scales and zero points for a box, if it has one of each for every channel."""
+    scheme = tensor.quantization
+    if not isinstance(scheme, PerChannel):
+        return []
+    exact = DTYPES[scheme.zero_points.dtype].kind == "integer"
+    span = (box[scheme.axis],)
+    return [
+        (scheme.scales.crop(span), "float64" if exact else "float32"),
+        (scheme.zero_points.crop(span), scheme.zero_points.dtype if exact else "float32"),
+    ]
 
 
 def derive(
@@ -58,19 +74,37 @@ def derive(
 ) -> None:
     """Fill `out` from the arrays read for `ingredients`."""
     assert tensor.view is not None
-    values, dtype = parts[0], tensor.view.dtype
-    if tensor.quantization:
-        if DTYPES[tensor.dtype].packing > 1:
-            values = _unpack(tensor, box, values)
-        if DTYPES[target].kind != "integer":
-            values, dtype = _dequantize(tensor.quantization, values, parts[1:]), "float32"
-    else:
-        _flip_signs(values, dtype, tensor.negative, tensor.conjugate)
-        if (declared := value_dtype(tensor)) != dtype:
+    scheme, stored, declared = tensor.quantization, parts[0], value_dtype(tensor)
+    factors = []
+    if isinstance(scheme, PerChannel):
+        shape = (-1,) + (1,) * (out.ndim - scheme.axis - 1)
+        factors = [np.broadcast_to(part.reshape(shape), out.shape) for part in parts[1:]]
+    if not scheme:
+        _flip_signs(stored, tensor.view.dtype, tensor.negative, tensor.conjugate)
+    elif DTYPES[tensor.dtype].packing > 1:
+        stored = _unpack(tensor, box, stored)
+
+    for block in _blocks(out.shape):
+        values, dtype = stored[block], tensor.view.dtype
+        if scheme and DTYPES[target].kind != "integer":
+            values, dtype = _dequantize(scheme, values, [f[block] for f in factors]), "float32"
+        elif not scheme and declared != dtype:
             cast = np.empty(values.shape, carrier(declared))
             assign(backend, values, dtype, declared, cast)
             values, dtype = cast, declared
-    assign(backend, values, dtype, target, out)
+        assign(backend, values, dtype, target, out[block])
+
+
+def _blocks(shape: Shape) -> Iterator[tuple[Any, ...]]:
+    """Indices that cut an array into views of a bounded size."""
+    if math.prod(shape) <= _BLOCK_ELEMENTS:
+        yield (...,)
+        return
+    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= _BLOCK_ELEMENTS)
+    step = _BLOCK_ELEMENTS // math.prod(shape[axis + 1 :])
+    for outer in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield (*outer, slice(start, start + step))
 
 
 def assign(backend: Backend, values: Array, dtype: str, target: str, out: Array) -> None:
@@ -127,13 +161,14 @@ def _box_strides(box: Box, steps: tuple[int, ...]) -> tuple[int, ...]:
 def _unpack(tensor: Tensor, box: Box, packed: Array) -> Array:
     packing = DTYPES[tensor.dtype].packing
     bits = 8 // packing
-    values = (packed[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8((1 << bits) - 1)
+    values = packed[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)
+    values &= np.uint8((1 << bits) - 1)
     skipped = _packed_run(tensor, box)[0] % packing
     strides = _box_strides(box, row_major(tensor.shape))
     return np.ndarray(tuple(map(len, box)), np.uint8, values, skipped, strides)
 
 
-def _dequantize(scheme: PerTensor | PerChannel, integers: Array, channels: list[Array]) -> Array:
+def _dequantize(scheme: PerTensor | PerChannel, integers: Array, factors: list[Array]) -> Array:
     """In the same steps and precisions as torch's `dequantize`, so with the same roundings."""
     with np.errstate(all="ignore"):
         if isinstance(scheme, PerTensor):
@@ -142,9 +177,8 @@ def _dequantize(scheme: PerTensor | PerChannel, integers: Array, channels: list[
                 integers, scheme.zero_point, dtype=np.float32 if small else np.int64
             )
             return np.asarray(shifted.astype(np.float32, copy=False) * np.float32(scheme.scale))
-        shape = (-1,) + (1,) * (integers.ndim - scheme.axis - 1)
-        scales, zero_points = (part.reshape(shape) for part in channels)
+        scales, zero_points = factors
         values: Array = integers.astype(np.float32)
-        values -= zero_points
+        np.subtract(values, zero_points, out=values, dtype=np.float32)
         values *= scales
         return values

@@ -11,19 +11,20 @@ from ._buffers import Buffer
 from ._catalogue import Catalogue
 from ._context import Context
 from ._dtypes import DTYPES, Array
-from ._errors import CheckpointError, Within, abridge, prefixed, quote, warn
+from ._errors import CheckpointError, UnsupportedError, Within, abridge, prefixed, quote, warn
 from ._info import describe
 from ._limits import Budget
 from ._options import ReadOptions
 from ._progress import Progress
-from ._reader import Reader, Request
+from ._reader import Item, Reader, Request
 from ._records import PerChannel, Record, Tensor
 from ._slicing import Index
 from ._sources import Source
 from ._table import Batch
 
-#: Turns an array and the dtype that it holds into what the caller gets.
-Wrap = Callable[[Array, str], Any]
+#: Turns an array and the dtype that it holds into what the caller gets. The item, which only a
+#: batch's arrays lack, has the rest of a result that stays quantized.
+Wrap = Callable[[Array, str, Item | None], Any]
 
 
 def warn_of_file(context: Context, catalogue: Catalogue, *, tensors_expected: bool = True) -> None:
@@ -39,8 +40,7 @@ def warn_of_file(context: Context, catalogue: Catalogue, *, tensors_expected: bo
 
 def _batch(reader: Reader, catalogue: Catalogue, rows: list[int] | None) -> Batch | None:
     """The backend's shortcut, for the dtypes whose results NumPy has."""
-    options = reader.options
-    if options.mmap or options.carriers:
+    if reader.options.mmap:
         return None
     targets = {
         name: target
@@ -78,21 +78,36 @@ def load(
 
     with Progress(reader.options.progress, total, "Loading") as progress:
         results = _run_batch(reader, batch, names, progress) if batch else [None] * len(names)
+        if wrap:
+            arrays = {id(array): array for array in results if array is not None}
+            wrapped = {key: wrap(array, array.dtype.name, None) for key, array in arrays.items()}
+            results = [wrapped.get(id(array)) for array in results]
         for item, array in zip(items, reader.run(items, progress), strict=True):
-            result = array if wrap is None or array is None else wrap(array, item.target)
+            result = _result(reader, item, array, wrap)
             for key in item.keys:
                 results[rest[key]] = result
     return results
+
+
+def _result(reader: Reader, item: Item, array: Array | None, wrap: Wrap | None) -> Any:
+    """What the caller gets for an item, or `None` if it is skipped."""
+    if wrap is None or array is None or item.out is not None:
+        return array
+    try:
+        return wrap(array, item.target, item)
+    except UnsupportedError as error:
+        for name in item.names:
+            reader.fail(name, error)
+        return None
 
 
 def _run_batch(reader: Reader, batch: Batch, names: list[str], progress: Progress) -> list[Any]:
     tuning = batch.source.tuning(reader.options.threads, batch.nbytes)
     tuning = tuning._replace(progress=progress.partial(batch.nbytes))
     arrays, failures = batch.run(reader.options.verify, tuning)
+    batch.source.check_unchanged()
     for at, error in failures:
         reader.fail(names[at], error)
-    if not failures:
-        batch.source.check_unchanged()
     progress.advance(batch.nbytes)
     return arrays
 
@@ -114,8 +129,8 @@ def stream(
         ):
             for item, array in arrays:
                 progress.advance(item.nbytes)
-                result = array if wrap is None else wrap(array, item.target)
-                for key in item.keys:
+                result = _result(reader, item, array, wrap)
+                for key in () if result is None else item.keys:
                     yield names[key], result
                 del array, result
         reader.warn()

@@ -10,27 +10,31 @@ import numpy as np
 
 from ._dtypes import DTYPES, Array, component_width
 from ._records import STORED, View
-from ._sources import Source
+from ._sources import Source, detached
 
 if TYPE_CHECKING:
+    from ._options import ReadOptions
     from ._reader import Item, Reader
 
 
-def is_candidate(item: Item) -> bool:
+def is_candidate(item: Item, options: ReadOptions) -> bool:
     """Whether an item can be a view, if its source can be mapped and its bytes are aligned."""
-    if item.out is not None or len(item.parts) != 1 or not item.parts[0].direct or not item.nbytes:
+    if not options.mmap or item.out is not None or len(item.parts) != 1 or not item.nbytes:
         return False
-    view, target = item.parts[0].views[0]
+    (part,) = item.parts
+    if not part.direct or item.channels or (options.torch_layouts and item.slice.reverses()):
+        return False
+    view, target = part.views[0]
     swapped = view.big_endian and DTYPES[target].width > 1
     return view.dtype == target and view.record.method == STORED and not swapped
 
 
 def map_items(reader: Reader, items: Sequence[Item]) -> list[Array | None]:
     """A view for each item that can have one. The rest, even if damaged, are left to be copied."""
-    backend, private = reader.context.backend, reader.options.copy_on_write
+    backend, options = reader.context.backend, reader.options
     by_source: defaultdict[Source, list[tuple[int, View]]] = defaultdict(list)
     for at, item in enumerate(items):
-        if is_candidate(item):
+        if is_candidate(item, options):
             view = item.parts[0].views[0][0]
             by_source[view.record.source].append((at, view))
 
@@ -38,22 +42,25 @@ def map_items(reader: Reader, items: Sequence[Item]) -> list[Array | None]:
     for source, wanted in by_source.items():
         records = [view.record for _, view in wanted]
         low, high = min(r.start for r in records), max(r.end for r in records)
-        mapping = source.map(backend, low, high, private)
+        mapping = source.map(backend, low, high, options.copy_on_write)
         if mapping is None:
             continue
         address = mapping.__array_interface__["data"][0]
         for (at, view), start in zip(wanted, backend.locate(source, records), strict=True):
             item = items[at]
             if not isinstance(start, int):
+                detached(start)
                 continue
             offset = start - low + view.offset
-            if (address + offset) % component_width(view.dtype):
+            width = DTYPES[view.dtype].width
+            alignment = width if options.torch_layouts else component_width(view.dtype)
+            if (address + offset) % alignment:
                 continue
             whole = item.parts[0].tensor.view
             assert whole is not None
             # An axis of length 1 keeps its stride too, unless that is absurd.
             strides = [
-                (own or (kept if 0 < kept < 1 << 40 else 0)) * DTYPES[view.dtype].width
+                (own or (kept if 0 < kept < 1 << 40 else 0)) * width
                 for own, kept in zip(view.strides, whole.strides, strict=True)
             ]
             try:

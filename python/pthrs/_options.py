@@ -9,6 +9,9 @@ from . import _dtypes
 from ._progress import ProgressOption
 from ._threads import default_threads
 
+# However many threads are asked for, more than this would only use up the process's own.
+_MOST = 256
+
 
 class ReadKeywords(TypedDict, total=False):
     """The keywords of every call that reads tensors."""
@@ -34,6 +37,10 @@ class ReadOptions(NamedTuple):
     #: Give the bits of dtypes that NumPy lacks as unsigned integers, needing no ml_dtypes.
     carriers: bool = False
     copy_on_write: bool = False
+    #: Keep every dtype that `dtype` does not convert. A quantized tensor stays quantized.
+    keep_dtypes: bool = False
+    #: Map only what torch can wrap: no negative stride, and complex numbers aligned as wholes.
+    torch_layouts: bool = False
 
 
 def _one_of(name: str, value: object, *allowed: object) -> None:
@@ -63,6 +70,6 @@ def read_options(keywords: ReadKeywords) -> ReadOptions:
         mmap=bool(mmap),
         verify=None if verify == "auto" else bool(verify),
         skip=errors == "skip",
-        threads=default_threads() if threads is None else operator.index(threads),
+        threads=default_threads() if threads is None else min(operator.index(threads), _MOST),
         progress=progress,
     )

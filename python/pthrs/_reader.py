@@ -27,9 +27,9 @@ from ._errors import (
 )
 from ._options import ReadOptions
 from ._progress import Progress
-from ._records import DEFLATED, Record, Tensor, View
+from ._records import DEFLATED, PerChannel, Record, Tensor, View
 from ._slicing import Box, Index, Slice
-from ._sources import Source
+from ._sources import Source, detached
 
 _FAULTS = (CorruptCheckpointError, UnsupportedError)
 
@@ -56,7 +56,7 @@ class Part(NamedTuple):
 class Item:
     """One array to produce, for one request or for several that are tied."""
 
-    __slots__ = ("keys", "names", "nbytes", "out", "parts", "slice", "target")
+    __slots__ = ("channels", "keys", "names", "nbytes", "out", "parts", "slice", "target")
 
     def __init__(self, where: Slice, target: str, out: Array | None, parts: list[Part]) -> None:
         self.slice, self.target, self.out, self.parts = where, target, out, parts
@@ -64,9 +64,15 @@ class Item:
         #: The requests' positions and names.
         self.keys: list[int] = []
         self.names: list[str] = []
+        #: The scales and zero points to read beside a result that stays quantized by channel.
+        self.channels: Sequence[Job] = ()
+
+    def views(self) -> list[View]:
+        own = [view for part in self.parts for view, _ in part.views]
+        return own + [job.view for job in self.channels] if self.channels else own
 
     def records(self) -> list[Record]:
-        return [view.record for part in self.parts for view, _ in part.views]
+        return [view.record for view in self.views()]
 
 
 class Reader:
@@ -82,6 +88,7 @@ class Reader:
         self.context, self.options = context, options
         self._produced = 0
         self._coverage: Counter[Record] = Counter()
+        self._covered: set[View] = set()
         self._uses: Counter[Record] = Counter()
         self._verdicts: dict[Record, CheckpointError | None] = {}
         self._unpacked: dict[Record, Record] = {}
@@ -97,7 +104,9 @@ class Reader:
         self.context.output_budget().spend(self._produced)
 
     def target(self, stored: str) -> str:
-        return result_dtype(stored, self.options.dtype, self.options.cast)
+        options = self.options
+        target = result_dtype(stored, options.dtype, options.cast)
+        return stored if options.keep_dtypes and options.dtype not in ("stored", target) else target
 
     def array_dtype(self, target: str) -> np.dtype[Any]:
         return carrier(target) if self.options.carriers else numpy_dtype(target)
@@ -114,9 +123,14 @@ class Reader:
                 continue
             if tensor.partial:
                 self._partial.append(name)
-            where, stored = _slicing.resolve(index, tensor.shape), _derived.value_dtype(tensor)
+            try:
+                where, stored = _slicing.resolve(index, tensor.shape), _derived.value_dtype(tensor)
+            except (IndexError, TypeError, ValueError) as error:
+                raise type(error)(f"index for {quote(name)}: {error}") from None
             if out is None:
                 target, array = self.target(stored), None
+                if DTYPES[target].kind == "quantized" and not _keeps_scheme(tensor, where):
+                    target = DTYPES[target].default
                 self.array_dtype(target)
             else:
                 target = buffer_target(name, out, where.shape, stored, self.options.dtype)
@@ -129,7 +143,7 @@ class Reader:
             )
             if same not in items:
                 try:
-                    items[same] = Item(where, target, array, _parts(tensor, where.box, target))
+                    items[same] = self._item(tensor, where, target, array)
                 except _FAULTS as error:
                     self.fail(name, error)
                     continue
@@ -140,25 +154,40 @@ class Reader:
         self.charge(sum(map(self._account, items.values())))
         return list(items.values())
 
+    def _item(self, tensor: Tensor, where: Slice, target: str, out: Array | None) -> Item:
+        item = Item(where, target, out, _parts(tensor, where.box, _numbers(target)))
+        if DTYPES[target].kind == "quantized":
+            wanted = _derived.channels(tensor, where.box)
+            self.charge(sum(view.shape[0] * DTYPES[dtype].width for view, dtype in wanted))
+            item.channels = self._staging(wanted)
+        return item
+
     def _account(self, item: Item) -> int:
         """Note what an item reads, and give what it produces."""
-        mapped = self.options.mmap and _mapping.is_candidate(item)
+        mapped = _mapping.is_candidate(item, self.options)
         # A view is charged for too: whoever walks it pays for every element.
         produced = item.nbytes
-        for part in item.parts:
-            for view, _ in part.views:
-                record = view.record
-                if record.method == DEFLATED and record not in self._uses:
-                    produced += record.size
-                self._uses[record] += 1
-                self._coverage[record] += 0 if mapped else view.coverage()
+        for view in item.views():
+            record = view.record
+            if record.method == DEFLATED and record not in self._uses:
+                produced += record.size
+            self._uses[record] += 1
+            if not mapped:
+                self._cover(view)
         return produced
+
+    def _cover(self, view: View) -> None:
+        """Count a view as copied: once, however many buffers receive it."""
+        if view not in self._covered:
+            self._covered.add(view)
+            self._coverage[view.record] += view.coverage()
 
     # Reading
 
     def run(self, items: Sequence[Item], progress: Progress | None = None) -> list[Array | None]:
         """Each item's array, or `None` for one that failed and was skipped."""
         failures: dict[Record, CheckpointError] = {}
+        faults: dict[int, CheckpointError] = {}
         arrays: list[Array | None] = [None] * len(items)
         if self.options.mmap:
             arrays = _mapping.map_items(self, items)
@@ -167,23 +196,22 @@ class Reader:
         for at, item in enumerate(items):
             if arrays[at] is not None:
                 continue
-            result = arrays[at] = self._result(item)
-            if self.options.mmap and _mapping.is_candidate(item):
-                (view, _), *_ = item.parts[0].views
-                self._coverage[view.record] += view.coverage()
-            aligned = item.slice.aligned(result)
-            for part in item.parts:
-                out = aligned[part.place] if part.place else aligned
-                if part.direct:
-                    jobs.append(Job(*part.views[0], out))
-                else:
-                    staged = [
-                        self._allocate(view.shape, carrier(dtype)) for view, dtype in part.views
-                    ]
-                    jobs += [
-                        Job(*view, into) for view, into in zip(part.views, staged, strict=True)
-                    ]
-                    derived.append((at, part, staged, out))
+            if _mapping.is_candidate(item, self.options):
+                self._cover(item.parts[0].views[0][0])
+            try:
+                result = arrays[at] = self._result(item)
+                aligned = item.slice.aligned(result)
+                for part in item.parts:
+                    out = aligned[part.place] if part.place else aligned
+                    if part.direct:
+                        jobs.append(Job(*part.views[0], out))
+                    else:
+                        staged = self._staging(part.views)
+                        jobs += staged
+                        derived.append((at, part, [job.out for job in staged], out))
+                jobs += item.channels
+            except UnsupportedError as error:
+                faults[at] = detached(error)
 
         records = [record for item in items for record in item.records()]
         self._uses.subtract(records)
@@ -191,25 +219,24 @@ class Reader:
             jobs, dict.fromkeys(records), failures, progress, sum(i.nbytes for i in items)
         )
 
-        faults = {
-            at: fault
-            for at, item in (enumerate(items) if failures else ())
-            if (fault := next(filter(None, map(failures.get, item.records())), None))
-        }
-        while derived:
-            at, part, staged, out = derived.pop()
+        for at, item in enumerate(items) if failures else ():
+            if fault := next(filter(None, map(failures.get, item.records())), None):
+                faults[at] = fault
+        for at, part, parts, out in derived:
             try:
                 if at not in faults and out.size:
-                    _derived.derive(
-                        self.context.backend, part.tensor, part.box, staged, items[at].target, out
-                    )
+                    target = _numbers(items[at].target)
+                    _derived.derive(self.context.backend, part.tensor, part.box, parts, target, out)
             except _FAULTS as error:
-                faults[at] = error
+                faults[at] = detached(error)
         for at in sorted(faults):
             arrays[at] = None
             for name in items[at].names:
                 self.fail(name, faults[at])
         return arrays
+
+    def _staging(self, views: Iterable[tuple[View, str]]) -> list[Job]:
+        return [Job(view, to, self._allocate(view.shape, carrier(to))) for view, to in views]
 
     def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         try:
@@ -249,6 +276,7 @@ class Reader:
             elif self._wants_check(record):
                 plans[record.source][1].append(record)
                 self._verdicts[record] = None
+        deflated = {plain: record for record, plain in self._unpacked.items()}
         for job in jobs:
             record = job.view.record
             if record not in failures:
@@ -261,8 +289,9 @@ class Reader:
         for source, (own, checks) in plans.items():
             size = sum(job.out.nbytes for job in own)
             failed = self.execute(source, own, checks, progress, nbytes * size // total)
-            failures.update(failed)
-            self._verdicts.update(failed)
+            for record, error in failed:
+                record = deflated.get(record, record)
+                failures[record] = self._verdicts[record] = error
 
     def execute(
         self,
@@ -279,8 +308,8 @@ class Reader:
         failed = self.context.backend.execute(
             source, jobs, checks, tuning._replace(progress=report)
         )
-        if not failed:
-            source.check_unchanged()
+        # After failures too: those that are skipped must not hide a change from the rest.
+        source.check_unchanged()
         if progress:
             progress.advance(share)
         return failed
@@ -292,7 +321,7 @@ class Reader:
             self._unpacked[record] = _inflate.unpacked(self.context.backend, record, check=check)
             self._verdicts[record] = None
         except _FAULTS as error:
-            self._verdicts[record] = error
+            self._verdicts[record] = detached(error)
 
     # Reporting
 
@@ -302,10 +331,10 @@ class Reader:
 
     def fail(self, name: str, error: CheckpointError) -> None:
         """Raise a tensor's error, or note it under `errors="skip"`."""
-        error = prefixed(f"tensor {quote(name)}", error)
+        where = f"tensor {quote(name)}"
         if not self.options.skip:
-            raise error from None
-        self._skipped.append(str(error))
+            raise prefixed(where, error) from None
+        self._skipped.append(f"{where}: {error}")
 
     def warn(self, *, skipped: bool = True) -> None:
         """Issue one warning for each cause noted since the last time."""
@@ -321,6 +350,20 @@ class Reader:
         if skipped and self._skipped:
             warn(f"{label}: skipped {len(self._skipped)} tensor(s): {abridge(self._skipped, '; ')}")
             self._skipped = []
+
+
+def _numbers(target: str) -> str:
+    """The dtype of a result's array, which for one that stays quantized is its integers."""
+    dtype = DTYPES[target]
+    return dtype.carrier if dtype.kind == "quantized" else target
+
+
+def _keeps_scheme(tensor: Tensor, where: Slice) -> bool:
+    """Whether one quantization scheme describes the result."""
+    scheme = tensor.quantization
+    if tensor.view is None:
+        return False
+    return not isinstance(scheme, PerChannel) or where.follow(scheme.axis) is not None
 
 
 def _parts(tensor: Tensor, box: Box, target: str) -> list[Part]:
@@ -340,4 +383,4 @@ def _part(tensor: Tensor, box: Box, place: tuple[slice, ...], target: str) -> Pa
     assert tensor.view is not None
     if _derived.is_direct(tensor, target):
         return Part(tensor, box, place, True, [(tensor.view.crop(box), target)])
-    return Part(tensor, box, place, False, _derived.ingredients(tensor, box))
+    return Part(tensor, box, place, False, _derived.ingredients(tensor, box, target))

@@ -42,6 +42,18 @@ class Slice(NamedTuple):
         view: Array = result[(*self.backward, ...)] if self.backward else result
         return view
 
+    def follow(self, axis: int) -> tuple[int, slice] | None:
+        """The result's axis for a stored one, and its direction. `None` if an integer took it."""
+        if not self.forward:
+            return axis, slice(None)
+        at = [at for at, item in enumerate(self.forward) if item is not None][axis]
+        if not isinstance(self.forward[at], slice):
+            return None
+        return sum(not isinstance(item, int) for item in self.forward[:at]), self.forward[at]
+
+    def reverses(self) -> bool:
+        return any(isinstance(item, slice) and item.step < 0 for item in self.forward)
+
 
 def resolve(index: Index, shape: Shape) -> Slice:
     """Integers, slices, `...` and new axes. A bare `None` means the whole tensor."""

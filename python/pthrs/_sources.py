@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import stat
@@ -13,7 +14,7 @@ import numpy as np
 
 from ._backend import Backend, Tuning
 from ._dtypes import Array
-from ._errors import CorruptCheckpointError
+from ._errors import CheckpointError, CorruptCheckpointError
 
 # A block stays in a core's L2 cache between being read, checked and converted.
 _BLOCK = 256 << 10
@@ -26,6 +27,12 @@ def cut_short(offset: int) -> CorruptCheckpointError:
     return CorruptCheckpointError(
         f"the file is truncated: it ends before byte {offset}; download or copy it again"
     )
+
+
+def detached(error: CheckpointError) -> CheckpointError:
+    """An error fit to keep: its traceback would hold a call's arrays and files in a cycle."""
+    error.__traceback__ = error.__context__ = None
+    return error
 
 
 class Source:
@@ -149,11 +156,18 @@ class FileSource(Source):
     def map(self, backend: Backend, start: int, end: int, private: bool) -> Array | None:
         self.check_unchanged()
         descriptor = self.handle()
-        if private:
-            return backend.map_file(descriptor.number, start, end - start, True)
         mapping = self._mapping
-        if mapping is None:
-            mapping = self._mapping = backend.map_file(descriptor.number, 0, self.size, False)
+        try:
+            if private:
+                return backend.map_file(descriptor.number, start, end - start, True)
+            if mapping is None:
+                mapping = self._mapping = backend.map_file(descriptor.number, 0, self.size, False)
+        except OSError as error:
+            if error.errno != errno.ENODEV:  # which says that this file system maps nothing
+                raise
+            return None
+        if self._file is None:  # closed meanwhile
+            self._mapping = None
         return mapping[start:end]
 
     def check_unchanged(self) -> None:

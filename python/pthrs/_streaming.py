@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import threading
+import os
 from collections.abc import Generator, Iterator, Sequence
 
 from ._dtypes import Array
 from ._progress import Progress
 from ._reader import Item, Reader
 from ._sources import Source
+from ._threads import Worker
 
 # Small tensors share a round, so that each is not a system call and a thread of its own.
 _ROUND_BYTES = 16 << 20
@@ -50,33 +51,28 @@ class _Round:
     def __init__(self, reader: Reader, items: list[Item]) -> None:
         self.items = items
         self._arrays: list[Array | None] = []
-        self._error: BaseException | None = None
         self._abandoned = False
-        self._thread = threading.Thread(target=self._read, args=(reader,), name="pthrs-stream")
-        self._thread.start()
+        self._process = os.getpid()
+        self._worker = Worker(lambda: self._read(reader), "pthrs-stream")
 
     def _read(self, reader: Reader) -> None:
-        try:
-            with Progress(self._check, sum(item.nbytes for item in self.items), "") as progress:
-                self._arrays = reader.run(self.items, progress)
-        except BaseException as error:
-            self._error = error
+        with Progress(self._check, sum(item.nbytes for item in self.items), "") as progress:
+            self._arrays = reader.run(self.items, progress)
 
     def _check(self, done: int, total: int) -> None:
         if self._abandoned:
             raise _Abandoned
 
     def take(self) -> list[tuple[Item, Array | None]]:
-        self._thread.join()
-        if self._error is not None:
-            raise self._error
+        if self._process != os.getpid():
+            raise RuntimeError("a stream cannot go on after fork; start another in this process")
+        self._worker.wait()
         arrays, self._arrays = self._arrays, []
         return list(zip(self.items, arrays, strict=True))
 
     def abandon(self) -> None:
         self._abandoned = True
-        if self._thread is not threading.current_thread():
-            self._thread.join()
+        self._worker.join()
 
 
 def read_ahead(reader: Reader, items: Sequence[Item]) -> Generator[tuple[Item, Array], None, None]:

@@ -1,9 +1,11 @@
-"""How many threads a call may usefully run."""
+"""How many threads a call may usefully run, and threads that end with it."""
 
 from __future__ import annotations
 
 import math
 import os
+import threading
+from collections.abc import Callable
 from functools import cache
 
 # Past this, memory bandwidth and the kernel's page allocator are the limit.
@@ -21,25 +23,66 @@ def cgroup_quota(filesystem_root: str) -> int | None:
     """The tightest CPU quota, in whole cores, of this process's cgroups and their ancestors."""
     mount = os.path.join(filesystem_root, "sys/fs/cgroup")
     quotas = []
-    for line in _words(os.path.join(filesystem_root, "proc/self/cgroup")):
+    for line in _text(os.path.join(filesystem_root, "proc/self/cgroup")).splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
             continue
         steps = [step for step in group.split("/") if step]
         for depth in range(len(steps) + 1):
-            if controllers:  # cgroup v1
-                folder = os.path.join(mount, "cpu", *steps[:depth])
-                words = _words(f"{folder}/cpu.cfs_quota_us") + _words(f"{folder}/cpu.cfs_period_us")
+            if controllers:  # cgroup v1, whose short name is a link that may be missing
+                linked = os.path.isdir(os.path.join(mount, "cpu"))
+                folder = os.path.join(mount, "cpu" if linked else controllers, *steps[:depth])
+                files = [f"{folder}/cpu.cfs_quota_us", f"{folder}/cpu.cfs_period_us"]
             else:
-                words = _words(os.path.join(mount, *steps[:depth], "cpu.max"))
+                files = [os.path.join(mount, *steps[:depth], "cpu.max")]
+            words = [word for file in files for word in _text(file).split()]
             if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
                 quotas.append(math.ceil(int(words[0]) / int(words[1])))
     return min(quotas, default=None)
 
 
-def _words(path: str) -> list[str]:
+def _text(path: str) -> str:
     try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            return file.read().split()
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read())
     except OSError:
-        return []
+        return ""
+
+
+class Worker:
+    """A function under way on a thread of its own, or done at once if no thread can be had."""
+
+    def __init__(self, function: Callable[[], object], name: str) -> None:
+        self._error: BaseException | None = None
+        # An interrupted `Thread.join` takes its thread for finished, so waiting uses this.
+        self._finished = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(function,), name=name)
+        try:
+            self._thread.start()
+        except RuntimeError:  # a limit on threads, or the interpreter is shutting down
+            self._run(function)
+
+    def _run(self, function: Callable[[], object]) -> None:
+        try:
+            function()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._finished.set()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether it finished in time. If so, raises what the function raised, once."""
+        if not self._finished.wait(seconds):
+            return False
+        try:
+            if self._error is not None:
+                raise self._error
+        finally:
+            self._error = None
+        return True
+
+    def join(self) -> None:
+        """Wait for the thread to end, and forget any error."""
+        if self._thread.ident not in (None, threading.get_ident()):
+            self._thread.join()
+        self._error = None

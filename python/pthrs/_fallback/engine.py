@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import threading
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import numpy as np
 
 from .._backend import Job, Tuning
 from .._dtypes import DTYPES, Array, carrier, component_width
 from .._errors import CheckpointError, CorruptCheckpointError, UnsupportedError
-from .._inflate import check_crc
+from .._inflate import check_crc, inflate_record
 from .._records import DEFLATED, Record, View
-from .._sources import Source
+from .._sources import Source, detached
+from .._threads import Worker
 from .convert import convert
-from .record import Read, content_start, read_content
+from .record import Read, content_start
 
 _REPORT_SECONDS = 0.05
 # A block of an expanded or overlapping view holds many more elements than it reads.
 _MOST_ELEMENTS = 1 << 22
 
 Failures = list[tuple[Record, CheckpointError]]
+#: Counts bytes done, and raises if the work is to stop.
+Advance = Callable[[int], None]
 
 
 class _Stopped(Exception):
@@ -45,17 +49,13 @@ class _Work:
 
 
 class _Content:
-    """A record's content, whose CRC advances with every read that continues it."""
+    """A stored record's content, whose CRC advances with every read that continues it."""
 
-    def __init__(self, read: Read, work: _Work) -> None:
-        self._read, self._record = read, work.record
+    def __init__(self, read: Read, work: _Work, advance: Advance) -> None:
+        self._read, self._record, self._advance = read, work.record, advance
         self._checked = 0 if work.check and work.record.crc else None
         self._crc = 0
-        if work.record.method == DEFLATED:
-            content = read_content(read, work.record, check=False)
-            self._read, self._start = (lambda at, length: content[at : at + length]), 0
-        else:
-            self._start = content_start(read, work.record)
+        self._start = content_start(read, work.record)
 
     def read(self, offset: int, length: int) -> bytes:
         data = self._read(self._start + offset, length)
@@ -63,25 +63,68 @@ class _Content:
             self._crc, self._checked = zlib.crc32(data, self._crc), offset + length
         return data
 
-    def finish(self, block: int, advance: Callable[[int], None]) -> None:
+    def finish(self, block: int) -> None:
         if self._checked is not None:
             while self._checked < self._record.size:
                 self.read(self._checked, min(block, self._record.size - self._checked))
-                advance(0)
+                self._advance(0)
             check_crc(self._record, self._crc)
+
+
+class _Inflated(_Content):
+    """A deflated record's content. What has been passed is kept only if a read may go back."""
+
+    def __init__(self, read: Read, work: _Work, advance: Advance) -> None:
+        super().__init__(read, work, advance)
+        self._chunks = inflate_record(read, work.record, self._start)
+        self._forward = len(work.jobs) == 1 and min(_gaps(work.jobs[0].view), default=0) >= 0
+        self._window, self._dropped = bytearray(), 0
+
+    def _note(self, chunk: bytes) -> bytes:
+        if self._checked is not None:
+            self._crc = zlib.crc32(chunk, self._crc)
+        self._advance(0)
+        return chunk
+
+    def read(self, offset: int, length: int) -> bytes:
+        while True:
+            if self._forward:
+                passed = min(offset - self._dropped, len(self._window))
+                del self._window[:passed]
+                self._dropped += passed
+            start = offset - self._dropped
+            if start + length <= len(self._window):
+                return bytes(self._window[start : start + length])
+            self._window += self._note(next(self._chunks))
+
+    def finish(self, block: int) -> None:
+        for chunk in self._chunks:
+            self._note(chunk)
+        if self._checked is not None:
+            check_crc(self._record, self._crc)
+
+
+def _long_axes(view: View) -> list[int]:
+    """The axes with more than one element, from the innermost in the file to the outermost."""
+    axes = [axis for axis, length in enumerate(view.shape) if length > 1]
+    return sorted(axes, key=view.strides.__getitem__)
+
+
+def _gaps(view: View) -> Iterator[int]:
+    """The bytes passed over in a step along each long axis: negative where steps overlap."""
+    inner = width = DTYPES[view.dtype].width
+    for axis in _long_axes(view):
+        yield view.strides[axis] * width - inner
+        inner += (view.shape[axis] - 1) * view.strides[axis] * width
 
 
 def _blocks(view: View, out: Array, tuning: Tuning) -> Iterator[tuple[View, Array]]:
     """Cut a view, in file order, into parts that are each worth one read."""
-    width = DTYPES[view.dtype].width
-    axes = [axis for axis, length in enumerate(view.shape) if length > 1]
-    axes.sort(key=lambda axis: view.strides[axis])
-    inner, widest_gap = width, 0
-    for axis in axes:
-        widest_gap = max(widest_gap, view.strides[axis] * width - inner)
-        inner += (view.shape[axis] - 1) * view.strides[axis] * width
+    axes = _long_axes(view)
     if not axes or (
-        inner <= tuning.block and widest_gap <= tuning.gap and out.size <= _MOST_ELEMENTS
+        view.extent() <= tuning.block
+        and max(_gaps(view)) <= tuning.gap
+        and out.size <= _MOST_ELEMENTS
     ):
         yield view, out
         return
@@ -121,28 +164,27 @@ def _runs(works: list[_Work], tuning: Tuning) -> Iterator[list[_Work]]:
         yield run
 
 
-def _perform(
-    source: Source, run: list[_Work], tuning: Tuning, advance: Callable[[int], None]
-) -> Failures:
+def _perform(source: Source, run: list[_Work], tuning: Tuning, advance: Advance) -> Failures:
     read: Read = source.read
     start, end = run[0].record.start, run[-1].record.end
     if run[0].is_whole() and end - start <= tuning.block:
         try:
             span = source.read(start, end - start)
         except CorruptCheckpointError as error:
-            return [(work.record, error) for work in run]
+            return [(work.record, detached(error)) for work in run]
         read = lambda at, length: span[at - start : at - start + length]  # noqa: E731
     failures: Failures = []
     for work in run:
         try:
-            content = _Content(read, work)
+            kind = _Inflated if work.record.method == DEFLATED else _Content
+            content = kind(read, work, advance)
             for job in sorted(work.jobs, key=lambda job: job.view.offset):
                 for view, out in _blocks(job.view, job.out, tuning) if job.out.size else ():
                     _copy(content.read(view.offset, view.extent()), view, job.target, out)
                     advance(out.nbytes)
-            content.finish(tuning.block, advance)
+            content.finish(tuning.block)
         except (CorruptCheckpointError, UnsupportedError) as error:
-            failures.append((work.record, error))
+            failures.append((work.record, detached(error)))
         advance(0 if work.jobs else work.weight())
     return failures
 
@@ -155,7 +197,7 @@ def execute(
         works[job.view.record].jobs.append(job)
     for record in checks:
         works[record].check = True
-    runs = list(_runs(list(works.values()), tuning))
+    runs = deque(_runs(list(works.values()), tuning))
     total = max(1, sum(work.weight() for work in works.values()))
     caller, done, stopped = threading.get_ident(), 0, False
 
@@ -167,17 +209,37 @@ def execute(
         if tuning.progress and threading.get_ident() == caller:
             tuning.progress(done / total)
 
-    if tuning.threads == 1 or len(runs) <= 1:
-        return [failure for run in runs for failure in _perform(source, run, tuning, advance)]
-    with ThreadPoolExecutor(tuning.threads) as pool:
+    failures: Failures = []
+
+    def drain() -> None:
+        nonlocal stopped
         try:
-            failures = []
-            for future in [pool.submit(_perform, source, run, tuning, advance) for run in runs]:
-                while not wait([future], _REPORT_SECONDS).done:
-                    advance(0)
-                failures += future.result()
-                advance(0)
-            return failures
-        finally:
+            while run := _next(runs):
+                failures.extend(_perform(source, run, tuning, advance))
+        except _Stopped:
+            pass
+        except BaseException:
             stopped = True
-            pool.shutdown(cancel_futures=True)
+            raise
+
+    workers: list[Worker] = []
+    try:
+        for _ in range(min(tuning.threads, len(runs)) - 1):
+            workers.append(Worker(drain, "pthrs-read"))
+        drain()
+        for worker in workers:
+            while not worker.wait(_REPORT_SECONDS):
+                with suppress(_Stopped):
+                    advance(0)
+    finally:
+        stopped = True
+        for worker in workers:
+            worker.join()
+    return sorted(failures, key=lambda failure: failure[0].start)
+
+
+def _next(runs: deque[list[_Work]]) -> list[_Work] | None:
+    try:
+        return runs.popleft()
+    except IndexError:
+        return None
