@@ -1,0 +1,105 @@
+"""The `pthrs` command. It reaches checkpoints only through the public interface.
+
+Each command is a module with its help text, `configure(parser)` and `run(args, screen)`, which
+returns a `Report`. Nothing is printed until the work is done.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import pthrs
+
+from . import check, convert, diff, ls, show, stats
+from .messages import explain, in_flags
+from .output import Screen, as_json, emit
+
+_COMMANDS = {
+    "ls": ls,
+    "show": show,
+    "check": check,
+    "stats": stats,
+    "diff": diff,
+    "convert": convert,
+}
+_ERROR, _INTERRUPTED = 2, 130
+_URL = re.compile(r"\w+://[^\s']+")
+_EPILOG = """\
+examples:
+  pthrs ls model.pth
+  pthrs convert --help
+
+exit status: 0 for success, 1 for a finding,
+2 for an error"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **keywords: Any) -> None:
+        # An accepted abbreviation would stop working when a later flag shares it.
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **keywords)
+
+    def error(self, message: str) -> NoReturn:
+        # argparse repeats a stray argument, and a URL may hold credentials.
+        raise ValueError(f"{_URL.sub('<URL>', message)} (see `{self.prog} --help`)")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="pthrs",
+        description="Inspect, compare and convert PyTorch checkpoints,\n"
+        "without torch and without running anything in them.",
+        epilog=_EPILOG,
+    )
+    parser.add_argument("--version", action="version", version=f"pthrs {pthrs.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=module.SUMMARY,
+            usage=f"pthrs {name} {module.OPERANDS} [options]",
+            prog=f"pthrs {name}",
+            description=module.DESCRIPTION,
+            epilog="examples:\n" + "\n".join(f"  pthrs {name} {e}" for e in module.EXAMPLES),
+        )
+        command.add_argument("--json", action="store_true", help="print one JSON value")
+        command.set_defaults(run=module.run)
+        module.configure(command)
+    return parser
+
+
+def _say(kind: str, message: str) -> None:
+    if sys.stderr is not None:
+        emit(sys.stderr, [f"pthrs: {kind}: {Screen(sys.stderr).safe(message)}"])
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    try:
+        args = _parser().parse_args(argv)
+    except SystemExit:
+        # The help or the version is still in the buffer, and its reader may have gone.
+        emit(sys.stdout, [])
+        return 0
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", pthrs.CheckpointWarning)
+        report = args.run(args, Screen(sys.stdout))
+    emit(sys.stdout, [as_json(report.data)] if args.json else report.lines)
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        _say("warning", in_flags(message))
+    return int(report.finding)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and give its exit status."""
+    try:
+        return _run(argv)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception as error:
+        _say("error", explain(error))
+        return _ERROR

@@ -1,0 +1,96 @@
+"""`pthrs convert`."""
+
+from __future__ import annotations
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import Any
+
+import pthrs
+
+from . import options
+from .output import Report, Row, Screen, counted, size_text
+
+SUMMARY = "rewrite the tensors in another format or dtype, or as shards"
+OPERANDS = "SOURCE DESTINATION"
+DESCRIPTION = """\
+Write a checkpoint's tensors as one file or as a folder
+of shards, streaming. Only tensors are kept."""
+EXAMPLES = (
+    "last.ckpt model.safetensors --root auto",
+    "model.pth half.pth --dtype float16 --exclude 'lm_head.*'",
+    "model.pth shards --max-shard-size 2GB",
+)
+
+
+def configure(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help=options.SOURCE_HELP)
+    add("destination", metavar="DESTINATION", help="a file, or a folder for shards")
+    add("--format", choices=("torch", "safetensors", "dcp"), help="default: from the suffix")
+    add(
+        "--dtype",
+        choices=("float64", "float32", "float16", "bfloat16"),
+        metavar="DTYPE",
+        help="convert floating tensors to %(choices)s",
+    )
+    text = "all applies --dtype to integers and booleans too"
+    add("--cast", choices=("floats", "all"), default="floats", help=text)
+    text = "text for a safetensors header; may be repeated"
+    add("--metadata", type=options.pair, action="append", metavar="KEY=VALUE", help=text)
+    text = "skip leaves out the tensors that cannot be read, with a warning"
+    add("--errors", choices=("raise", "skip"), default="raise", help=text)
+    add("--overwrite", action="store_true", help="replace the weights that are there")
+
+    sharding = parser.add_argument_group("sharding")
+    add = sharding.add_mutually_exclusive_group().add_argument
+    add("--max-shard-size", type=options.size, metavar="SIZE", help="such as 5GB or 512MiB")
+    add("--shard-by-device", action="store_true", help="a shard for each device or rank")
+    text = "with --max-shard-size, cut tensors to fit; writes a distributed checkpoint"
+    sharding.add_argument("--split", action="store_true", help=text)
+    options.add_selection(parser)
+    options.add_opening(parser)
+
+
+def _policy(args: Namespace) -> Any:
+    if args.max_shard_size is not None:
+        return pthrs.MaxShardSize(args.max_shard_size, split=args.split)
+    if args.split:
+        raise ValueError("--split needs --max-shard-size")
+    return pthrs.ShardByDevice() if args.shard_by_device else None
+
+
+def run(args: Namespace, screen: Screen) -> Report:
+    policy, source, names = _policy(args), options.location(args.source), None
+    if args.destination == "-":
+        raise ValueError("the destination must be a path, not standard output")
+    if args.names or args.exclude:
+        # Patterns are matched in a first opening, and a pipe can be read only once.
+        source = source.read() if args.source == "-" else source
+        with pthrs.open(source, **options.opening(args)) as checkpoint:
+            names = options.selected(args, checkpoint)
+    paths = pthrs.convert(
+        source,
+        args.destination,
+        names=names,
+        dtype=args.dtype,
+        cast=args.cast,
+        errors=args.errors,
+        threads=args.threads,
+        progress=True,
+        format=args.format,
+        policy=policy,
+        metadata=dict(args.metadata) if args.metadata else None,
+        overwrite=args.overwrite,
+        **options.opening(args),
+    )
+    files = [{"path": os.fspath(path), "nbytes": os.path.getsize(path)} for path in paths]
+    return Report({"files": files}, _lines(screen, files))
+
+
+def _lines(screen: Screen, files: list[dict[str, Any]]) -> Iterator[str]:
+    rows = [Row((file["path"], size_text(file["nbytes"]))) for file in files]
+    yield from screen.table(("file", "size"), "<>", rows)
+    yield ""
+    yield f"Wrote {counted(len(files), 'file')}, {size_text(sum(f['nbytes'] for f in files))}"

@@ -1,0 +1,35 @@
+"""The library's errors and warnings, worded for someone at a shell."""
+
+from __future__ import annotations
+
+import re
+
+_FLAGS = (
+    (r"limits=pthrs\.Limits\((\w+)=\.\.\.\)", r"--limit \1=N"),
+    (r"pass a policy", "pass --max-shard-size"),
+    (r"pthrs\.load_object", "`pthrs show`"),
+    (r"\b(overwrite|split)=True", r"--\1"),
+    (r"\b(root|member|backend|dtype|format|errors|cast)=(['\"])([\w.]+)\2", r"--\1 \3"),
+    (r"\b(root|member|dtype|format|exclude|metadata)=(?=[\s,;:]|$)", r"--\1"),
+    (r"\bstorage_options\b=?", "--storage-options"),
+)
+
+
+def in_flags(message: str) -> str:
+    """The message with the advice about keywords turned into advice about flags."""
+    for keyword, flag in _FLAGS:
+        message = re.sub(keyword, flag, message)
+    return message
+
+
+def explain(error: Exception) -> str:
+    """What went wrong, without Python's wrapping."""
+    if isinstance(error, KeyError) and error.args:
+        return in_flags(str(error.args[0]))
+    if isinstance(error, OSError) and error.strerror:
+        return (f"{error.filename}: " if error.filename else "") + in_flags(error.strerror)
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    if isinstance(error, ValueError | IndexError | ImportError | OSError) and str(error):
+        return in_flags(str(error))
+    return f"{type(error).__name__}: {error}"

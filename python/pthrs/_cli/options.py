@@ -1,0 +1,135 @@
+"""The flags that several commands share, and the keywords that they become."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from typing import Any
+
+import pthrs
+
+SOURCE_HELP = "a file, a folder, a URL, or - for standard input"
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def size(text: str) -> int:
+    """Bytes, from a number or from text such as `5GB`."""
+    try:
+        return int(text) if text.isdecimal() else pthrs.MaxShardSize(text).size
+    except ValueError:
+        raise ArgumentTypeError(f"expected a size such as 5GB or 512MiB, not {text!r}") from None
+
+
+def pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")
+    return key, value
+
+
+def _limit(text: str) -> tuple[str, int]:
+    field, value = pair(text)
+    fields = [field.name for field in dataclasses.fields(pthrs.Limits)]
+    if field not in fields:
+        raise ArgumentTypeError(f"the limits are {', '.join(fields)}, not {field!r}")
+    return field, size(value) if field == "max_bytes" else positive(value)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    import json
+
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        # The text is not repeated, since it may hold a secret.
+        raise ArgumentTypeError('expected a JSON object, such as {"anon": true}')
+    return value
+
+
+def add_selection(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("choosing tensors")
+    for flag, verb in (("--names", "keep only"), ("--exclude", "leave out")):
+        text = f"{verb} this name or glob pattern; may be repeated"
+        group.add_argument(flag, action="append", default=[], metavar="PATTERN", help=text)
+
+
+def add_opening(parser: ArgumentParser, *, root: bool = True, threads: bool = True) -> None:
+    add = parser.add_argument_group("opening a checkpoint").add_argument
+    parser.set_defaults(root=None)
+    if root:
+        text = "keep the names under this prefix, without it; auto finds the model"
+        add("--root", metavar="PREFIX", help=text)
+    add("--member", metavar="NAME", help="which checkpoint of a ZIP or TAR bundle")
+    add("--storage-options", type=_json_object, metavar="JSON", help="passed to fsspec, for a URL")
+    add(
+        "--limit",
+        type=_limit,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="set max_bytes, max_objects, max_tensors or max_depth; may be repeated",
+    )
+    add("--backend", choices=("rust", "python"), help="default: the fastest installed")
+    if threads:
+        add("--threads", type=positive, metavar="N", help="default: the usable cores")
+
+
+def location(source: str) -> Any:
+    if source != "-":
+        return source
+    if sys.stdin is None or sys.stdin.isatty():
+        raise ValueError("- reads a checkpoint from standard input, but nothing is piped in")
+    return sys.stdin.buffer
+
+
+def opening(args: Namespace) -> dict[str, Any]:
+    """The keywords of `pthrs.open`."""
+    return {
+        "root": args.root,
+        "member": args.member,
+        "limits": pthrs.Limits(**dict(args.limit)),
+        "backend": args.backend,
+        "storage_options": args.storage_options,
+    }
+
+
+def open_source(source: str, args: Namespace, **overrides: str | None) -> pthrs.Checkpoint:
+    keywords = opening(args)
+    keywords.update((key, value) for key, value in overrides.items() if value is not None)
+    return pthrs.open(location(source), **keywords)
+
+
+def warn_of_file(checkpoint: pthrs.Checkpoint) -> None:
+    """Issue the warnings that any load of this file would, reading no tensor."""
+    checkpoint.load(names=[])
+
+
+def selected(args: Namespace, *checkpoints: pthrs.Checkpoint) -> list[str]:
+    """The names that `--names` and `--exclude` leave in any of the checkpoints, in saved order."""
+    names = dict.fromkeys(name for checkpoint in checkpoints for name in checkpoint)
+
+    def matching(patterns: Sequence[str]) -> set[str]:
+        found: set[str] = set()
+        for pattern in patterns:
+            # A name may itself hold the characters of a pattern.
+            matches = [pattern] if pattern in names else _globbed(names, pattern)
+            # With no match, the lookup raises the error that suggests the nearest names.
+            found.update(matches or [checkpoints[0].tensors[pattern].name])
+        return found
+
+    kept, dropped = matching(args.names) if args.names else names, matching(args.exclude)
+    return [name for name in names if name in kept and name not in dropped]
+
+
+def _globbed(names: dict[str, None], pattern: str) -> list[str]:
+    return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
