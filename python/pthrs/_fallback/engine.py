@@ -120,15 +120,13 @@ def _gaps(view: View) -> Iterator[int]:
 
 def _blocks(view: View, out: Array, tuning: Tuning) -> Iterator[tuple[View, Array]]:
     """Cut a view, in file order, into parts that are each worth one read."""
-    axes = _long_axes(view)
-    if not axes or (
-        view.extent() <= tuning.block
-        and max(_gaps(view)) <= tuning.gap
-        and out.size <= _MOST_ELEMENTS
-    ):
+    axes, gaps = _long_axes(view), list(_gaps(view))
+    one_read = not axes or (view.extent() <= tuning.block and max(gaps) <= tuning.gap)
+    if one_read and out.size <= _MOST_ELEMENTS:
         yield view, out
         return
-    axis = axes[-1]
+    # Bytes that are read repeatedly anyway are best cut in the order that they are written.
+    axis = min(axes) if one_read and min(gaps) < 0 else axes[-1]
     half = view.shape[axis] // 2
     for span in (range(half), range(half, view.shape[axis])):
         box = [span if at == axis else range(length) for at, length in enumerate(view.shape)]
