@@ -189,6 +189,9 @@ class BaseCheckpoint(Mapping[str, T]):
     def _buffer(self, out: Any) -> Buffer:
         return as_buffer(out)
 
+    def _overwriting(self, out: Any) -> None:
+        """Called for each of the caller's buffers that a read is about to fill."""
+
     def _load(
         self,
         names: list[str] | None,
@@ -199,7 +202,10 @@ class BaseCheckpoint(Mapping[str, T]):
     ) -> dict[str, T]:
         listed = self._catalogue.table.names() if names is None else names
         keys = renamed(listed, rename)
-        buffers = {name: self._buffer(buffer) for name, buffer in out.items()}
+        given = {name: out[name] for name in listed if name in out} if out else {}
+        buffers = {name: self._buffer(buffer) for name, buffer in given.items()}
+        for buffer in given.values():
+            self._overwriting(buffer)
         with Within(self.source):
             reader = Reader(self._context, options)
             results = _loading.load(reader, self._catalogue, names, index, buffers, self._wrap())
