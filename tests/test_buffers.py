@@ -1,0 +1,118 @@
+"""`out`: reading into the caller's memory."""
+
+import random
+import sys
+from array import array as Array
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import pthrs
+from support import fixtures, forge, serving
+from support.fixtures import assert_identical
+
+FLOATS = ["float16", "float32", "float64", ml_dtypes.bfloat16]
+TARGETS = {"f": [*FLOATS, "complex64"], "c": ["complex64", "complex128"]}
+
+
+@pytest.fixture
+def model(backend):
+    with pthrs.open(fixtures.path("model.pth")) as checkpoint:
+        yield checkpoint
+
+
+@pytest.mark.parametrize("sample", ["dtypes.pth", "views.pth", "quantized.pth", "conj_neg.pth"])
+def test_any_layout_and_dtype_of_buffer_gets_torchs_values(backend, sample):
+    rng, stored = random.Random(sample), fixtures.stored_dtypes(sample)
+    with pthrs.open(fixtures.path(sample)) as checkpoint:
+        for name, whole in list(fixtures.expected(sample).items()) * 25:
+            index = serving.random_index(rng, whole.shape)
+            wanted = serving.indexed(whole, index)
+            if not stored[name].startswith(("bits", "float4")):
+                others = TARGETS.get(whole.dtype.kind, ["int16", "int64", *FLOATS])
+                wanted = wanted.astype(rng.choice([whole.dtype, *others]))
+            out = serving.Fenced(rng, wanted.shape, wanted.dtype)
+            assert checkpoint.read(name, index=index, out=out.array) is out.array
+            assert_identical(out.array, wanted, (name, index))
+            out.assert_nothing_else_written()
+
+
+def test_parts_of_one_fused_buffer(model):
+    wanted, fused = fixtures.expected("model.pth"), np.zeros((16, 24), "f4")
+    out = {"layers.1.weight": fused[:, 16:], "layers.0.weight": fused[:, :16]}
+    loaded = model.load(out=out, index={"layers.1.weight": np.s_[:, 8:]}, rename=str.upper)
+    assert [(name, id(got)) for name, got in loaded.items()] == [
+        (name.upper(), id(given)) for name, given in out.items()
+    ]
+    assert_identical(
+        fused, np.hstack([wanted["layers.0.weight"], wanted["layers.1.weight"][:, 8:]])
+    )
+
+
+def test_names_without_a_buffer_get_new_arrays(model):
+    out = np.zeros(16, "f4")
+    loaded = model.load(names="*", out={"layers.0.bias": out}, mmap=True)
+    fixtures.assert_same(loaded, fixtures.expected("model.pth"))
+    assert loaded["layers.0.bias"] is out
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_tied_weights_fill_one_buffer_or_two(model, shared):
+    first, second = np.zeros((2, 64, 16), "f4")
+    out = {"embed.weight": first, "lm_head.weight": first[:] if shared else second}
+    model.load(out=out)
+    for buffer in out.values():
+        assert_identical(buffer, fixtures.expected("model.pth")["embed.weight"])
+
+
+@pytest.mark.parametrize(
+    "second", [np.s_[:16], np.s_[15:31], np.s_[30::-2], np.s_[15::-1]], ids=str
+)
+def test_overlapping_buffers_are_refused_before_any_write(model, second):
+    memory = np.zeros(32, "f4")
+    with pytest.raises(ValueError, match=r"'layers\..\.bias' overlaps"):
+        model.load(out={"layers.0.bias": memory[:16], "layers.1.bias": memory[second]})
+    assert not memory.any()
+
+
+def test_any_writable_buffer_will_do(model):
+    out = Array("d", bytes(128))
+    assert model.read("layers.0.bias", out=out) is out
+    assert out.tolist() == fixtures.expected("model.pth")["layers.0.bias"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("out", "error", "words"),
+    [
+        (np.zeros(15, "f4"), ValueError, r"shape \(15,\)"),
+        (np.zeros((1, 16), "f4"), ValueError, "shape"),
+        (np.frombuffer(bytes(64), "f4"), ValueError, "read-only"),
+        (np.ndarray(16, "f4", bytearray(64), 0, 0), ValueError, "share memory"),
+        (np.ndarray(16, "f4", bytearray(64), 0, 2), ValueError, "share memory"),
+        (np.zeros(16, "i4"), TypeError, "cannot be converted"),
+        (np.zeros(16, ml_dtypes.float8_e5m2), TypeError, "cannot be converted"),
+        (np.zeros(16, np.dtype("f4").newbyteorder()), TypeError, "no tensor"),
+        (np.zeros(16, object), TypeError, "no tensor"),
+        ([0.0] * 16, TypeError, "not list"),
+    ],
+)
+def test_an_unfit_buffer_is_refused(model, out, error, words):
+    with pytest.raises(error, match=words):
+        model.read("layers.0.bias", out=out)
+
+
+def test_stored_bits_need_no_ml_dtypes(model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+    bits = model.read("layers.0.weight", out=np.zeros((16, 16), "u2"), dtype="stored")
+    wanted = fixtures.expected("model.pth")["layers.0.weight"]
+    assert_identical((bits.astype("u4") << 16).view("f4"), wanted)
+    with pytest.raises(TypeError, match="cannot hold the bits"):
+        model.read("layers.0.weight", out=np.zeros((16, 16), "f2"), dtype="stored")
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(128, "i1"), (-1, "u8"), (2, "bool")])
+def test_integers_that_do_not_fit_are_not_wrapped_round(backend, value, dtype):
+    checkpoint = pthrs.open(forge.checkpoint({"n": forge.tensor([1, value])}))
+    with checkpoint, pytest.raises(pthrs.UnsupportedError, match=r"'n'.*do not all fit"):
+        checkpoint.read("n", out=np.zeros(2, dtype))
