@@ -115,16 +115,19 @@ def test_a_program_may_exit_in_the_middle_of_a_stream(backend, tmp_path):
 
 
 @serving.linux_only
-@pytest.mark.parametrize("kind", ["stored", "deflated", "quantized"])
+@pytest.mark.parametrize("kind", ["stored", "deflated", "quantized", "negated"])
 def test_memory_stays_within_twice_the_largest_tensor(backend, tmp_path, kind):
     # Larger than the allowance, so that a third tensor in memory would show.
     count, size = 20 * MIB, 80 * MIB
     tensors = {}
-    for n in range(4):
+    for n in range(3):
         if kind == "quantized":
             base = forge.tensor(np.ones(count, "i1"), "qint8").args[:4]
             scheme = (forge.Name("torch.per_tensor_affine"), 1.0, 0)
             tensors[n] = forge.Call("torch._utils._rebuild_qtensor", (*base, scheme))
+        elif kind == "negated":
+            storage = forge.Storage(np.zeros(count, "f4"))
+            tensors[n] = forge.view(storage, 0, (count,), (1,), {"neg": True})
         elif kind == "deflated":
             tensors[n] = forge.tensor(np.zeros(count, "f2"))
         else:

@@ -43,6 +43,13 @@ def is_direct(tensor: Tensor, target: str) -> bool:
     return value_dtype(tensor) == tensor.view.dtype
 
 
+def works_in_place(tensor: Tensor, target: str, out: Array) -> bool:
+    """Whether only signs change, so that the stored values can be read straight into `out`."""
+    assert tensor.view is not None
+    same = not tensor.quantization and tensor.view.dtype == tensor.dtype == target
+    return same and out.flags.c_contiguous and out.flags.aligned and out.dtype == carrier(target)
+
+
 def ingredients(tensor: Tensor, box: Box, target: str) -> list[tuple[View, str]]:
     """The views to read for a box of a derived tensor, each with the dtype to read it as."""
     view, scheme = tensor.view, tensor.quantization
@@ -83,6 +90,8 @@ def derive(
         _flip_signs(stored, tensor.view.dtype, tensor.negative, tensor.conjugate)
     elif DTYPES[tensor.dtype].packing > 1:
         stored = _unpack(tensor, box, stored)
+    if stored is out:
+        return
 
     for block in _blocks(out.shape):
         values, dtype = stored[block], tensor.view.dtype

@@ -205,6 +205,9 @@ class Reader:
                     out = aligned[part.place] if part.place else aligned
                     if part.direct:
                         jobs.append(Job(*part.views[0], out))
+                    elif _derived.works_in_place(part.tensor, item.target, out):
+                        jobs.append(Job(*part.views[0], out))
+                        derived.append((at, part, [out], out))
                     else:
                         staged = self._staging(part.views)
                         jobs += staged
@@ -222,7 +225,10 @@ class Reader:
         for at, item in enumerate(items) if failures else ():
             if fault := next(filter(None, map(failures.get, item.records())), None):
                 faults[at] = fault
-        for at, part, parts, out in derived:
+        # Each tensor's stored values are freed as its result fills.
+        del jobs
+        while derived:
+            at, part, parts, out = derived.pop()
             try:
                 if at not in faults and out.size:
                     target = _numbers(items[at].target)
