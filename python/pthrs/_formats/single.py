@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import struct
+import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -34,6 +34,13 @@ _LEGACY_BINARY = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 _PROTOCOLS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 # Protocols 0 and 1 have no signature: these are the opcodes that start a container or an object.
 _EARLY_PICKLES = (b"(", b"}", b"]", b"c")
+# Their first entry in the memo, which Python 3 numbers 0 and Python 2's cPickle 1.
+_FIRST_MEMO = rb"(\n|[(\n][dlt])p[01]\n|q[\0\1]"
+# A record that shows a ZIP to be torch's, in whatever order it was zipped again.
+_TORCH_RECORD = (
+    rb"(^|[/\\])(data\.pkl|constants\.pkl|version|byteorder|archive_format|data[/\\][0-9]+"
+    rb"|\.format_version|\.storage_alignment|serialization_id)$"
+)
 
 Opener = Callable[[Sequence[str]], Table]
 
@@ -131,9 +138,7 @@ def _open_stream(
         return context.backend.parse_stream(source, start, end, context.parsing(roots))
     except (CorruptCheckpointError, UnsupportedError):
         # A line of text can start as those pickles do, but does not go on as they do.
-        if head.startswith(_EARLY_PICKLES) and not any(
-            sign in head for sign in (b"\np0\n", b"dp0\n", b"lp0\n", b"q\0", b"q\1", b"p1\n")
-        ):
+        if head.startswith(_EARLY_PICKLES) and not re.search(_FIRST_MEMO, head):
             raise foreign.unrecognised(head) from None
         raise
 
@@ -218,12 +223,17 @@ def _head(context: Context, record: Record) -> bytes:
     return b""
 
 
+def _is_torchs_header(header: bytes) -> bool:
+    """Given what follows a local header's signature."""
+    after = 26 + int.from_bytes(header[22:24], "little")
+    # torch's writer pads every record with an extra field of its own.
+    return header.startswith(b"FB", after) or bool(re.search(_TORCH_RECORD, header[26:after]))
+
+
 def _starts_as_checkpoint(context: Context, record: Record) -> bool:
     head = _head(context, record)
-    if head.startswith(_ZIP_MAGIC) and len(head) >= 30:
-        after = 30 + struct.unpack_from("<H", head, 26)[0]
-        # torch's writer pads every record with an extra field of its own.
-        return head[30:after].endswith((b"/data.pkl", b"/version")) or head.startswith(b"FB", after)
+    if head.startswith(_ZIP_MAGIC):
+        return any(map(_is_torchs_header, head.split(_ZIP_MAGIC)))
     framed = head.startswith(_PROTOCOLS) and _LEGACY_BINARY in head[:24]
     return framed or head.startswith(_LEGACY_TEXT)
 
@@ -231,12 +241,9 @@ def _starts_as_checkpoint(context: Context, record: Record) -> bool:
 def _open_member(context: Context, record: Record, roots: Sequence[str]) -> Table:
     plain = context.unpack(record)
     table = open_range(context, plain.source, plain.start, plain.end, roots)
-    if (
-        record.crc
-        and record.method != DEFLATED
-        and table.format in ("legacy", "pickle", "tar", "safetensors")
-    ):
-        # These have no checksums of their own, so the bundle's is the only one.
+    own = [inner.crc for inner in table.records() if inner.size]
+    if record.crc and record.method != DEFLATED and not (own and all(own)):
+        # The member lacks checksums of its own, so the bundle's is the only one.
         for _ in chunks(context.backend, record):
             pass
     return table
