@@ -1,0 +1,75 @@
+"""`names`, `exclude` and `rename`."""
+
+import pytest
+
+import pthrs
+from support import fixtures, forge
+from support.fixtures import assert_identical, assert_same
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+MODEL, VALUES = fixtures.path("model.pth"), fixtures.expected("model.pth")
+BIASES = ["layers.0.bias", "layers.1.bias"]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "names"),
+    [
+        ({"names": BIASES[::-1]}, BIASES[::-1]),
+        ({"names": (*BIASES, *BIASES)}, BIASES),
+        ({"names": []}, []),
+        ({"names": "*.bias"}, BIASES),
+        ({"names": "layers.[!0].b?as"}, BIASES[1:]),
+        ({"names": "lm_head.weight"}, ["lm_head.weight"]),
+        ({"names": lambda name: "bias" in name}, BIASES),
+        ({"names": lambda name: False}, []),
+        ({"exclude": "*.weight"}, BIASES),
+        ({"exclude": lambda name: "weight" in name}, BIASES),
+        ({"names": "*.bias", "exclude": [BIASES[0], "embed.weight"]}, BIASES[1:]),
+    ],
+)
+def test_selection(keywords, names):
+    assert_same(pthrs.load(MODEL, **keywords), {name: VALUES[name] for name in names})
+
+
+def test_a_name_that_looks_like_a_pattern_is_taken_as_it_is():
+    data = forge.checkpoint({"w[0]": forge.tensor(1), "w0": forge.tensor(2)})
+    assert list(pthrs.load(data, names="w[0]")) == ["w[0]"]
+
+
+@pytest.mark.parametrize("keyword", ["names", "exclude"])
+@pytest.mark.parametrize("wanted", [["embed.wieght"], "embed.wieght", "Embed.weigh*"])
+def test_a_miss_gives_the_nearest_names(keyword, wanted):
+    with pytest.raises(KeyError, match=r"model\.pth.*nearest.*embed\.weight"):
+        pthrs.load(MODEL, **{keyword: wanted})
+
+
+def test_root_comes_first_and_rename_last():
+    loaded = pthrs.load(
+        fixtures.path("last.ckpt"),
+        root="auto",
+        names="*.bias",
+        exclude=BIASES[:1],
+        rename=str.upper,
+    )
+    assert_same(loaded, {"LAYERS.1.BIAS": VALUES["layers.1.bias"]})
+
+
+def test_a_mapping_renames_only_its_keys_and_may_swap():
+    loaded = pthrs.load(MODEL, rename=dict(zip(BIASES, BIASES[::-1], strict=True)))
+    assert loaded.keys() == VALUES.keys()
+    assert_identical(loaded[BIASES[0]], VALUES[BIASES[1]])
+
+
+def test_a_rename_that_collides_or_gives_no_name():
+    with pytest.raises(ValueError, match=r"both 'layers\.0\.bias' and 'layers\.1\.bias'"):
+        pthrs.load(MODEL, rename={BIASES[0]: BIASES[1]})
+    with pytest.raises(TypeError, match="must give a str"):
+        pthrs.load(MODEL, rename=lambda name: None)
+
+
+def test_what_is_not_selected_is_not_read():
+    data = forge.flipped(fixtures.data("model.pth"), VALUES["embed.weight"].tobytes())
+    assert_same(pthrs.load(data, names="*.bias"), {name: VALUES[name] for name in BIASES})
+    with pytest.raises(pthrs.CorruptCheckpointError, match="CRC"):
+        pthrs.load(data)
