@@ -144,8 +144,8 @@ def test_a_huge_tensor_shows_a_corner(tmp_path):
     views = {name: forge.view(storage, 0, shape, (0, 0, 0)) for name, shape in tensors.items()}
     path = cli.saved(tmp_path / "huge.pth", views)
     text = cli.run("show", path, "full").out
-    assert "This is [:7, :2, :7]" in text
-    assert text.count("7") == 7 * 2 * 7 + text.count(":7") + text.count("1048576")
+    assert "This is [:5, :2, :6]" in text
+    assert text.count("7") == 5 * 2 * 6 + text.count("1048576")
     assert cli.run("show", path, "empty", "--json").json["values"] == []
 
 

@@ -29,20 +29,17 @@ _COMMANDS = {
 }
 _ERROR, _INTERRUPTED = 2, 130
 _URL = re.compile(r"\w+://[^\s']+")
-_EPILOG = """\
-examples:
-  pthrs ls model.pth
-  pthrs convert --help
-
-exit status: 0 for success, 1 for a finding,
-2 for an error"""
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, **keywords: Any) -> None:
+    def __init__(self, examples: Sequence[str], **keywords: Any) -> None:
         # An accepted abbreviation would stop working when a later flag shares it.
-        formatter = argparse.RawDescriptionHelpFormatter
-        super().__init__(allow_abbrev=False, formatter_class=formatter, **keywords)
+        super().__init__(allow_abbrev=False, **keywords)
+        self._examples = examples
+
+    def format_help(self) -> str:
+        examples = "".join(f"  {self.prog} {example}\n" for example in self._examples)
+        return f"{super().format_help()}\nexamples:\n{examples}"
 
     def error(self, message: str) -> NoReturn:
         # argparse repeats a stray argument, and a URL may hold credentials.
@@ -52,9 +49,9 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> _Parser:
     parser = _Parser(
         prog="pthrs",
-        description="Inspect, compare and convert PyTorch checkpoints,\n"
-        "without torch and without running anything in them.",
-        epilog=_EPILOG,
+        description="Inspect, compare and convert PyTorch checkpoints, without torch and without "
+        "running anything in them. Exits with 0 for success, 1 for a finding and 2 for an error.",
+        examples=("ls model.pth", "convert --help"),
     )
     parser.add_argument("--version", action="version", version=f"pthrs {pthrs.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -65,7 +62,7 @@ def _parser() -> _Parser:
             usage=f"pthrs {name} {module.OPERANDS} [options]",
             prog=f"pthrs {name}",
             description=module.DESCRIPTION,
-            epilog="examples:\n" + "\n".join(f"  pthrs {name} {e}" for e in module.EXAMPLES),
+            examples=module.EXAMPLES,
         )
         command.add_argument("--json", action="store_true", help="print one JSON value")
         command.set_defaults(run=module.run)

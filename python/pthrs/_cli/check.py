@@ -14,12 +14,9 @@ from .output import Report, Screen, counted
 SUMMARY = "look for damage, and list the pickle's globals"
 OPERANDS = "SOURCE"
 DESCRIPTION = """\
-Check every checksum and every tensor's bounds, and
-list the globals that the pickle names, marking those
-that torch.load(weights_only=True) would refuse.
-Exits with 1 if there is damage or such a global.
-This does not show that a file is safe for other
-loaders."""
+Check every checksum and every tensor's bounds, and list the globals that the pickle names,
+marking those that torch.load(weights_only=True) would refuse. Exits with 1 if there is damage
+or such a global. This does not show that a file is safe for other loaders."""
 EXAMPLES = ("model.pth", "last.ckpt --json")
 
 

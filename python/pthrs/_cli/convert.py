@@ -15,8 +15,8 @@ from .output import Report, Row, Screen, counted, size_text
 SUMMARY = "rewrite the tensors in another format or dtype, or as shards"
 OPERANDS = "SOURCE DESTINATION"
 DESCRIPTION = """\
-Write a checkpoint's tensors as one file or as a folder
-of shards, streaming. Only tensors are kept."""
+Write a checkpoint's tensors as one file or as a folder of shards, streaming. Only tensors are
+kept."""
 EXAMPLES = (
     "last.ckpt model.safetensors --root auto",
     "model.pth half.pth --dtype float16 --exclude 'lm_head.*'",

@@ -16,9 +16,8 @@ from .output import Report, Row, Screen, number_text
 SUMMARY = "compare the tensors of two checkpoints"
 OPERANDS = "OLD NEW"
 DESCRIPTION = """\
-List the tensors that were added, removed or changed,
-and exit with 1 if there are any. An element differs
-if |new - old| > atol + rtol * |old|. NaN equals NaN."""
+List the tensors that were added, removed or changed, and exit with 1 if there are any. An
+element differs if |new - old| > atol + rtol * |old|. NaN equals NaN."""
 EXAMPLES = (
     "last.ckpt model.pth --root auto",
     "last.ckpt model.pth --old-root state_dict --atol 1e-6",

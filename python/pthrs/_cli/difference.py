@@ -31,8 +31,8 @@ class Difference:
             allowed = np.full(1, self._atol)
             if self._rtol:
                 # Scaled first, since a complex magnitude may overflow where the tolerance does not.
-                parts = (part.astype(np.float64) * self._rtol for part in (old.real, old.imag))
-                allowed = allowed + np.hypot(*parts)
+                wide = old.astype(np.complex128 if old.dtype.kind == "c" else np.float64)
+                allowed = allowed + np.abs(wide * self._rtol)
             if gaps.dtype.kind == "f":
                 beyond = ~np.isfinite(gaps) | (
                     gaps > np.where(np.isfinite(old), allowed, self._atol)

@@ -14,7 +14,7 @@ from .output import Report, Row, Screen, counted, size_text
 
 SUMMARY = "list the tensors"
 OPERANDS = "SOURCE"
-DESCRIPTION = "List each tensor's name, shape, dtype and size,\nwithout reading tensor data."
+DESCRIPTION = "List each tensor's name, shape, dtype and size, without reading tensor data."
 EXAMPLES = ("model.pth", "last.ckpt --root auto --depth 2", "model.pth --names '*.bias' --json")
 
 # Steps beyond this stay together as one label, which bounds the recursion and the indentation.

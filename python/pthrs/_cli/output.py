@@ -19,6 +19,7 @@ _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
 # One huge cell must not make every row huge.
 _WIDEST_COLUMN = 100
 _GAP = "  "
+_INDENT = 6
 
 
 class Report(NamedTuple):
@@ -102,9 +103,9 @@ class Screen:
         room = self.width or math.inf
         spare = room - sum(widths[1:]) - len(_GAP) * len(widths[1:])
         if spare < widths[0]:
-            # Rows of one line and of two are hard to read together, so most should be alike.
+            # If most first cells get their own line, the rest is easier to follow near the left.
             fitting = sum(_width(row.cells[0]) <= spare for row in rows)
-            widths[0] = int(spare) if fitting > 0.8 * len(rows) else 0
+            widths[0] = max(0, int(spare if 2 * fitting > len(rows) else min(spare, _INDENT)))
         for row in rows:
             yield from self._row(row, align, widths, room)
 

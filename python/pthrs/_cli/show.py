@@ -19,14 +19,13 @@ from .output import Report, Screen
 SUMMARY = "show the saved structure, or one tensor's values"
 OPERANDS = "SOURCE [NAME]"
 DESCRIPTION = """\
-Show what was saved: the epoch, the configuration, the
-optimizer. Given a dotted name, show that part of it,
-or that tensor's values."""
+Show what was saved: the epoch, the configuration, the optimizer. Given a dotted name, show
+that part of it, or that tensor's values."""
 EXAMPLES = ("last.ckpt", "last.ckpt args --json", "model.pth embed.weight --index '0, :8'")
 
 # What is shown unless a flag says otherwise, as text and as JSON.
 _TEXT_DEPTH, _TEXT_ITEMS = 6, 20
-_TEXT_VALUES, _JSON_VALUES = 100, 1 << 20
+_TEXT_VALUES, _JSON_VALUES = 64, 1 << 20
 
 
 def _index(text: str) -> str:
@@ -114,8 +113,13 @@ def _value_lines(
     screen: Screen, tensor: TensorInfo, values: Array, index: str | None, *, chosen: bool
 ) -> Iterator[str]:
     yield from screen.paragraph(f"{tensor.name}: {tensor.dtype} {list(tensor.shape)}", "bold")
-    width = screen.width or sys.maxsize
-    text = np.array2string(values, width, threshold=sys.maxsize, floatmode="unique")
-    yield from text.splitlines()
-    if index and not chosen:
-        yield from screen.paragraph(f"This is [{index}]; --index shows any other part.", "dim")
+    preview = index and not chosen
+    yield from np.array2string(
+        values,
+        max_line_width=screen.width or sys.maxsize,
+        threshold=sys.maxsize,
+        precision=4,
+        floatmode="maxprec" if preview else "unique",
+    ).splitlines()
+    if preview:
+        yield from screen.paragraph(f"This is [{index}], rounded; --index shows any part.", "dim")

@@ -15,9 +15,8 @@ from .summary import Summary
 SUMMARY = "summarize each tensor's values"
 OPERANDS = "SOURCE"
 DESCRIPTION = """\
-Count each tensor's NaNs and infinities, and give the
-minimum, maximum, mean and histogram of its other
-values. A complex tensor has a row for each part."""
+Count each tensor's NaNs and infinities, and give the minimum, maximum, mean and histogram of
+its other values. A complex tensor has a row for each part."""
 EXAMPLES = ("model.pth", "last.ckpt --root auto --names '*.weight'")
 
 
