@@ -11,11 +11,11 @@ from .._dtypes import DTYPES
 from .._errors import CorruptCheckpointError, UnsupportedError, Within, listing, quote, warn
 from .._limits import Budget, exceeded
 from .._nodes import Call, Dict, Node, meaning
-from .._records import Problem, Shape, StoredPiece, Tensor, broken
+from .._records import Problem, Record, Shape, StoredPiece, Tensor, bare_record, broken
 from .._table import Graph, Table
 from .._walk import Fork, Leaf, Named, name_leaves, settle
 from .dcp_metadata import Declared, Item, Path, Place, read_items
-from .dcp_saves import Saves, rank_of
+from .dcp_saves import Saves, checksum, rank_of
 from .shards import Shards, assembled, inherit, saved_object, tagged
 
 METADATA = ".metadata"
@@ -80,6 +80,7 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
                 listed.setdefault(name, []).append(item)
         # Only the names are kept, since the pickle of a large job takes much memory.
         tables.append(Table(table.format, globals=set(table.globals()).copy))
+        tables[-1].records = [_summed(shards, file)].copy
 
     saves = Saves(shards, _places(item for items in listed.values() for item in items))
     leaves = _leaves(shards, saves, listed)
@@ -91,8 +92,14 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
     table.root, table.rivals = named.root, named.rivals
     eager = table.globals
     table.globals = lambda: set(eager()).union(*(save.globals for save in saves.sound()))
-    table.records = lambda: [record for save in saves.sound() for record in save.records]
     return table
+
+
+def _summed(shards: Shards, file: str) -> Record:
+    """A metadata file with its CRC, which tells one save from the next without parsing pieces."""
+    source = shards.source(file)
+    record = bare_record(source, file.encode(), 0, source.size)
+    return record._replace(crc=checksum(shards.context, record))
 
 
 def _places(items: Iterable[Item]) -> Iterator[Place]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from .._context import Context
 from .._errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -134,15 +135,20 @@ class Saves:
         return next((copy for copy in copies[1:] if self._checksums(copy) != first), None)
 
     def _checksums(self, place: Place) -> list[tuple[int, int]]:
-        context, sums = self._shards.context, []
         source = self._shards.source(place.file)
         whole = bare_record(source, b"", place.span.start, len(place.span))
-        for record in self._save(place).records or [whole]:
-            crc = record.crc
-            if not crc:
-                context.charge(record.size if record.method == DEFLATED else 0)
-                for chunk in chunks(context.backend, record):
-                    crc = context.backend.crc32(chunk, crc)
-            if not record.name.endswith(b"/serialization_id"):
-                sums.append((record.size, crc))
-        return sums
+        return [
+            (record.size, checksum(self._shards.context, record))
+            for record in self._save(place).records or [whole]
+            if not record.name.endswith(b"/serialization_id")
+        ]
+
+
+def checksum(context: Context, record: Record) -> int:
+    """A record's CRC, worked out if it has none."""
+    crc = record.crc
+    if not crc:
+        context.charge(record.size if record.method == DEFLATED else 0)
+        for chunk in chunks(context.backend, record):
+            crc = context.backend.crc32(chunk, crc)
+    return crc
