@@ -290,3 +290,9 @@ class Checkpoint(BaseCheckpoint[Array]):
     """
 
     __module__ = "pthrs"
+
+    def to_dask(self, name: str) -> Any:
+        """A tensor as a lazy `dask.array.Array`, each chunk of which reads only its slice."""
+        from ._dask import to_dask
+
+        return to_dask(self, name)

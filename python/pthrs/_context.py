@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from . import _inflate
 from ._backend import Backend, Parsing
 from ._limits import Budget, Limits, byte_limit, exceeded
 from ._records import DEFLATED, Record
-from ._sources import Source, spool
+from ._sources import FileSource, Source, spool
 
 S = TypeVar("S", bound=Source)
+
+
+def _version(source: Source) -> Hashable:
+    if not isinstance(source, FileSource):
+        return getattr(source, "version", None)
+    source.check_unchanged()
+    descriptor = source.handle()
+    status = os.fstat(descriptor.number)
+    # A file with no name is a download, or has been replaced already.
+    return status.st_mtime_ns if status.st_nlink else None
 
 
 class Context:
@@ -27,6 +38,7 @@ class Context:
         self.size = 0
         self.closed = False
         self._sources: list[Source] = []
+        self._adopted: list[Source] = []
         self._inflated = 0
 
     @property
@@ -45,8 +57,13 @@ class Context:
     def adopt(self, source: S) -> S:
         """Take on one of the caller's files, to be closed with the checkpoint."""
         self._sources.append(source)
+        self._adopted.append(source)
         self.size += source.size
         return source
+
+    def versions(self) -> tuple[Hashable, ...]:
+        """What another process would find too, unless one of the files has been replaced."""
+        return tuple((source.size, _version(source)) for source in self._adopted)
 
     def charge(self, nbytes: int, what: str = "the inflated data") -> None:
         """Count bytes that opening has produced against `max_bytes`."""
