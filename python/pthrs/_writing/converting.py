@@ -19,7 +19,7 @@ from .._errors import (
     warn,
 )
 from .._info import TensorInfo, describe
-from .._limits import Budget
+from .._limits import exceeded
 from .._loading import warn_of_file
 from .._locations import Location
 from .._options import ReadKeywords, ReadOptions, read_options
@@ -123,7 +123,7 @@ class _Conversion:
             else:
                 requests[new] = Request(old, tensor)
         self._origins = {new: describe(r.name, r.tensor) for new, r in requests.items()}
-        # Planning whole tensors applies max_bytes before any policy sees them, and finds the ties.
+        # Planning whole tensors finds the ties, the dtypes to write and the missing pieces.
         items = {key: item for item in reader.plan(requests.values()) for key in item.keys}
         self._entries = [
             Entry(_as_written(new, info, items[key].target), items[key])
@@ -150,11 +150,16 @@ class _Conversion:
         if metadata is None:
             inherited = self._checkpoint.metadata
             metadata = {key: text for key, text in inherited.items() if key not in _SHARDING_KEYS}
+        self._allow(output.least_size(entries))
         draft = output.draft(
             entries, metadata, lambda name, error: reader.fail(self._origin(name), error)
         )
-        Budget("max_bytes", reader.context.max_bytes, "the files").spend(output.size(draft))
+        self._allow(output.size(draft))
         return draft
+
+    def _allow(self, nbytes: int) -> None:
+        if nbytes > (limit := self._reader.context.max_bytes):
+            raise exceeded("max_bytes", limit, "the files to write")
 
     def _origin(self, name: str) -> str:
         return self._origins[name].name
@@ -176,7 +181,8 @@ class _Conversion:
 
     def warn(self) -> None:
         checkpoint = self._checkpoint
-        warn_of_file(checkpoint._context, checkpoint._catalogue)
+        if not checkpoint._catalogue.table.skip_data:  # else the list below says so
+            warn_of_file(checkpoint._context, checkpoint._catalogue)
         if failures := self._reader.failures:
             causes = [f"tensor {quote(name)}: {why}" for name, why in failures.items()]
             warn(f"{checkpoint.source}: skipped {len(causes)} tensor(s): {abridge(causes, '; ')}")

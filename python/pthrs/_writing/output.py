@@ -54,8 +54,8 @@ class Draft(NamedTuple):
     format: Format
     shards: list[Shard]
 
-    def index_content(self, prefix: str = "") -> bytes:
-        return self.format.index([s._replace(file=prefix + s.file) for s in self.shards])
+    def index_content(self, renamed: Callable[[str], str] = str) -> bytes:
+        return self.format.index([s._replace(file=renamed(s.file)) for s in self.shards])
 
 
 class Output:
@@ -148,6 +148,12 @@ class Output:
         if self._policy is None:
             return [[whole(tensor) for tensor in tensors.values()]]
         return checked_plan(self._policy, tensors, Cost(*formats))
+
+    def least_size(self, entries: Sequence[Entry]) -> int:
+        """The bytes that any plan will write, known before a policy spends time on them."""
+        if self._kinds[0].shares_tied:
+            entries = list({entry.tie: entry for entry in entries}.values())
+        return sum(entry.info.nbytes for entry in entries)
 
     def size(self, draft: Draft) -> int:
         """The bytes of all the files."""

@@ -33,8 +33,12 @@ _SHARD = re.compile(
     r"(\.pthrs-[0-9a-f]{16}-)?"
     r"((shard-[0-9]+-)?model-[0-9]+-of-[0-9]+\.safetensors"
     r"|pytorch_model-[0-9]+-of-[0-9]+\.bin|__[0-9]+_[0-9]+\.distcp)"
+    r"|\.pthrs-[0-9a-f]{16}-__[0-9]+_[0-9]+"
 )
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+
+#: Gives an index's bytes, given the name that each shard has for now.
+IndexContent = Callable[[Callable[[str], str]], bytes]
 
 
 def _exists(path: str, what: str) -> FileExistsError:
@@ -105,10 +109,10 @@ class FolderDestination:
         return stack.enter_context(_staging(parent, name, self._given))
 
     def publish(
-        self, staging: str, shards: Sequence[str], index: str, content: Callable[[str], bytes]
+        self, staging: str, shards: Sequence[str], index: str, content: IndexContent
     ) -> None:
-        """`content` gives the index, for shards whose names have a given prefix."""
-        write_bytes(os.path.join(staging, index), content(""))
+        """Put staged shards in place, with the index that `content` gives."""
+        write_bytes(os.path.join(staging, index), content(str))
         if os.path.lexists(self._path):
             self._merge(staging, shards, index, content)
             return
@@ -117,7 +121,7 @@ class FolderDestination:
         _sync_folder(os.path.dirname(self._path))
 
     def _merge(
-        self, staging: str, shards: Sequence[str], index: str, content: Callable[[str], bytes]
+        self, staging: str, shards: Sequence[str], index: str, content: IndexContent
     ) -> None:
         """Replace a folder's weights so that, at every step, the old or the new ones are whole.
 
@@ -125,11 +129,16 @@ class FolderDestination:
         index of those; then the old files go, and the shards and a final index take their place.
         """
         folder, prefix = self._path, f".pthrs-{os.urandom(8).hex()}-"
-        interim = os.path.join(staging, prefix + index)
-        write_bytes(interim, content(prefix))
+
+        def hide(name: str) -> str:
+            # Loaders go by the other suffixes, but take this one for a sign of a broken save.
+            return prefix + name.removesuffix(".distcp")
+
+        interim = os.path.join(staging, hide(index))
+        write_bytes(interim, content(hide))
         self.check()
         earlier = self._weights()
-        hidden = [os.path.join(folder, prefix + name) for name in shards]
+        hidden = [os.path.join(folder, hide(name)) for name in shards]
         try:
             for name, path in zip(shards, hidden, strict=True):
                 os.rename(os.path.join(staging, name), path)
