@@ -1,0 +1,157 @@
+"""`convert(executor=...)`: threads, processes and a Dask cluster on this machine."""
+
+import multiprocessing
+import os
+import pickle
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pthrs
+from support import forge
+from support.fixtures import assert_same
+from support.writing import OUTPUTS, arrays, contents, forged, written
+
+SPLIT = OUTPUTS["split"][1]
+
+
+class Distant(Executor):
+    """Runs each task at once, through pickle, `attempts` times. `traffic` is what that moved."""
+
+    def __init__(self, attempts=1, before=lambda: None):
+        self.attempts, self.before, self.traffic = attempts, before, []
+
+    def submit(self, function, /, *args):
+        future, task = Future(), pickle.dumps((function, args))
+        self.before()
+        try:
+            for _ in range(self.attempts):
+                function, args = pickle.loads(task)
+                result = function(*args)
+            self.traffic.append(len(task) + len(pickle.dumps(result)))
+            future.set_result(result)
+        except Exception as error:
+            future.set_exception(pickle.loads(pickle.dumps(error)))
+        return future
+
+
+def assert_same_as_local(folder, executor, kind, **keywords):
+    (name, output), source = OUTPUTS[kind], forged(folder / "in.pt", arrays())
+    keywords |= {"rename": lambda name: name.upper(), "dtype": "bfloat16", **output}
+    wanted = written(pthrs.convert(source, folder / f"local-{name}", **keywords))
+    paths = pthrs.convert(source, folder / name, executor=executor, **keywords)
+    assert list(written(paths).values()) == list(wanted.values())
+    assert not list(folder.rglob(".pthrs*"))
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_threads_and_repeated_tasks_give_the_same_bytes(tmp_path_factory, backend, kind):
+    with ThreadPoolExecutor(3) as threads:
+        for executor in (threads, Distant(attempts=2)):
+            assert_same_as_local(tmp_path_factory.mktemp("case"), executor, kind)
+
+
+def test_processes_give_the_same_bytes(tmp_path, backend):
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as executor:
+        assert_same_as_local(tmp_path, executor, "split", progress=lambda *_: None)
+
+
+def test_one_task_a_shard_and_no_tensor_data_in_any(tmp_path, backend):
+    source, executor = forged(tmp_path / "in.pt", {"a": np.ones((1000, 500))}), Distant()
+    calls, policy = [], pthrs.MaxShardSize("1MB", split=True)
+    *shards, _ = pthrs.convert(
+        source,
+        tmp_path / "a",
+        policy=policy,
+        executor=executor,
+        progress=lambda *c: calls.append(c),
+    )
+    assert len(executor.traffic) == len(shards) == len(calls) - 1 == 5
+    assert max(executor.traffic) < 5000
+
+
+def test_a_source_in_memory_needs_threads(tmp_path, backend):
+    source = forged(tmp_path / "in.pt", arrays()).read_bytes()
+    with pytest.raises(TypeError, match="path or a URL"):
+        pthrs.convert(source, tmp_path / "a", executor=Distant(), **SPLIT)
+    with ThreadPoolExecutor(2) as executor:
+        pthrs.convert(source, tmp_path / "a", executor=executor, **SPLIT)
+    assert_same(pthrs.load(tmp_path / "a"), arrays())
+
+
+def test_damage_is_found_though_no_task_copies_the_whole_storage(tmp_path, backend):
+    source, tensors = forged(tmp_path / "in.pt", arrays()), arrays()
+    source.write_bytes(
+        forge.flipped(source.read_bytes(), tensors.pop("cube")[-1, -1, -1].tobytes())
+    )
+    with pytest.raises(pthrs.CorruptCheckpointError, match=r"in\.pt.*'cube'.*CRC"):
+        pthrs.convert(source, tmp_path / "a", executor=Distant(), **SPLIT)
+    assert list(contents(tmp_path)) == ["in.pt"]
+    with pytest.warns(pthrs.CheckpointWarning, match="'cube'"):
+        pthrs.convert(source, tmp_path / "a", executor=Distant(), errors="skip", **SPLIT)
+    assert_same(pthrs.load(tmp_path / "a"), tensors)
+
+
+@pytest.mark.parametrize("kind", ["torch", "safetensors", "safetensors shards", "split"])
+def test_a_source_replaced_between_tasks_is_not_mixed(tmp_path, backend, kind):
+    (name, keywords), seeds = OUTPUTS[kind], iter(range(100))
+
+    def replace():
+        pthrs.save(arrays(next(seeds)), tmp_path / name, overwrite=True, **keywords)
+
+    replace()
+    with pytest.raises(pthrs.CorruptCheckpointError, match="changed"):
+        pthrs.convert(tmp_path / name, tmp_path / "a", executor=Distant(before=replace), **SPLIT)
+    assert not (tmp_path / "a").exists()
+
+
+@pytest.fixture(scope="module")
+def client(external):
+    distributed = external.module("distributed")
+    settings = {"n_workers": 2, "threads_per_worker": 1, "processes": True}
+    with (
+        distributed.LocalCluster(host="127.0.0.1", dashboard_address=None, **settings) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        yield client
+
+
+@pytest.mark.parametrize("kind", ["torch shards", "split"])
+def test_dask_workers_give_the_same_bytes(tmp_path, client, backend, kind):
+    assert_same_as_local(tmp_path, client.get_executor(), kind, backend=backend)
+
+
+def test_an_error_on_a_dask_worker_reaches_the_caller(tmp_path, client, backend):
+    source = forged(tmp_path / "in.pt", arrays())
+    source.write_bytes(forge.flipped(source.read_bytes(), arrays()["embed"][0, 0].tobytes()))
+    with pytest.raises(pthrs.CorruptCheckpointError, match="CRC"):
+        pthrs.convert(
+            source, tmp_path / "a", executor=client.get_executor(), backend=backend, **SPLIT
+        )
+    assert list(contents(tmp_path)) == ["in.pt"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_dask_worker_killed_inside_a_shard(tmp_path, client, backend):
+    fuse = tmp_path / "fuse"
+
+    def die_at_the_next_sync():
+        sync = os.fsync
+
+        def dying(descriptor):
+            try:
+                Path(fuse).unlink()
+            except FileNotFoundError:
+                return sync(descriptor)
+            os.ftruncate(descriptor, 100)
+            os.kill(os.getpid(), 9)
+
+        os.fsync = dying
+
+    client.wait_for_workers(2)
+    fuse.touch()
+    client.run(die_at_the_next_sync)
+    assert_same_as_local(tmp_path, client.get_executor(), "split", backend=backend)
+    assert not fuse.exists()

@@ -1,0 +1,269 @@
+"""Output appears whole or not at all, and nothing else is touched."""
+
+import errno
+import itertools
+import os
+import shutil
+import stat
+import subprocess
+import sys
+
+import pytest
+
+import pthrs
+from support import serving
+from support.fixtures import assert_same
+from support.writing import OUTPUTS, arrays, contents, forged
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+
+FOLDERS = [kind for kind, (name, _) in OUTPUTS.items() if name == "out"]
+OTHERS = ["config.json", "training_args.bin", "optimizer.pt", "sub/model.safetensors"]
+STEPS = ("mkdir", "fsync", "rename", "replace", "link", "unlink")
+
+
+def add_others(folder):
+    (folder / "sub").mkdir(parents=True)
+    for name in OTHERS:
+        (folder / name).write_text(name)
+
+
+def before_each_step(monkeypatch, action):
+    """Call `action` before everything that changes the file system, other than a write."""
+    busy = False
+
+    def hooked(function):
+        def step(*args, **keywords):
+            nonlocal busy
+            if not busy:
+                busy = True
+                try:
+                    action()
+                finally:
+                    busy = False
+            return function(*args, **keywords)
+
+        return step
+
+    for name in STEPS:
+        monkeypatch.setattr(os, name, hooked(getattr(os, name)))
+
+
+def generation(path):
+    """Which seed's tensors a path holds, all of them."""
+    loaded = pthrs.load(path)
+    assert_same(loaded, arrays(int(loaded["scalar"])))
+    return int(loaded["scalar"])
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_nothing_is_replaced_unasked(tmp_path, kind):
+    name, keywords = OUTPUTS[kind]
+    pthrs.save(arrays(1), tmp_path / name, **keywords)
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        pthrs.save(arrays(2), tmp_path / name, **keywords)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_an_output_that_appears_meanwhile_is_not_replaced(tmp_path, kind):
+    (name, keywords), source = OUTPUTS[kind], forged(tmp_path / "in.pt", arrays(2))
+
+    def rival(done, total):
+        if done == total:
+            pthrs.save(arrays(1), tmp_path / name, **keywords)
+
+    with pytest.raises(FileExistsError):
+        pthrs.convert(source, tmp_path / name, progress=rival, **keywords)
+    assert generation(tmp_path / name) == 1
+
+
+@pytest.mark.parametrize(("old", "new"), list(itertools.product(FOLDERS, repeat=2)))
+def test_overwriting_a_folder_removes_its_weights_and_nothing_else(tmp_path, old, new):
+    for name in ("used", "fresh"):
+        add_others(tmp_path / name)
+    pthrs.save(arrays(1) | {"extra": arrays()["cube"]}, tmp_path / "used", **OUTPUTS[old][1])
+    (tmp_path / "used/pytorch_model.bin").write_text("stale")
+    pthrs.save(arrays(2), tmp_path / "used", overwrite=True, **OUTPUTS[new][1])
+    pthrs.save(arrays(2), tmp_path / "fresh", **OUTPUTS[new][1])
+    assert contents(tmp_path / "used") == contents(tmp_path / "fresh")
+    assert all((tmp_path / "used" / name).read_text() == name for name in OTHERS)
+
+
+def test_an_earlier_index_can_have_only_its_own_weights_removed(tmp_path):
+    folder = tmp_path / "out"
+    add_others(folder)
+    for name in ("../outside.bin", "part1.bin", "adapter_model.bin"):
+        (folder / name).write_text(name)
+    (folder / "pytorch_model.bin.index.json").write_text(
+        '{"weight_map": {"a": "../outside.bin", "b": "config.json", "c": "part1.bin"}}'
+    )
+    before = contents(tmp_path)
+    pthrs.save(arrays(), folder, overwrite=True, format="dcp")
+    removed = before.keys() - contents(tmp_path).keys()
+    assert removed == {"out/part1.bin", "out/pytorch_model.bin.index.json"}
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_the_source_may_be_the_destination(tmp_path, backend, kind):
+    name, keywords = OUTPUTS[kind]
+    pthrs.save(arrays(), tmp_path / name, **keywords)
+    pthrs.convert(tmp_path / name, tmp_path / name, rename=str.upper, overwrite=True, **keywords)
+    assert_same(pthrs.load(tmp_path / name), {n.upper(): array for n, array in arrays().items()})
+
+
+def test_a_source_in_the_folder_is_removed_only_if_the_folder_is_the_source(tmp_path):
+    source, keywords = forged(tmp_path / "last.ckpt", arrays()), OUTPUTS["safetensors shards"][1]
+    paths = pthrs.convert(source, tmp_path, overwrite=True, **keywords)
+    assert set(tmp_path.iterdir()) == {source, *paths}
+    for path in paths:
+        path.unlink()
+    pthrs.convert(tmp_path, tmp_path, overwrite=True, **keywords)
+    assert set(tmp_path.iterdir()) == set(paths)
+
+
+@posix
+def test_links_are_replaced_and_their_targets_kept(tmp_path):
+    blob = forged(tmp_path / "blob", arrays(1))
+    (tmp_path / "snapshot").mkdir()
+    for name in ("a.pt", "snapshot/pytorch_model.bin"):
+        (tmp_path / name).symlink_to(blob)
+    pthrs.save(arrays(2), tmp_path / "a.pt", overwrite=True)
+    pthrs.save(arrays(2), tmp_path / "snapshot", overwrite=True, format="dcp")
+    assert [generation(tmp_path / name) for name in ("blob", "a.pt", "snapshot")] == [1, 2, 2]
+
+
+@posix
+def test_permissions_are_the_usual_ones_or_the_earlier_files(tmp_path):
+    (tmp_path / "plain").mkdir()
+    (tmp_path / "plain/file").touch()
+    index = pthrs.save(arrays(), tmp_path / "new/out", format="dcp")[-1]
+    assert index.parent.stat().st_mode == (tmp_path / "plain").stat().st_mode
+    assert index.stat().st_mode == (tmp_path / "plain/file").stat().st_mode
+    (tmp_path / "a.pt").touch(0o600)
+    (path,) = pthrs.save(arrays(), tmp_path / "a.pt", overwrite=True)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+@posix
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe.pt")
+    with pytest.raises(OSError, match="not a regular file"):
+        pthrs.save(arrays(), tmp_path / "pipe.pt", overwrite=True)
+    with pytest.raises(NotADirectoryError):
+        pthrs.save(arrays(), tmp_path / "pipe.pt", overwrite=True, format="dcp")
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_a_kill_at_any_step_leaves_the_old_output_or_the_new(tmp_path, monkeypatch, kind):
+    (name, keywords), seen = OUTPUTS[kind], []
+    path = tmp_path / name
+
+    def look():
+        try:
+            seen.append(generation(path))
+        except FileNotFoundError:
+            seen.append(0)
+
+    before_each_step(monkeypatch, look)
+    for seed in (1, 2):
+        pthrs.save(arrays(seed), path, overwrite=True, **keywords)
+    assert seen == sorted(seen)
+    assert set(seen) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(("old", "new"), list(itertools.permutations(FOLDERS[1:], 2)))
+def test_a_kill_while_a_folder_changes_format_loses_nothing(tmp_path, monkeypatch, old, new):
+    folder, copy = tmp_path / "out", tmp_path / "copy"
+    index = pthrs.save(arrays(2), copy, **OUTPUTS[new][1])[-1].name
+    pthrs.save(arrays(1), folder, **OUTPUTS[old][1])
+
+    def look():
+        if not (folder / index).exists():
+            assert generation(folder) == 1
+        elif index.endswith(".json"):
+            assert generation(folder / index) == 2
+        # Running the call again tidies up, whatever state it finds.
+        shutil.rmtree(copy)
+        shutil.copytree(folder, copy)
+        paths = pthrs.save(arrays(2), copy, overwrite=True, **OUTPUTS[new][1])
+        assert {path for path in copy.iterdir() if path.is_file()} == set(paths)
+
+    before_each_step(monkeypatch, look)
+    pthrs.save(arrays(2), folder, overwrite=True, **OUTPUTS[new][1])
+
+
+@pytest.mark.parametrize("kind", ["torch", "safetensors shards"])
+def test_a_failure_at_any_step_leaves_the_old_output_or_the_new(tmp_path, kind):
+    name, keywords = OUTPUTS[kind]
+    path, outcomes = tmp_path / name, set()
+    for failing in itertools.count():
+        pthrs.save(arrays(1), path, overwrite=True, **keywords)
+        before, steps = contents(tmp_path), itertools.count()
+
+        def fail(steps=steps, failing=failing):
+            if next(steps) == failing:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        with pytest.MonkeyPatch.context() as patch:
+            before_each_step(patch, fail)
+            try:
+                pthrs.save(arrays(2), path, overwrite=True, **keywords)
+            except OSError:
+                outcomes.add(generation(path))
+                assert generation(path) == 2 or contents(tmp_path) == before
+            else:
+                assert generation(path) == 2
+        if next(steps) <= failing:
+            break
+    assert 1 in outcomes
+
+
+@pytest.mark.parametrize("kind", ["torch", "split"])
+def test_a_file_system_without_hard_links(tmp_path, monkeypatch, kind):
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    name, keywords = OUTPUTS[kind]
+    for seed in (1, 2):
+        pthrs.save(arrays(seed), tmp_path / name, overwrite=seed > 1, **keywords)
+        assert generation(tmp_path / name) == seed
+
+
+@posix
+@pytest.mark.parametrize("kind", ["torch", "safetensors shards"])
+def test_a_write_that_runs_out_of_room_changes_nothing(tmp_path, backend, kind):
+    (name, keywords), source = OUTPUTS[kind], forged(tmp_path / "in.pt", arrays(2))
+    pthrs.save(arrays(1), tmp_path / name, **keywords)
+    before = contents(tmp_path)
+    script = f"""
+        import resource
+        from pthrs import MaxShardSize, convert
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5500, 5500))
+        try:
+            convert(*sys.argv[1:], overwrite=True, **{keywords})
+        except OSError as error:
+            print(error.errno)
+    """
+    assert int(serving.run(script, source, tmp_path / name)) == errno.EFBIG
+    assert contents(tmp_path) == before
+
+
+@posix
+@pytest.mark.parametrize("kind", ["safetensors", "split"])
+def test_the_next_call_clears_up_after_a_killed_one(tmp_path, backend, kind):
+    (name, keywords), source = OUTPUTS[kind], forged(tmp_path / "in.pt", arrays(2))
+    pthrs.save(arrays(1), tmp_path / name, **keywords)
+    before = contents(tmp_path)
+    script = (
+        "import os, sys; from pthrs import MaxShardSize, convert\n"
+        "def kill(done, total): done > total / 2 and os.kill(os.getpid(), 9)\n"
+        f"convert(*sys.argv[1:], overwrite=True, progress=kill, **{keywords})"
+    )
+    assert subprocess.run([sys.executable, "-c", script, source, tmp_path / name]).returncode == -9
+    assert generation(tmp_path / name) == 1
+    assert contents(tmp_path).keys() > before.keys()
+    pthrs.save(arrays(1), tmp_path / name, overwrite=True, **keywords)
+    assert contents(tmp_path) == before
