@@ -10,6 +10,7 @@ from ._context import Context
 from ._errors import NotACheckpointError, printable
 from ._folders import LocalFolder, is_index
 from ._formats import single
+from ._remote_urls import is_url, redacted
 from ._sources import BufferSource, Source, from_file_object, from_path
 
 Location: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
@@ -21,14 +22,18 @@ def _is_path(location: object) -> bool:
 
 def label(location: Any) -> str:
     """A name for the source in messages."""
+    if is_url(location):
+        return redacted(location)
     if _is_path(location):
         return printable(os.fsdecode(location))
     name = getattr(location, "name", None)
-    return printable(name) if isinstance(name, str) else f"<{type(location).__name__}>"
+    return label(name) if isinstance(name, str) else f"<{type(location).__name__}>"
 
 
 def reference(location: Any) -> str | None:
     """What another process would open to get the same source, if anything."""
+    if is_url(location):
+        return str(location)
     return os.path.abspath(os.fsdecode(location)) if _is_path(location) else None
 
 
@@ -38,6 +43,12 @@ def examine(
     """Open the source, which the context then owns, and find out what it holds."""
     source: Source
     start = 0
+    if is_url(location):
+        from . import _remote
+
+        location = _remote.examine(context, location, storage_options or {})
+        if isinstance(location, single.Contents):
+            return location
     if _is_path(location):
         path = os.fsdecode(location)
         if os.path.isdir(path) or is_index(path):

@@ -1,0 +1,167 @@
+"""Servers on the loopback interface: HTTP that counts and can misbehave, and S3."""
+
+import html
+import json
+import os
+import re
+import socket
+import subprocess
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+LOOPBACK = "127.0.0.1"
+PAGE = b"<!DOCTYPE html><html><body><a href='help'>Please sign in</a></body></html>"
+
+
+@dataclass
+class Reply:
+    """What the server is about to send: `body`, or else the `span` of a file."""
+
+    status: int
+    headers: dict
+    body: bytes | None = None
+    span: range = range(0)
+    #: Drop the connection after this many bytes of the body.
+    cut: int | None = None
+
+    def become_page(self, status):
+        self.status, self.headers, self.body = status, {"Content-Type": "text/html"}, PAGE
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        with suppress(ConnectionError):
+            super().handle()
+
+    def do_GET(self):
+        server = self.server
+        path = server.folder / unquote(urlsplit(self.path).path).lstrip("/")
+        reply = self.file(path) if path.is_file() else self.other(path)
+        server.tamper(self, reply)
+        length = len(reply.span if reply.body is None else reply.body)
+        server.requests.append((self.path, length))
+        self.send_response(reply.status)
+        for name, value in {"Content-Length": length, **reply.headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if reply.cut is not None and reply.cut < length:
+            length, self.close_connection = reply.cut, True
+        if reply.body is not None:
+            self.wfile.write(reply.body[:length])
+        elif length:
+            with path.open("rb") as file:
+                self.connection.sendfile(file, reply.span.start, length)
+
+    def file(self, path):
+        status = path.stat()
+        size, headers = status.st_size, {"ETag": f'"{status.st_mtime_ns}"'}
+        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if not (asked and self.server.ranges):
+            return Reply(200, headers, span=range(size))
+        span = range(size)[int(asked[1]) : int(asked[2]) + 1]
+        if not span:
+            return Reply(416, {"Content-Range": f"bytes */{size}"})
+        headers["Content-Range"] = f"bytes {span.start}-{span[-1]}/{size}"
+        return Reply(206, headers, span=span)
+
+    def other(self, path):
+        if not (path.is_dir() and self.server.listings):
+            return Reply(404, {"Content-Type": "text/html"}, PAGE)
+        if not urlsplit(self.path).path.endswith("/"):
+            return Reply(301, {"Location": f"{urlsplit(self.path).path}/"})
+        names = [p.name + "/" * p.is_dir() for p in path.iterdir() if not p.name.startswith(".")]
+        links = "".join(f'<a href="{html.escape(quote(n))}">x</a>' for n in ["../", "?C=N", *names])
+        return Reply(200, {"Content-Type": "text/html"}, f"<html>{links}</html>".encode())
+
+
+class HttpServer(ThreadingHTTPServer):
+    """Serves a folder. `tamper(request, reply)` may change each reply before it is sent."""
+
+    request_queue_size = 64
+
+    def __init__(self, folder):
+        super().__init__((LOOPBACK, 0), _Handler)
+        self.folder, self.url = folder, f"http://{LOOPBACK}:{self.server_port}"
+        self.ranges, self.listings = True, False
+        self.tamper = lambda request, reply: None
+        #: Each request's path, and the length of its answer.
+        self.requests = []
+        self._connections = []
+
+    def process_request(self, request, address):
+        self._connections.append(request)
+        super().process_request(request, address)
+
+    @property
+    def bytes_sent(self):
+        return sum(length for _, length in self.requests)
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,)).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        for connection in self._connections:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        self.server_close()
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+@contextmanager
+def seaweedfs(program, folder):
+    """An S3 server. Gives the `storage_options` that reach it."""
+    identity = {
+        "name": "tests",
+        "credentials": [{"accessKey": "dummy-key", "secretKey": "dummy-secret"}],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    parts = ("master", "volume", "filer", "s3")
+    names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    command = [program, "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 's3.json'}"]
+    command += [f"-ip={LOOPBACK}", f"-ip.bind={LOOPBACK}", f"-s3.ip.bind={LOOPBACK}"]
+    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.minFreeSpace=0"]
+    command += ["-s3.port.iceberg=0"]
+    command += [f"-{name}={port}" for name, port in ports.items()]
+    with (
+        (folder / "log").open("wb") as log,
+        subprocess.Popen(
+            command, cwd=folder, stdout=log, stderr=log, env={"HOME": os.fspath(folder)}
+        ) as server,
+    ):
+        try:
+            for _ in range(600):
+                assert server.poll() is None, (folder / "log").read_text()
+                with suppress(OSError), socket.create_connection((LOOPBACK, ports["s3.port"])):
+                    break
+                time.sleep(0.1)
+            yield {
+                "key": "dummy-key",
+                "secret": "dummy-secret",
+                "endpoint_url": f"http://{LOOPBACK}:{ports['s3.port']}",
+                "client_kwargs": {"region_name": "us-east-1"},
+            }
+        finally:
+            server.kill()
+            for port in ports.values():
+                for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                    leftover.unlink()
