@@ -233,3 +233,12 @@ def test_an_export_with_views_and_subclasses(torch):
     data = written(torch.export.save, torch.export.export(model, (base,)))
     expected = all_values(tensors | {"two.a": base, "two.b": -base})
     assert_same(dict(sorted(pthrs.load(data).items())), dict(sorted(expected.items())))
+
+
+def test_an_export_of_every_dtype(torch):
+    model, x = torch.nn.Identity(), torch.rand(2) * 9
+    tensors = {f"a_{name}": x.to(getattr(torch, name)) for name in DTYPES}
+    for name, tensor in tensors.items():
+        model.register_buffer(name, tensor)
+    data = written(torch.export.save, torch.export.export(model, (x,)))
+    assert_same(pthrs.load(data), all_values(tensors))

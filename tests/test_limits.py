@@ -1,6 +1,7 @@
 """Small files that ask for a great deal."""
 
 import gzip
+import json
 import pickle
 import struct
 import sys
@@ -246,6 +247,50 @@ def test_a_deflate_stream_longer_than_it_declares():
     data = data.replace(struct.pack("<II", packed, len(zeros)), struct.pack("<II", packed, 8))
     with pytest.raises(pthrs.CorruptCheckpointError, match="8 bytes"):
         pthrs.load(data)
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        ("builtins.bytearray", (bytes(10_000),)),
+        ("builtins.bytearray", ("x" * 10_000 + "模", "latin-1")),
+        ("numpy.core.multiarray.scalar", (Call("numpy.dtype", ("U1",), (3, "<")), bytes(10_000))),
+    ],
+    ids=["bytes", "text", "NumPy text"],
+)
+def test_one_payload_given_to_many_calls_is_counted_each_time(function, args):
+    data = forge.checkpoint([Call(function, args) for _ in range(200)])
+    with refused("max_bytes"):
+        pthrs.load_object(data, limits=Limits(max_bytes=MIB))
+
+
+def test_a_long_name_repeated_for_each_nested_component():
+    layout = [forge.tensor(np.zeros(shape, "i8")) for shape in [(2000, 1), (2000, 1), 2000]]
+    saved = {"x" * 100_000: Call("torch._utils._rebuild_nested_tensor", (W, *layout))}
+    with refused("max_bytes"):
+        pthrs.open(forge.checkpoint(saved), limits=Limits(max_bytes=MIB))
+
+
+def export_of(inner, names):
+    """A `.pt2` archive in which many weights are the same nested checkpoint."""
+    config = {str(n): {"path_name": "w", "use_pickle": True} for n in range(names)}
+    entries = {"archive_format": b"pt2", "models/m.json": b"", "data/weights/w": inner}
+    for kind, given in (("weights", config), ("constants", {})):
+        entries[f"data/{kind}/m_{kind}_config.json"] = json.dumps({"config": given}).encode()
+    return forge.zipped(entries, deflate=True)
+
+
+def test_a_long_name_repeated_for_each_weight_of_an_export():
+    with refused("max_bytes"):
+        pthrs.open(
+            export_of(forge.checkpoint({"x" * 100_000: W}), 2000), limits=Limits(max_bytes=MIB)
+        )
+
+
+def test_a_damaged_part_of_an_export_is_unpacked_once():
+    data = export_of(forge.checkpoint(bytes(100_000))[:-1], 100)
+    with pthrs.open(data, limits=Limits(max_bytes=MIB)) as checkpoint:
+        assert ["truncated" in info.problem for info in checkpoint.tensors.values()] == [True] * 100
 
 
 def test_keys_that_collide_in_pythons_hash():

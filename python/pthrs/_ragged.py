@@ -8,7 +8,7 @@ from typing import Any
 
 from ._context import Context
 from ._errors import CorruptCheckpointError, UnsupportedError
-from ._limits import exceeded
+from ._limits import Budget, exceeded
 from ._nodes import meaning
 from ._options import read_options
 from ._reader import Reader, Request
@@ -25,6 +25,7 @@ class Splitter:
         self._reader = Reader(context, read_options({}))
         self._known: dict[Hashable, list[Tensor] | Tensor] = {}
         self._count = 0
+        self.text = Budget("max_bytes", context.max_bytes, "the text of the tensors' names")
 
     def charge(self, count: int) -> None:
         limits = self._context.limits
@@ -119,6 +120,7 @@ def expanded(splitter: Splitter, table: Table) -> Table:
         if isinstance(parts, list):
             alone = name == "tensor" and isinstance(meaning(table.graph().root), Tensor)
             prefix = "" if alone else f"{name}."
+            splitter.text.spend(len(prefix) * len(parts))
             rows += [(f"{prefix}{at}", part) for at, part in enumerate(parts)]
         else:
             splitter.charge(1)

@@ -68,28 +68,36 @@ def _type_name(call: Call) -> str:
     return "<unknown>"
 
 
-def _scalar(call: Call) -> Any:
+def _scalar(call: Call, output: Budget) -> Any:
     """The number or string that a call makes, if it is one of the few that do. Else `None`."""
     name, args = _type_name(call), [meaning(arg) for arg in call.args[:3]]
-    if name == "builtins.complex" and len(args) == 2 and all(type(arg) is float for arg in args):
-        return complex(*args)
-    if name == "builtins.bytearray" and all(type(arg) is bytes for arg in args) and len(args) < 2:
-        return bytearray(*args)
-    if name == "builtins.bytearray" and len(args) == 2 and type(args[0]) is str:
-        with suppress(UnicodeEncodeError):  # Python 2 passes text and its encoding
-            return bytearray(args[0], "latin-1") if _plain(args[1]) == "latin-1" else None
-    if name == "numpy._core.multiarray.scalar" and len(args) == 2:
+    if name not in ("builtins.complex", "builtins.bytearray", "numpy._core.multiarray.scalar"):
+        return None
+    # One long payload can be given to any number of calls.
+    output.spend(sum(len(arg) for arg in args if isinstance(arg, str | bytes)))
+    if name == "builtins.complex":
+        return complex(*args) if [type(arg) for arg in args] == [float, float] else None
+    if name == "builtins.bytearray":
+        return _bytearray(args)
+    if len(args) == 2 and type(args[0]) is Call and isinstance(args[1], bytes):
         dtype, data = args
-        if (
-            type(dtype) is Call
-            and dtype.args
-            and isinstance(data, bytes)
-            and type(dtype.state) is tuple
-        ):
-            code, order = (_plain(meaning(x)) for x in (dtype.args[0], (*dtype.state[1:2], "<")[0]))
-            if type(code) is str and type(order) is str:
-                return _numpy_scalar(code, order == ">", data)
+        if dtype.args and type(dtype.state) is tuple and len(dtype.state) > 1:
+            return _numpy_scalar(_code(dtype.args[0]), _code(dtype.state[1]) == ">", data)
     return None
+
+
+def _code(node: Node) -> str:
+    """A short string of either Python, or nothing."""
+    node = meaning(node)
+    text = _plain(node) if isinstance(node, str | bytes) and len(node) < 20 else None
+    return text if type(text) is str else ""
+
+
+def _bytearray(args: list[Node]) -> bytearray | None:
+    if len(args) == 2 and type(args[0]) is str and _code(args[1]) == "latin-1":  # Python 2
+        with suppress(UnicodeEncodeError):
+            return bytearray(args[0], "latin-1")
+    return bytearray(*args) if [type(arg) for arg in args] in ([], [bytes]) else None
 
 
 def _numpy_scalar(code: str, big_endian: bool, data: bytes) -> Any:
@@ -152,8 +160,7 @@ class Builder:
             return SparseTensor(node.layout, node.shape, parts, self._max_bytes)
         shell: Any
         if type(node) is Call:
-            if (scalar := _scalar(node)) is not None:
-                self._output.spend(len(scalar) if isinstance(scalar, bytearray | str) else 0)
+            if (scalar := _scalar(node, self._output)) is not None:
                 return scalar
             shell = Object(_type_name(node))
         else:

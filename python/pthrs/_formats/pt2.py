@@ -8,41 +8,18 @@ from typing import Any
 from .._backend import Archive
 from .._context import Context
 from .._errors import CorruptCheckpointError, UnsupportedError, listing, quote
-from .._limits import exceeded
+from .._limits import Budget
 from .._records import Problem, Record, Tensor, broken, check_shape, checked_view, flat_view
 from .._table import Table
 from .._walk import settle
 from .json_text import parse_object, sizes
 
-_DTYPE_CODES = dict(
-    zip(
-        [*range(1, 14), *range(28, 36)],
-        [
-            "uint8",
-            "int8",
-            "int16",
-            "int32",
-            "int64",
-            "float16",
-            "float32",
-            "float64",
-            "complex32",
-            "complex64",
-            "complex128",
-            "bool",
-            "bfloat16",
-            "uint16",
-            "float8_e4m3fn",
-            "float8_e5m2",
-            "float8_e4m3fnuz",
-            "float8_e5m2fnuz",
-            "float8_e8m0fnu",
-            "uint32",
-            "uint64",
-        ],
-        strict=True,
-    )
-)
+_CLASSIC = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128"
+_FLOAT8 = [f"float8_{kind}" for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")]
+_DTYPE_CODES = {
+    **dict(enumerate([*_CLASSIC.split(), "bool", "bfloat16"], 1)),
+    **dict(enumerate(["uint16", *_FLOAT8, "uint32", "uint64"], 28)),
+}
 _KINDS = (b"weights", b"constants")
 _EARLY_NAMES = (b"serialized_state_dict.pt", b"serialized_constants.pt")
 
@@ -78,32 +55,44 @@ class _Reader:
     def __init__(self, context: Context, archive: Archive, root: bytes) -> None:
         self._context, self._archive, self._root = context, archive, root
         self.globals: set[str] = set()
-        self._nested: dict[Record, Table] = {}
-        self._count = 0
+        # Failures are kept too, since any number of names can lead to one record.
+        self._nested: dict[Record, Table | Problem] = {}
+        self._names = Budget(
+            "max_tensors", context.limits.max_tensors, "the number of tensor names"
+        )
+        self._text = Budget("max_bytes", context.max_bytes, "the text of the tensors' names")
         record = archive.find(root + b"byteorder")
         order = b"little" if record is None else context.content(record)
         if order not in (b"little", b"big"):
             raise CorruptCheckpointError(f"its byteorder is {quote(order)}, not little or big")
         self._big_endian = order == b"big"
 
-    def _checkpoint(self, record: Record) -> Rows:
-        if record not in self._nested:
-            context = self._context
-            plain = context.unpack(record)
-            inner = context.backend.zip_archive(plain.source, plain.start, plain.end)
-            roots = inner.roots()
-            if len(roots) != 1:
-                raise CorruptCheckpointError(f"entry {quote(record.name)} is not one checkpoint")
-            self._nested[record] = inner.parse(roots[0], context.parsing())
-            self.globals.update(self._nested[record].globals())
-        self._charge(len(self._nested[record]))
-        for name, tensor in self._nested[record].rows():
-            yield name, tensor._replace(identity=(record, tensor.identity))
+    def _parse(self, record: Record) -> Table:
+        context = self._context
+        plain = context.unpack(record)
+        inner = context.backend.zip_archive(plain.source, plain.start, plain.end)
+        roots = inner.roots()
+        if len(roots) != 1:
+            raise CorruptCheckpointError(f"entry {quote(record.name)} is not one checkpoint")
+        table = inner.parse(roots[0], context.parsing())
+        self.globals.update(table.globals())
+        return table
 
-    def _charge(self, count: int) -> None:
-        self._count += count
-        if self._count > (limit := self._context.limits.max_tensors):
-            raise exceeded("max_tensors", limit, "the number of tensor names")
+    def _checkpoint(self, record: Record, prefix: str | None = None) -> Rows:
+        if record not in self._nested:
+            try:
+                self._nested[record] = self._parse(record)
+            except (CorruptCheckpointError, UnsupportedError) as error:
+                self._nested[record] = Problem.of(error)
+        table = self._nested[record]
+        if isinstance(table, Problem):
+            raise table.error()
+        self._names.spend(len(table))
+        for name, tensor in table.rows():
+            if prefix is not None:
+                name = prefix if name == "tensor" else f"{prefix}.{name}"
+            self._text.spend(len(name))
+            yield name, tensor._replace(identity=(record, tensor.identity))
 
     def saved_dict(self, name: bytes) -> Rows:
         record = self._archive.find(name)
@@ -133,11 +122,10 @@ class _Reader:
         if record is None:
             raise CorruptCheckpointError(f"its storage, entry {quote(folder + path)}, is missing")
         if not fields.get("use_pickle"):
-            self._charge(1)
+            self._names.spend(1)
             yield name, self._raw(record, (folder, name), _field(fields, "tensor_meta", dict))
         elif not path.startswith((b"custom_obj_", b"opaque_obj_")):
-            for inner, tensor in self._checkpoint(record):
-                yield name if inner == "tensor" else f"{name}.{inner}", tensor
+            yield from self._checkpoint(record, name)
 
     def _raw(self, record: Record, identity: tuple[bytes, str], meta: dict[str, Any]) -> Tensor:
         code = _field(meta, "dtype", int)
