@@ -112,6 +112,24 @@ def test_the_metadatas_crcs_are_always_checked(content):
         pthrs.load(forge.flipped(SOUND, content), verify=False)
 
 
+EARLY_EXPORT = {f"serialized_{part}.pt": SOUND for part in ("state_dict", "constants")}
+
+
+@pytest.mark.parametrize(
+    ("data", "name"),
+    [
+        (SOUND, b"byteorder"),
+        (fixtures.data("exported.pt2"), b"byteorder"),
+        (fixtures.data("frozen.pt"), b"constants.pkl"),
+        (forge.zipped(EARLY_EXPORT), b"constants.pt"),
+    ],
+    ids=["zip", "pt2", "torchscript", "early pt2"],
+)
+def test_damage_to_an_optional_records_name_is_not_taken_for_its_absence(data, name):
+    with pytest.raises(pthrs.CorruptCheckpointError, match="local and central names"):
+        pthrs.load(forge.flipped(data, data.rindex(name)))
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_flip_anywhere_in_a_storage_split_between_threads(threads):
     size = 9 << 20

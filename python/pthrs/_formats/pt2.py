@@ -8,6 +8,7 @@ from typing import Any
 from .._backend import Archive
 from .._context import Context
 from .._errors import CorruptCheckpointError, UnsupportedError, listing, quote
+from .._inflate import content_start
 from .._limits import Budget
 from .._records import Problem, Record, Tensor, broken, check_shape, checked_view, flat_view
 from .._table import Table
@@ -61,11 +62,19 @@ class _Reader:
             "max_tensors", context.limits.max_tensors, "the number of tensor names"
         )
         self._text = Budget("max_bytes", context.max_bytes, "the text of the tensors' names")
-        record = archive.find(root + b"byteorder")
+        record = self._optional(root + b"byteorder")
         order = b"little" if record is None else context.content(record)
         if order not in (b"little", b"big"):
             raise CorruptCheckpointError(f"its byteorder is {quote(order)}, not little or big")
         self._big_endian = order == b"big"
+
+    def _optional(self, name: bytes) -> Record | None:
+        """A record whose absence changes the result, so must not be mere damage to its name."""
+        record = self._archive.find(name)
+        for other in self._archive.records() if record is None else ():
+            if len(other.name) == len(name):
+                content_start(self._context.backend, other)
+        return record
 
     def _parse(self, record: Record) -> Table:
         context = self._context
@@ -95,7 +104,7 @@ class _Reader:
             yield name, tensor._replace(identity=(record, tensor.identity))
 
     def saved_dict(self, name: bytes) -> Rows:
-        record = self._archive.find(name)
+        record = self._optional(name)
         return self._checkpoint(record) if record and record.size else iter(())
 
     def described(self, kind: bytes, model: bytes) -> Rows:
