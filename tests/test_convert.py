@@ -3,6 +3,7 @@
 import gzip
 import sys
 import warnings
+import zlib
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from pthrs import _streaming
 from pthrs._writing import chunks
 from support import fixtures, forge, serving
 from support.fixtures import assert_same
-from support.writing import OUTPUTS, arrays, contents, forged, written
+from support.writing import OUTPUTS, arrays, contents, forged, whole, written
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -168,7 +169,7 @@ def test_a_storage_that_is_only_partly_used_is_checked_too(tmp_path, deflate):
     good = forge.checkpoint(
         {"part": forge.view(forge.Storage(values), 0, [400], [1])}, deflate=deflate
     )
-    crc = forge.zlib.crc32(values).to_bytes(4, "little")
+    crc = zlib.crc32(values).to_bytes(4, "little")
     source = good.replace(crc, bytes(reversed(crc)))
     with pytest.raises(pthrs.CorruptCheckpointError, match="CRC"):
         pthrs.convert(source, tmp_path / "a.pt")
@@ -184,6 +185,19 @@ def test_a_large_storage_is_read_once(tmp_path, monkeypatch, dtype):
     file = serving.WatchedFile(data)
     pthrs.convert(file, tmp_path / "a.pt", dtype=dtype)
     assert len(data) <= file.taken() < 1.2 * len(data)
+
+
+def test_skipping_a_damaged_tied_weight_starts_over_only_once(tmp_path):
+    values, plans = np.random.default_rng(0).random(10), []
+    source = forge.flipped(forge.checkpoint([forge.tensor(values)] * 5 + [ONES]), values.tobytes())
+
+    def together(tensors, cost):
+        plans.append(len(tensors))
+        return [map(whole, tensors)]
+
+    with pytest.warns(pthrs.CheckpointWarning, match="skipped 5"):
+        pthrs.convert(source, tmp_path, format="torch", policy=together, errors="skip")
+    assert plans == [6, 1]
 
 
 def test_a_warning_made_an_error_leaves_nothing(tmp_path):

@@ -123,6 +123,14 @@ def test_a_source_in_the_folder_is_removed_only_if_the_folder_is_the_source(tmp_
     assert set(tmp_path.iterdir()) == set(paths)
 
 
+def test_an_unzipped_checkpoint_is_not_rewritten_in_place(tmp_path):
+    folder = tmp_path / "archive"
+    shutil.unpack_archive(forged(tmp_path / "in.zip", arrays()), tmp_path)
+    with pytest.raises(ValueError, match="unzipped"):
+        pthrs.convert(folder, folder, format="dcp", overwrite=True)
+    assert generation(folder) == 0
+
+
 @posix
 def test_links_are_replaced_and_their_targets_kept(tmp_path):
     blob = forged(tmp_path / "blob", arrays(1))
@@ -232,16 +240,23 @@ def test_a_file_system_without_hard_links(tmp_path, monkeypatch, kind):
         assert generation(tmp_path / name) == seed
 
 
-@posix
-@pytest.mark.parametrize("kind", ["torch", "safetensors shards"])
-def test_a_write_that_runs_out_of_room_changes_nothing(tmp_path, backend, kind):
-    (name, keywords), source = OUTPUTS[kind], forged(tmp_path / "in.pt", arrays(2))
+@pytest.fixture(params=["torch", "safetensors shards", "split"])
+def earlier(request, tmp_path):
+    """An earlier output's name and keywords, a source to replace it from, and all the files."""
+    (name, keywords), source = OUTPUTS[request.param], forged(tmp_path / "in.pt", arrays(2))
     pthrs.save(arrays(1), tmp_path / name, **keywords)
-    before = contents(tmp_path)
+    return name, keywords, source, contents(tmp_path)
+
+
+@posix
+def test_a_write_that_runs_out_of_room_changes_nothing(tmp_path, backend, earlier):
+    name, keywords, source, before = earlier
+    # Enough for all but the largest file.
+    most = max(len(data or b"") for file, data in before.items() if file != "in.pt") - 1
     script = f"""
         import resource
         from pthrs import MaxShardSize, convert
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5500, 5500))
+        resource.setrlimit(resource.RLIMIT_FSIZE, ({most}, {most}))
         try:
             convert(*sys.argv[1:], overwrite=True, **{keywords})
         except OSError as error:
@@ -252,11 +267,8 @@ def test_a_write_that_runs_out_of_room_changes_nothing(tmp_path, backend, kind):
 
 
 @posix
-@pytest.mark.parametrize("kind", ["safetensors", "split"])
-def test_the_next_call_clears_up_after_a_killed_one(tmp_path, backend, kind):
-    (name, keywords), source = OUTPUTS[kind], forged(tmp_path / "in.pt", arrays(2))
-    pthrs.save(arrays(1), tmp_path / name, **keywords)
-    before = contents(tmp_path)
+def test_the_next_call_clears_up_after_a_killed_one(tmp_path, backend, earlier):
+    name, keywords, source, before = earlier
     script = (
         "import os, sys; from pthrs import MaxShardSize, convert\n"
         "def kill(done, total): done > total / 2 and os.kill(os.getpid(), 9)\n"

@@ -29,7 +29,7 @@ from .._records import Tensor, row_major
 from .._selection import Names, Rename, renamed, select
 from .feed import Skipping
 from .output import Draft, Entry, Output, WriteKeywords
-from .tasks import Staged, write_here, write_on
+from .tasks import Failures, Staged, write_here, write_on
 
 # These say where a shard's tensors lie in the whole, which is not true of the output.
 _SHARDING_KEYS = ("DCP_SHARDING_INFO", "DCP_VERSION")
@@ -176,8 +176,14 @@ class _Conversion:
                 if not failures:
                     return draft, staged
                 staging.close()
-                self._reader.failures |= failures
+                self._leave_out(failures)
                 draft = self._draft()
+
+    def _leave_out(self, failures: Failures) -> None:
+        """With the names tied to them, of which a torch file reads only the first."""
+        names = [(self._origin(info.name), tie) for info, tie in self._entries]
+        causes = {tie: failures[name] for name, tie in names if name in failures}
+        self._reader.failures |= {name: causes[tie] for name, tie in names if tie in causes}
 
     def warn(self) -> None:
         checkpoint = self._checkpoint

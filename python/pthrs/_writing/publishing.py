@@ -97,6 +97,9 @@ class FolderDestination:
             return
         if not os.path.isdir(self._path):
             raise _error(errno.ENOTDIR, self._given, "; shards are written to a folder")
+        if self._is_source and os.path.exists(os.path.join(self._path, "data.pkl")):
+            # Its files would stay, and be read in place of the new ones.
+            raise ValueError("an unzipped checkpoint cannot be rewritten in its own folder")
         if not self._overwrite and (earlier := self._weights()):
             raise _exists(self._given, f"the folder holds a checkpoint ({listing(earlier)})")
 
