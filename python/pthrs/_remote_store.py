@@ -18,7 +18,7 @@ from ._sources import Source, spool
 T = TypeVar("T")
 
 # fsspec returns a range all at once, so this much is in memory for each request under way.
-_LARGEST_REQUEST = 16 << 20
+_LARGEST_REQUEST = 8 << 20
 # What the file systems for S3, GCS, Azure, Hugging Face, SFTP and memory call a file's version.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "LastModified", "mtime", "created")
 
