@@ -130,6 +130,12 @@ def test_damage_to_an_optional_records_name_is_not_taken_for_its_absence(data, n
         pthrs.load(forge.flipped(data, data.rindex(name)))
 
 
+def test_an_exported_weight_whose_length_is_lost_is_not_taken_for_a_meta_tensor():
+    data = patched(fixtures.data("exported.pt2"), 24, bytes(4), b"archive/data/weights/weight_0")
+    with pytest.raises(pthrs.CorruptCheckpointError, match="0 bytes"):
+        pthrs.load(data)
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_flip_anywhere_in_a_storage_split_between_threads(threads):
     size = 9 << 20

@@ -150,7 +150,7 @@ class _Reader:
         )
         check_shape(shape, strides)
         tensor = Tensor(identity, _DTYPE_CODES[code], shape, strides, _device(meta.get("device")))
-        if not record.size and 0 not in shape:
+        if not record.size and not record.crc and 0 not in shape:
             # torch loads these as zeros, which were never the model's values.
             text = "it is a meta or fake tensor, exported without values"
             return tensor._replace(problem=Problem("valueless", text))
