@@ -77,6 +77,12 @@ def test_a_repacked_archive_gives_what_the_original_does(name, how):
     assert_same(pthrs.load(data), fixtures.expected(name))
 
 
+@pytest.mark.parametrize("name", ZIPS)
+def test_an_unzipped_checkpoint_packed_as_a_tar(name):
+    data = forge.tarred({f"./m/{entry}": data for entry, data in records_of(name).items()})
+    assert_same(pthrs.load(data), fixtures.expected(name))
+
+
 def test_an_archive_that_pythons_zipfile_wrote():
     out = io.BytesIO()
     with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as archive:

@@ -71,4 +71,6 @@ def other_archive(kind: str, records: Sequence[Record]) -> NotACheckpointError:
     if names and all(name.endswith(".npy") for name in names):
         return _not("a NumPy npz archive; read it with numpy.load")
     holding = f"it holds {listing(names)}" if names else "it is empty"
+    if any(name.endswith((".safetensors", ".pkl", ".gz")) for name in names):
+        holding += "; member= reads an entry in another format"
     return _not(f"a {kind} with no data.pkl and no checkpoint inside; {holding}")

@@ -110,7 +110,8 @@ def examine(
         archive = backend.tar_archive(source, start, end)
         if all(map(archive.find, (b"storages", b"tensors", b"pickle"))):
             return Contents(lambda roots: archive.parse_tar(context.parsing(roots)), {})
-        return _bundle(context, archive, "TAR", bundles)
+        # It may be an unzipped checkpoint's folder, packed again.
+        return torch_layout(context, archive) or _bundle(context, archive, "TAR", bundles)
     if head.startswith((*_PROTOCOLS, _LEGACY_TEXT, *_EARLY_PICKLES)):
         return Contents(partial(_open_stream, context, source, start, end, head), {})
     if head and any(magic.startswith(head) for magic in (_ZIP_MAGIC, _PROTOCOLS[0], _LEGACY_TEXT)):
