@@ -136,7 +136,6 @@ def test_one_tensor_of_a_gigabyte_costs_little_more_than_itself(gigabyte, file, 
     assert array.nbytes == MEBIBYTES[name] * MIB
     assert_identical(array[-len(MARK) :], MARK)
     assert not array[: -len(MARK)].any()
-    print("COST", file, name, len(server.requests), server.bytes_sent - array.nbytes)
     assert len(server.requests) <= 8
     assert server.bytes_sent <= array.nbytes + MIB
 
@@ -260,8 +259,8 @@ def test_a_silent_server_times_out(server, url):
 
     done = threading.Event()
     server.tamper = lambda *_: done.wait(20)
-    with pytest.raises(OSError, match="/model: "):
-        pthrs.open(url, storage_options={"timeout": aiohttp.ClientTimeout(total=0.05)})
+    with pytest.raises(TimeoutError, match="/model: the server did not answer"):
+        pthrs.open(url, storage_options={"timeout": aiohttp.ClientTimeout(sock_read=0.05)})
     done.set()
 
 
