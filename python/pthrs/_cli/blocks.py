@@ -16,7 +16,7 @@ Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 #: Takes a name and the same run of its elements from each checkpoint.
 Visitor: TypeAlias = Callable[..., None]
 
-#: Elements read at once from each checkpoint.
+#: Elements read at once from a large tensor. A batch of small ones has less than twice as many.
 BLOCK = 1 << 24
 #: Elements visited at once, few enough that the temporaries of arithmetic stay in the cache.
 RUN = 1 << 15
@@ -57,14 +57,13 @@ def scan(
                 visit(tensor.name, *(values[start : start + RUN] for values in flat))
             progress.advance(tensor.nbytes * flat[0].size // max(tensor.numel, 1))
 
-        for batch in _batches(tensors):
-            if batch[0].numel > BLOCK:
-                for index in _slices(batch[0]):
-                    take(batch[0], [reader.part(batch[0].name, index) for reader in readers])
-            else:
-                loaded = [reader.whole([tensor.name for tensor in batch]) for reader in readers]
-                for tensor in batch:
-                    take(tensor, [arrays.pop(tensor.name) for arrays in loaded])
+        for batch in _batches([tensor for tensor in tensors if tensor.numel <= BLOCK]):
+            loaded = [reader.whole([tensor.name for tensor in batch]) for reader in readers]
+            for tensor in batch:
+                take(tensor, [arrays.pop(tensor.name) for arrays in loaded])
+        for tensor in tensors:
+            for index in _slices(tensor) if tensor.numel > BLOCK else ():
+                take(tensor, [reader.part(tensor.name, index) for reader in readers])
 
 
 class _Reader:
@@ -100,17 +99,10 @@ class _Reader:
 
 
 def _batches(tensors: Sequence[TensorInfo]) -> Iterator[list[TensorInfo]]:
-    """Small tensors together, up to a block, and each large one alone."""
-    batch: list[TensorInfo] = []
-    count = 0
-    for tensor in tensors:
-        if batch and count + tensor.numel > BLOCK:
-            yield batch
-            batch, count = [], 0
-        batch.append(tensor)
-        count += tensor.numel
-    if batch:
-        yield batch
+    """The tensors that would end in the same block, if they were laid end to end."""
+    ends = zip(itertools.accumulate(tensor.numel for tensor in tensors), tensors, strict=True)
+    for _, group in itertools.groupby(ends, lambda pair: pair[0] // BLOCK):
+        yield [tensor for _, tensor in group]
 
 
 def _slices(tensor: TensorInfo) -> Iterator[tuple[slice, ...]]:
