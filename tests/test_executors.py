@@ -12,6 +12,7 @@ import pytest
 import pthrs
 from support import forge
 from support.fixtures import assert_same
+from support.servers import HttpServer
 from support.writing import OUTPUTS, arrays, contents, forged, written
 
 SPLIT = OUTPUTS["split"][1]
@@ -72,6 +73,15 @@ def test_one_task_a_shard_and_no_tensor_data_in_any(tmp_path, backend):
     assert max(executor.traffic) < 5000
 
 
+@pytest.mark.parametrize("kind", ["safetensors shards", "split"])
+def test_a_folder_is_resharded_in_place(tmp_path, backend, kind):
+    pthrs.save(arrays(), tmp_path, **OUTPUTS[kind][1])
+    policy = pthrs.MaxShardSize(5000, split=True)
+    paths = pthrs.convert(tmp_path, tmp_path, policy=policy, overwrite=True, executor=Distant())
+    assert set(tmp_path.iterdir()) == set(paths)
+    assert_same(pthrs.load(tmp_path), arrays())
+
+
 def test_a_source_in_memory_needs_threads(tmp_path, backend):
     source = forged(tmp_path / "in.pt", arrays()).read_bytes()
     with pytest.raises(TypeError, match="path or a URL"):
@@ -105,6 +115,18 @@ def test_a_source_replaced_between_tasks_is_not_mixed(tmp_path, backend, kind):
     with pytest.raises(pthrs.CorruptCheckpointError, match="changed"):
         pthrs.convert(tmp_path / name, tmp_path / "a", executor=Distant(before=replace), **SPLIT)
     assert not (tmp_path / "a").exists()
+
+
+@pytest.mark.parametrize("kind", ["torch", "safetensors"])
+def test_workers_fetch_a_remote_source_and_notice_its_replacement(tmp_path, backend, kind):
+    name = OUTPUTS[kind][0]
+    pthrs.save(arrays(), tmp_path / name)
+    replacing = Distant(before=lambda: pthrs.save(arrays(1), tmp_path / name, overwrite=True))
+    with HttpServer(tmp_path) as server:
+        pthrs.convert(f"{server.url}/{name}", tmp_path / "a", executor=Distant(), **SPLIT)
+        with pytest.raises(pthrs.CorruptCheckpointError, match="changed"):
+            pthrs.convert(f"{server.url}/{name}", tmp_path / "b", executor=replacing, **SPLIT)
+    assert_same(pthrs.load(tmp_path / "a"), arrays())
 
 
 @pytest.fixture(scope="module")

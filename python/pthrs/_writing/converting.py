@@ -122,12 +122,12 @@ class _Conversion:
                 )
             else:
                 requests[new] = Request(old, tensor)
-        self._origins = {new: describe(r.name, r.tensor) for new, r in requests.items()}
+        self._origins = {new: request.name for new, request in requests.items()}
         # Planning whole tensors finds the ties, the dtypes to write and the missing pieces.
         items = {key: item for item in reader.plan(requests.values()) for key in item.keys}
         self._entries = [
-            Entry(_as_written(new, info, items[key].target), items[key])
-            for key, (new, info) in enumerate(self._origins.items())
+            Entry(_as_written(new, request.tensor, items[key].target), items[key])
+            for key, (new, request) in enumerate(requests.items())
             if key in items
         ]
 
@@ -145,14 +145,14 @@ class _Conversion:
 
     def _draft(self) -> Draft:
         reader, output = self._reader, self._output
-        entries = [e for e in self._entries if self._origin(e.info.name) not in reader.failures]
+        entries = [e for e in self._entries if self._origins[e.info.name] not in reader.failures]
         metadata = output.metadata
         if metadata is None:
             inherited = self._checkpoint.metadata
             metadata = {key: text for key, text in inherited.items() if key not in _SHARDING_KEYS}
         self._allow(output.least_size(entries))
         draft = output.draft(
-            entries, metadata, lambda name, error: reader.fail(self._origin(name), error)
+            entries, metadata, lambda name, error: reader.fail(self._origins[name], error)
         )
         self._allow(output.size(draft))
         return draft
@@ -160,9 +160,6 @@ class _Conversion:
     def _allow(self, nbytes: int) -> None:
         if nbytes > (limit := self._reader.context.max_bytes):
             raise exceeded("max_bytes", limit, "the files to write")
-
-    def _origin(self, name: str) -> str:
-        return self._origins[name].name
 
     def write(self, staging: ExitStack, executor: Executor | None) -> tuple[Draft, Staged]:
         """Stage the output. Damage shows only on reading, so to skip it is to start over."""
@@ -181,7 +178,7 @@ class _Conversion:
 
     def _leave_out(self, failures: Failures) -> None:
         """With the names tied to them, of which a torch file reads only the first."""
-        names = [(self._origin(info.name), tie) for info, tie in self._entries]
+        names = [(self._origins[info.name], tie) for info, tie in self._entries]
         causes = {tie: failures[name] for name, tie in names if name in failures}
         self._reader.failures |= {name: causes[tie] for name, tie in names if tie in causes}
 
@@ -201,7 +198,8 @@ def _is_quantized(tensor: Tensor) -> bool:
     return tensor.quantization is not None or tensor.view is None
 
 
-def _as_written(name: str, stored: TensorInfo, dtype: str) -> TensorInfo:
+def _as_written(name: str, tensor: Tensor, dtype: str) -> TensorInfo:
+    stored = describe(name, tensor)
     return TensorInfo(
         name=name,
         shape=stored.shape,

@@ -11,8 +11,7 @@ from contextlib import ExitStack, closing
 from typing import TypeAlias
 
 from .._checkpoint import Checkpoint
-from .._errors import CorruptCheckpointError, quote
-from .._info import TensorInfo
+from .._errors import CorruptCheckpointError
 from .._options import ReadOptions
 from .._records import Record
 from .feed import Feed
@@ -20,16 +19,16 @@ from .files import write_file
 from .layout import Layout
 
 Staged: TypeAlias = Sequence[tuple[str, Layout]]
-#: Each written name's tensor, as the source describes it.
-Origins: TypeAlias = Mapping[str, TensorInfo]
+#: Each written name's name in the source.
+Origins: TypeAlias = Mapping[str, str]
 #: Why tensors, by their names in the source, were skipped.
 Failures: TypeAlias = dict[str, str]
 
 
 def _feed(checkpoint: Checkpoint, options: ReadOptions, origins: Origins, staged: Staged) -> Feed:
-    tensors = {info.name: checkpoint._catalogue.tensor(info.name) for info in origins.values()}
+    tensors = {name: checkpoint._catalogue.tensor(name) for name in origins.values()}
     pieces = (data.piece for _, layout in staged for data in layout.data())
-    renamed = (piece._replace(name=origins[piece.name].name) for piece in pieces)
+    renamed = (piece._replace(name=origins[piece.name]) for piece in pieces)
     return Feed(checkpoint._context, options, ((piece, tensors[piece.name]) for piece in renamed))
 
 
@@ -49,12 +48,27 @@ def write_here(
     return feed.failures
 
 
+class _Reference:
+    """A source, kept pickled so that only a task opens it, and no scheduler that passes it on."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._pickled = pickle.dumps(checkpoint)
+        self._versions = checkpoint._context.versions()
+
+    def open(self, stack: ExitStack) -> Checkpoint:
+        checkpoint: Checkpoint = stack.enter_context(pickle.loads(self._pickled))
+        # Tasks open it at different times, and their shards must not mix two saves.
+        if checkpoint._context.versions() != self._versions:
+            raise CorruptCheckpointError("it changed during the call; convert it again")
+        return checkpoint
+
+
 class _Task:
     """One shard. It is a plain class so that no executor looks inside it, and safe to repeat."""
 
     def __init__(
         self,
-        source: Checkpoint | bytes,
+        source: Checkpoint | _Reference,
         options: ReadOptions,
         origins: Origins,
         shard: tuple[str, Layout],
@@ -71,13 +85,8 @@ def write_shard(task: _Task) -> Failures:
         raise FileNotFoundError(errno.ENOENT, advice, staging)
     with ExitStack() as stack:
         checkpoint = task.source
-        if isinstance(checkpoint, bytes):
-            checkpoint = stack.enter_context(pickle.loads(checkpoint))
-        assert isinstance(checkpoint, Checkpoint)
-        for info in task.origins.values():
-            found = checkpoint._catalogue.tensor(info.name) if info.name in checkpoint else None
-            if not found or found.problem or (found.dtype, found.shape) != (info.dtype, info.shape):
-                raise CorruptCheckpointError(f"tensor {quote(info.name)} changed during the call")
+        if isinstance(checkpoint, _Reference):
+            checkpoint = checkpoint.open(stack)
         return write_here(
             checkpoint, task.options, task.origins, [task.shard], None, task.checked_elsewhere
         )
@@ -92,16 +101,14 @@ def write_on(
     advance: Callable[[int], None],
 ) -> Failures:
     """As `write_here`. Each worker opens the source itself, so no tensor data passes through."""
-    # Pickled here, so that only a task opens the source, and no scheduler that passes it along.
-    source = checkpoint if isinstance(executor, ThreadPoolExecutor) else pickle.dumps(checkpoint)
+    source = checkpoint if isinstance(executor, ThreadPoolExecutor) else _Reference(checkpoint)
     options = options._replace(progress=None)
     seen: set[Record] = set()
     futures: dict[Future[Failures], Layout] = {}
     failures: Failures = {}
-    stamp = _stamp(checkpoint)
     try:
         for shard in staged:
-            own = {data.piece.name: _brief(origins[data.piece.name]) for data in shard[1].data()}
+            own = {data.piece.name: origins[data.piece.name] for data in shard[1].data()}
             # The first task to read a storage checks it. To skip, each must know for itself.
             records = [] if options.skip else _feed(checkpoint, options, own, [shard]).records
             elsewhere = [at for at, record in enumerate(records) if record in seen]
@@ -113,26 +120,7 @@ def write_on(
             advance(sum(data.nbytes for data in futures[future].data()))
     finally:
         wait([future for future in futures if not future.done() and not future.cancel()])
-    if _stamp(checkpoint) != stamp:
-        raise CorruptCheckpointError("it changed during the call, so the shards may disagree")
     for path, layout in staged:
         if os.path.getsize(path) != layout.size:
             raise OSError(errno.EIO, "a worker's shard has the wrong length", path)
     return failures
-
-
-def _stamp(checkpoint: Checkpoint) -> list[tuple[int, int, int]]:
-    """Which files the source's path leads to now. Tasks open it at different times."""
-    path = checkpoint._reference
-    if path is None or not os.path.exists(path):
-        return []
-    folder = path if os.path.isdir(path) else os.path.dirname(path)
-    files = {piece.file for info in checkpoint.tensors.values() for piece in info.pieces}
-    paths = [path, *(os.path.join(folder, file) for file in sorted(files))]
-    found = map(os.stat, filter(os.path.isfile, paths))
-    return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in found]
-
-
-def _brief(info: TensorInfo) -> TensorInfo:
-    """Without its pieces, which every task would otherwise carry."""
-    return TensorInfo(name=info.name, shape=info.shape, dtype=info.dtype, strides=info.strides)
