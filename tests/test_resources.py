@@ -63,7 +63,6 @@ def test_a_dropped_checkpoint_closes_its_file(backend, sample):
     with serving.no_collector():
         before = os.listdir("/proc/self/fd")
         checkpoint = pthrs.open(fixtures.path(sample))
-        gc.collect()  # what parsing left over
         checkpoint.load(mmap=True), checkpoint.structure(), checkpoint.verify()
         del checkpoint
         assert os.listdir("/proc/self/fd") == before

@@ -131,7 +131,10 @@ class _Reader:
         self._pickle_has_crc |= pickle.crc != 0
         saved = self._words.arena.load(Cursor(BufferSource(content), 0, len(content)))
         self._words.find_storage = find
-        self._words.resolve_new()
+        try:
+            self._words.resolve_new()
+        finally:
+            self._words.find_storage = None  # a cycle would keep a dropped checkpoint's file open
         return saved
 
     def table(self, format: str, graph: Graph) -> Table:

@@ -1,0 +1,178 @@
+//! One depth-first pass (Tarjan's) that finds the values lying on cycles, and condenses the graph
+//! to the branches that lead to a tensor, each with its totals.
+
+use foldhash::HashMap;
+
+use super::Leaf;
+use super::steps::{Child, Describer, Kind, Shape, Step, Steps};
+use crate::Result;
+use crate::limits::Budget;
+use crate::pickle::Value;
+use crate::torch::{Graph, Meaning};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Target {
+    Leaf(Leaf),
+    Branch(u32),
+}
+
+type Edges = Vec<(Step, Target)>;
+
+/// What expanding a branch would take. The sums saturate.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    pub names: u64,
+    pub steps: u64,
+    pub text: u64,
+    pub depth: u64,
+}
+
+struct Branch {
+    kind: Kind,
+    edges: Edges,
+    tally: Tally,
+}
+
+pub(super) struct Branches<'a> {
+    pub graph: &'a Graph,
+    all: Vec<Branch>,
+}
+
+impl Branches<'_> {
+    fn get(&self, target: Target) -> Option<&Branch> {
+        if let Target::Branch(index) = target { self.all.get(index as usize) } else { None }
+    }
+
+    pub fn kind(&self, target: Target) -> Kind {
+        self.get(target).map_or(Kind::Other, |branch| branch.kind)
+    }
+
+    pub fn edges(&self, target: Target) -> &[(Step, Target)] {
+        self.get(target).map_or(&[], |branch| &branch.edges)
+    }
+
+    pub fn tally(&self, target: Target) -> Tally {
+        self.get(target).map_or(Tally { names: 1, ..Tally::default() }, |branch| branch.tally)
+    }
+
+    fn add(&mut self, kind: Kind, edges: Edges) -> Option<Target> {
+        let mut tally = Tally::default();
+        for &(step, target) in &edges {
+            let (child, named) = (self.tally(target), u64::from(step != Step::Through));
+            let text = child.names.saturating_mul(step.text(self.graph).len() as u64 + named);
+            tally.names = tally.names.saturating_add(child.names);
+            tally.steps = tally.steps.saturating_add(child.steps).saturating_add(1);
+            tally.text = tally.text.saturating_add(child.text).saturating_add(text);
+            tally.depth = tally.depth.max(child.depth + named);
+        }
+        (!edges.is_empty()).then(|| {
+            self.all.push(Branch { kind, edges, tally });
+            Target::Branch(self.all.len() as u32 - 1)
+        })
+    }
+}
+
+/// A value being walked.
+struct Frame {
+    order: u32,
+    lowest: u32,
+    cyclic: bool,
+    step: Step,
+    kind: Kind,
+    pending: std::vec::IntoIter<(Step, Child)>,
+    /// What it leads to this time, and, once they differ, on any later path.
+    first: Edges,
+    later: Option<Edges>,
+}
+
+impl Frame {
+    fn new(order: u32, step: Step, kind: Kind, steps: Steps) -> Self {
+        let (pending, first) = (steps.into_iter(), Edges::new());
+        Self { order, lowest: order, cyclic: false, step, kind, pending, first, later: None }
+    }
+
+    #[inline]
+    fn add(&mut self, step: Step, first: Option<Target>, later: Option<Target>) {
+        if first != later && self.later.is_none() {
+            self.later = Some(self.first.clone());
+        }
+        self.first.extend(first.map(|target| (step, target)));
+        if let Some(edges) = &mut self.later {
+            edges.extend(later.map(|target| (step, target)));
+        }
+    }
+}
+
+/// A value that has been reached.
+#[derive(Clone, Copy)]
+struct Visit {
+    /// Whether it may still turn out to share a cycle with a value being walked.
+    unsettled: bool,
+    later: Option<Target>,
+}
+
+pub(super) fn condense<'a>(
+    graph: &'a Graph,
+    root: Value,
+    constants: Value,
+    budget: &mut Budget,
+) -> Result<(Branches<'a>, Option<Target>)> {
+    let mut describer = Describer { graph, budget };
+    let mut branches = Branches { graph, all: Vec::new() };
+    let mut tops = vec![(Step::Through, describer.child(root))];
+    let has_constants = !graph.arena.items(constants).is_empty();
+    tops.extend(has_constants.then_some((Step::Label("CONSTANTS"), Child::Constants(constants))));
+
+    let mut frame = Frame::new(u32::MAX, Step::Through, Kind::Other, tops);
+    let (mut path, mut component) = (Vec::new(), Vec::new());
+    let (mut orders, mut visits) = (HashMap::<Value, u32>::default(), Vec::<Visit>::new());
+    loop {
+        while let Some((step, child)) = frame.pending.next() {
+            let value =
+                if let Child::Meaning(Meaning::Value(value)) = child { Some(value) } else { None };
+            if let Some(&order) = value.and_then(|value| orders.get(&value)) {
+                match visits[order as usize] {
+                    Visit { unsettled: true, .. } => {
+                        (frame.cyclic, frame.lowest) = (true, frame.lowest.min(order))
+                    }
+                    Visit { later, .. } => frame.add(step, later, later),
+                }
+                continue;
+            }
+            match describer.describe(child)? {
+                Shape::Barren => {}
+                Shape::Leaf(leaf) => {
+                    frame.add(step, Some(Target::Leaf(leaf)), Some(Target::Leaf(leaf)))
+                }
+                Shape::Fork(kind, steps) => {
+                    let order = visits.len() as u32;
+                    orders.extend(value.map(|value| (value, order)));
+                    visits.push(Visit { unsettled: true, later: None });
+                    component.push(order);
+                    path.push(std::mem::replace(&mut frame, Frame::new(order, step, kind, steps)));
+                }
+            }
+        }
+
+        let Some(parent) = path.pop() else {
+            let only = frame.first.first().map(|edge| edge.1);
+            let top = if has_constants { branches.add(Kind::Other, frame.first) } else { only };
+            return Ok((branches, top));
+        };
+        let done = std::mem::replace(&mut frame, parent);
+        let is_head = done.lowest == done.order;
+        let cyclic = done.cyclic || !is_head || component.last() != Some(&done.order);
+        while let Some(member) = component.pop_if(|top| is_head && *top >= done.order) {
+            visits[member as usize].unsettled = false;
+        }
+        frame.lowest = frame.lowest.min(done.lowest);
+        let first = branches.add(done.kind, done.first);
+        let later = match done.later {
+            _ if cyclic => None,
+            Some(edges) => branches.add(done.kind, edges),
+            None => first,
+        };
+        visits[done.order as usize].later = later;
+        frame.add(done.step, first, later);
+    }
+}

@@ -1,0 +1,214 @@
+//! Inert values, held flat and referred to by handle, so that freeing them never recurses.
+
+use std::ops::Range;
+
+use num_bigint::BigInt;
+
+/// A small value, or a handle to one in an arena. Equal handles are the same object.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Value {
+    #[default]
+    None,
+    True,
+    False,
+    /// An integer that fits, and is not negative.
+    Small(u32),
+    Node(u32),
+    Global(u32),
+    Call(u32),
+}
+
+/// Strings are ranges of the heap, and tuples ranges of one shared list.
+#[derive(Debug)]
+pub(crate) enum Node {
+    Int(i64),
+    Big(Box<BigInt>),
+    Float(f64),
+    Text(Range<usize>),
+    OldText(Range<usize>),
+    Bytes(Range<usize>),
+    ByteArray(Range<usize>),
+    Tuple(Range<usize>),
+    List(Vec<Value>),
+    Dict(Vec<Value>),
+    Set(Vec<Value>),
+    FrozenSet(Vec<Value>),
+}
+
+/// What a handle refers to.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Item<'a> {
+    None,
+    Bool(bool),
+    Int(i64),
+    /// An integer that does not fit 64 bits.
+    Big(&'a BigInt),
+    Float(f64),
+    /// UTF-8, in which lone surrogates are allowed.
+    Text(&'a [u8]),
+    /// A Python 2 `str`: text or binary data, and only its use tells which.
+    OldText(&'a [u8]),
+    Bytes(&'a [u8]),
+    ByteArray(&'a [u8]),
+    Tuple(&'a [Value]),
+    List(&'a [Value]),
+    /// Keys and values in turn. Keys may repeat.
+    Dict(&'a [Value]),
+    Set {
+        items: &'a [Value],
+        frozen: bool,
+    },
+    /// The module and the name, both text.
+    Global([Value; 2]),
+    Call(&'a Call),
+}
+
+/// A call that was not made. A persistent id has no function, and the id as its one argument.
+#[derive(Debug)]
+pub(crate) struct Call {
+    pub function: Value,
+    /// A tuple.
+    pub args: Value,
+    changes: Option<Box<Changes>>,
+}
+
+/// What the pickle went on to do to a call's result.
+#[derive(Debug, Default)]
+pub(crate) struct Changes {
+    pub items: Vec<Value>,
+    pub entries: Vec<Value>,
+    pub state: Value,
+}
+
+impl Call {
+    pub fn items(&self) -> &[Value] {
+        self.changes.as_ref().map_or(&[], |changes| &changes.items)
+    }
+
+    pub fn entries(&self) -> &[Value] {
+        self.changes.as_ref().map_or(&[], |changes| &changes.entries)
+    }
+
+    pub fn state(&self) -> Value {
+        self.changes.as_ref().map_or(Value::None, |changes| changes.state)
+    }
+
+    pub fn changes(&mut self) -> &mut Changes {
+        self.changes.get_or_insert_default()
+    }
+}
+
+/// What the pickles of one checkpoint have built.
+#[derive(Debug, Default)]
+pub(crate) struct Arena {
+    pub nodes: Vec<Node>,
+    pub calls: Vec<Call>,
+    pub globals: Vec<[Value; 2]>,
+    pub heap: Vec<u8>,
+    tuples: Vec<Value>,
+}
+
+impl Arena {
+    /// Handles are 32 bits wide. Callers keep their budgets below this, so none overflows.
+    pub const MOST_STEPS: u64 = 1 << 29;
+
+    #[inline]
+    pub fn add(&mut self, node: Node) -> Value {
+        self.nodes.push(node);
+        Value::Node(self.nodes.len() as u32 - 1)
+    }
+
+    #[inline]
+    pub fn int(&mut self, number: i64) -> Value {
+        u32::try_from(number).map_or_else(|_| self.add(Node::Int(number)), Value::Small)
+    }
+
+    pub fn big(&mut self, number: BigInt) -> Value {
+        match i64::try_from(&number) {
+            Ok(number) => self.int(number),
+            Err(_) => self.add(Node::Big(Box::new(number))),
+        }
+    }
+
+    #[inline]
+    pub fn tuple(&mut self, items: &[Value]) -> Value {
+        let start = self.tuples.len();
+        self.tuples.extend_from_slice(items);
+        self.add(Node::Tuple(start..self.tuples.len()))
+    }
+
+    #[inline]
+    pub fn call(&mut self, function: Value, args: Value) -> Value {
+        self.calls.push(Call { function, args, changes: None });
+        Value::Call(self.calls.len() as u32 - 1)
+    }
+
+    pub fn global(&mut self, module: Value, name: Value) -> Value {
+        self.globals.push([module, name]);
+        Value::Global(self.globals.len() as u32 - 1)
+    }
+
+    /// A string of one kind or another, copied to the heap.
+    pub fn string(&mut self, bytes: &[u8], kind: fn(Range<usize>) -> Node) -> Value {
+        self.heap.extend_from_slice(bytes);
+        self.add(kind(self.heap.len() - bytes.len()..self.heap.len()))
+    }
+
+    /// Where in the heap a string of any kind is. Anything else is empty.
+    pub fn span(&self, value: Value) -> Range<usize> {
+        let Value::Node(index) = value else { return 0..0 };
+        match &self.nodes[index as usize] {
+            Node::Text(span) | Node::OldText(span) | Node::Bytes(span) | Node::ByteArray(span) => {
+                span.clone()
+            }
+            _ => 0..0,
+        }
+    }
+
+    pub fn bytes(&self, value: Value) -> &[u8] {
+        &self.heap[self.span(value)]
+    }
+
+    /// A tuple's items. Anything else has none.
+    #[inline]
+    pub fn items(&self, tuple: Value) -> &[Value] {
+        if let Item::Tuple(items) = self.get(tuple) { items } else { &[] }
+    }
+
+    #[inline(always)]
+    pub fn get(&self, value: Value) -> Item<'_> {
+        let bytes = |span: &Range<usize>| &self.heap[span.clone()];
+        match value {
+            Value::None => Item::None,
+            Value::True => Item::Bool(true),
+            Value::False => Item::Bool(false),
+            Value::Small(number) => Item::Int(number.into()),
+            Value::Call(index) => Item::Call(&self.calls[index as usize]),
+            Value::Global(index) => Item::Global(self.globals[index as usize]),
+            Value::Node(index) => match &self.nodes[index as usize] {
+                Node::Int(number) => Item::Int(*number),
+                Node::Big(number) => Item::Big(number),
+                Node::Float(number) => Item::Float(*number),
+                Node::Text(span) => Item::Text(bytes(span)),
+                Node::OldText(span) => Item::OldText(bytes(span)),
+                Node::Bytes(span) => Item::Bytes(bytes(span)),
+                Node::ByteArray(span) => Item::ByteArray(bytes(span)),
+                Node::Tuple(span) => Item::Tuple(&self.tuples[span.clone()]),
+                Node::List(items) => Item::List(items),
+                Node::Dict(entries) => Item::Dict(entries),
+                Node::Set(items) => Item::Set { items, frozen: false },
+                Node::FrozenSet(items) => Item::Set { items, frozen: true },
+            },
+        }
+    }
+
+    /// Each global that the pickles named, as `module.name`, once.
+    pub fn global_names(&self) -> impl Iterator<Item = Vec<u8>> {
+        // A global that a later pass made is marked by a module that is not Python 3 text.
+        let named =
+            self.globals.iter().filter(|[module, _]| matches!(self.get(*module), Item::Text(_)));
+        let distinct: foldhash::HashSet<_> =
+            named.map(|parts| parts.map(|part| self.bytes(part))).collect();
+        distinct.into_iter().map(|parts| parts.join(&b'.'))
+    }
+}

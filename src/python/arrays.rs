@@ -1,0 +1,184 @@
+//! The handover of memory to and from NumPy: allocation, mapping, and outputs.
+
+#![allow(unsafe_code)]
+
+use std::ptr::null_mut;
+
+use memmap2::{MmapMut, MmapOptions, MmapRaw};
+use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
+use numpy::prelude::*;
+use numpy::{PyArrayDescr, PyUntypedArray};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+
+use super::sources::OpenFile;
+use super::tables::Table;
+use crate::Error;
+use crate::convert::Conversion;
+use crate::read::Tile;
+use crate::tensor::elements;
+
+pub(super) type Array<'py> = Bound<'py, PyUntypedArray>;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// The memory behind an array, which is unmapped with the last view of it.
+#[pyclass(frozen, module = "pthrs._native")]
+struct Mapping(#[expect(dead_code, reason = "held for its drop")] MmapRaw);
+
+/// Memory that some Python object owns.
+struct Owned<'py> {
+    owner: Bound<'py, PyAny>,
+    data: *mut u8,
+    writable: bool,
+}
+
+/// A row-major array, over new memory of NumPy's own or over the memory given.
+///
+/// # Safety
+///
+/// The memory must hold the whole array, and stay valid for as long as its owner lives.
+unsafe fn new_array<'py>(
+    shape: &[i64],
+    dtype: &Bound<'py, PyArrayDescr>,
+    memory: Option<Owned<'py>>,
+) -> PyResult<Array<'py>> {
+    let py = dtype.py();
+    let dims = shape.iter().map(|&length| npy_intp::try_from(length));
+    let mut dims =
+        dims.collect::<Result<SmallVec<[_; 4]>, _>>().map_err(|_| Error::out_of_memory())?;
+    let data = memory.as_ref().map_or(null_mut(), |memory| memory.data);
+    let flags =
+        if memory.as_ref().is_some_and(|memory| memory.writable) { NPY_ARRAY_WRITEABLE } else { 0 };
+    // SAFETY: the first call takes the new reference to the dtype and copies the sizes, and the
+    // second takes the reference to the owner. The caller vouches for the memory.
+    unsafe {
+        let array = PY_ARRAY_API.PyArray_NewFromDescr(
+            py,
+            npyffi::get_type_object(py, NpyTypes::PyArray_Type),
+            dtype.clone().into_dtype_ptr(),
+            dims.len() as _,
+            dims.as_mut_ptr(),
+            null_mut(),
+            data.cast(),
+            flags,
+            null_mut(),
+        );
+        let array = Bound::from_owned_ptr_or_err(py, array)?;
+        if let Some(memory) = memory
+            && PY_ARRAY_API.PyArray_SetBaseObject(
+                py,
+                array.as_ptr().cast(),
+                memory.owner.into_ptr(),
+            ) != 0
+        {
+            return Err(PyErr::fetch(py));
+        }
+        Ok(array.cast_into_unchecked())
+    }
+}
+
+/// An array that is quick to fill. Nothing may read it before that.
+///
+/// Page faults are most of what filling fresh memory costs, so a large array starts on a huge
+/// page. Its last part stays in small pages, so that it takes no more memory than it needs.
+pub(super) fn allocate<'py>(
+    shape: &[i64],
+    dtype: &Bound<'py, PyArrayDescr>,
+) -> PyResult<Array<'py>> {
+    if dtype.has_object() || shape.iter().any(|&length| length < 0) {
+        return Err(PyValueError::new_err("an output holds numbers, and has no negative size"));
+    }
+    let size = elements(shape).saturating_mul(dtype.itemsize() as u64);
+    let size = isize::try_from(size).map_err(|_| Error::out_of_memory())? as usize;
+    let mut memory = None;
+    if cfg!(target_os = "linux")
+        && size >= HUGE_PAGE
+        && let Ok(mapping) = MmapMut::map_anon(size + HUGE_PAGE)
+    {
+        let skipped = mapping.as_ptr().align_offset(HUGE_PAGE);
+        // Only advice: without huge pages the array is the same.
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise_range(memmap2::Advice::HugePage, skipped, size - size % HUGE_PAGE);
+        let mapping = MmapRaw::from(mapping);
+        let data = mapping.as_mut_ptr().wrapping_add(skipped);
+        memory = Some(Owned {
+            owner: Bound::new(dtype.py(), Mapping(mapping))?.into_any(),
+            data,
+            writable: true,
+        });
+    }
+    // SAFETY: less than a huge page was skipped, so `size` bytes of the mapping follow.
+    unsafe { new_array(shape, dtype, memory) }
+}
+
+#[pyfunction]
+pub(super) fn empty<'py>(
+    shape: Vec<i64>,
+    dtype: &Bound<'py, PyArrayDescr>,
+) -> PyResult<Array<'py>> {
+    allocate(&shape, dtype)
+}
+
+/// Bytes of a file: read-only, or copy-on-write if `private`. The mapping holds no descriptor.
+#[pyfunction]
+pub(super) fn map_file(
+    py: Python<'_>,
+    file: OpenFile,
+    start: u64,
+    length: usize,
+    private: bool,
+) -> PyResult<Array<'_>> {
+    let mut options = MmapOptions::new();
+    options.offset(start).len(length).no_reserve_swap();
+    // SAFETY: Rust never reads the mapping. What a changing file does to it is documented.
+    let mapping = if private {
+        unsafe { options.map_copy(&*file.0) }.map(MmapRaw::from)
+    } else {
+        options.map_raw_read_only(&*file.0)
+    };
+    let mapping = mapping.map_err(Error::from)?;
+    let data = mapping.as_mut_ptr();
+    let memory =
+        Owned { owner: Bound::new(py, Mapping(mapping))?.into_any(), data, writable: private };
+    // SAFETY: the mapping has `length` bytes.
+    unsafe { new_array(&[length as i64], &numpy::dtype::<u8>(py), Some(memory)) }
+}
+
+/// The strings of a table's pickles, where its inline records are.
+pub(super) fn heap<'py>(table: &Bound<'py, Table>) -> PyResult<Array<'py>> {
+    let heap = &table.get().0.graph.arena.heap;
+    let memory =
+        Owned { owner: table.clone().into_any(), data: heap.as_ptr().cast_mut(), writable: false };
+    // SAFETY: the table is frozen, so its heap neither moves nor changes. The owner exports no
+    // buffer, so NumPy will not make the array writable.
+    unsafe { new_array(&[heap.len() as i64], &numpy::dtype::<u8>(table.py()), Some(memory)) }
+}
+
+/// The tile that fills an array from a view of the same shape.
+pub(super) fn output<'a>(
+    array: &'a Array<'_>,
+    conversion: Conversion,
+    offset: u64,
+    shape: &[i64],
+    strides: &[i64],
+) -> PyResult<Option<Tile<'a>>> {
+    // SAFETY: the pointer is to a live array, and the interpreter is attached.
+    let npyffi::PyArrayObject_fields { data, flags, .. } =
+        *unsafe { &*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr()) };
+    let dtype = array.dtype();
+    let fits = array.shape().iter().map(|&length| length as i64).eq(shape.iter().copied())
+        && strides.len() == shape.len()
+        && dtype.itemsize() == conversion.to.width()
+        && !dtype.has_object();
+    if !fits || flags & NPY_ARRAY_WRITEABLE == 0 {
+        return Err(PyValueError::new_err("an output does not fit its view, or is read-only"));
+    }
+    // SAFETY: these are the array's own elements, which are writable and live during `'a`. The
+    // package has checked that no two of a call's outputs share any. As with every NumPy function
+    // that releases the interpreter, its caller must leave them alone until it returns.
+    Ok(unsafe {
+        Tile::new(data.cast(), array.strides().iter().copied(), conversion, offset, shape, strides)
+    })
+}

@@ -1,0 +1,84 @@
+//! The Python binding: it converts arguments, releases the interpreter and maps errors.
+//! `python/pthrs/_rust.py` is its only caller.
+
+mod arrays;
+mod graph;
+mod reading;
+mod sources;
+mod tables;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyString};
+
+use crate::convert::Kernel;
+use crate::{DType, Error};
+
+pyo3::import_exception!(pthrs._errors, NotACheckpointError);
+pyo3::import_exception!(pthrs._errors, CorruptCheckpointError);
+pyo3::import_exception!(pthrs._errors, UnsupportedError);
+
+impl From<Error> for PyErr {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::NotACheckpoint(text) => NotACheckpointError::new_err(text),
+            Error::Corrupt(text) => CorruptCheckpointError::new_err(text),
+            Error::Unsupported(text) => UnsupportedError::new_err(text),
+            Error::Limit { field, limit, what } => Python::attach(|py| {
+                let made = py
+                    .import("pthrs._limits")
+                    .and_then(|m| m.call_method1("exceeded", (field, limit, what)));
+                made.map_or_else(|error| error, PyErr::from_value)
+            }),
+            Error::Io(error) => match error.raw_os_error() {
+                // With its number, so that Python picks the subclass and fills in `errno`.
+                Some(number) if cfg!(unix) => {
+                    pyo3::exceptions::PyOSError::new_err((number, error.to_string()))
+                }
+                _ => error.into(),
+            },
+        }
+    }
+}
+
+/// An exception that must stop the work, and come out of the call as it is.
+fn passing_through(error: PyErr) -> Error {
+    std::io::Error::other(error).into()
+}
+
+fn exception(py: Python<'_>, error: Error) -> Py<PyAny> {
+    PyErr::from(error).into_value(py).into_any()
+}
+
+fn dtype_named(name: &str) -> PyResult<DType> {
+    DType::from_name(name).ok_or_else(|| PyValueError::new_err(format!("unknown dtype {name}")))
+}
+
+/// Text in which lone surrogates are allowed.
+fn text<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyString>> {
+    match std::str::from_utf8(bytes) {
+        Ok(text) => Ok(PyString::new(py, text)),
+        Err(_) => PyString::from_encoded_object(
+            &PyBytes::new(py, bytes),
+            Some(c"utf-8"),
+            Some(c"surrogatepass"),
+        ),
+    }
+}
+
+#[pymodule]
+mod _native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use super::arrays::{empty, map_file};
+    #[pymodule_export]
+    use super::reading::{Batch, crc32, execute, locate};
+    #[pymodule_export]
+    use super::tables::{Archive, Table, listed_archive, parse_stream, tar_archive, zip_archive};
+
+    #[pyfunction]
+    fn simd() -> &'static str {
+        super::Kernel::best().name
+    }
+}

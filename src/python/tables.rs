@@ -1,0 +1,248 @@
+//! Archives and tables. Their rows become plain tuples, and only when asked for.
+
+use std::sync::OnceLock;
+
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyIndexError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList, PyString, PyTuple};
+
+use super::arrays::{self, Array};
+use super::sources::PySource;
+use super::{graph, text};
+use crate::limits::Parsing;
+use crate::record::{Header, Record};
+use crate::tensor::{Device, Encoding, Problem, View};
+use crate::{Result, container, table};
+
+type Object<'py> = PyResult<Bound<'py, PyAny>>;
+
+impl FromPyObject<'_, '_> for Parsing {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let (max_bytes, max_objects, max_tensors, max_depth, roots) = object.extract()?;
+        Ok(Self { max_bytes, max_objects, max_tensors, max_depth, roots })
+    }
+}
+
+/// The fields of `pthrs._records.Record` after its source.
+fn record_fields<'py>(py: Python<'py>, record: &Record) -> Object<'py> {
+    let Record { start, end, size, packed, method, crc, .. } = *record;
+    let (header, count) = match record.header {
+        Header::Bare => (0, 0),
+        Header::Zip => (1, 0),
+        Header::Count(count) => (2, count),
+        Header::Inline => (3, 0),
+    };
+    (PyBytes::new(py, &record.name), start, end, size, packed, header, method, crc, count)
+        .into_bound_py_any(py)
+}
+
+fn view_fields<'py>(py: Python<'py>, View { place, shape, strides }: &View) -> Object<'py> {
+    let (shape, strides) = (PyTuple::new(py, shape)?, PyTuple::new(py, strides)?);
+    (place.record, place.dtype.name(), place.offset, shape, strides, place.big_endian)
+        .into_bound_py_any(py)
+}
+
+fn encoding_fields<'py>(py: Python<'py>, encoding: &Encoding) -> Object<'py> {
+    let view = |view| view_fields(py, view);
+    match encoding {
+        Encoding::PerTensor { scale, zero_point } => {
+            ("PerTensor", scale, zero_point).into_bound_py_any(py)
+        }
+        Encoding::PerChannel { scales, zero_points, axis } => {
+            ("PerChannel", view(scales)?, view(zero_points)?, axis).into_bound_py_any(py)
+        }
+        Encoding::Nested { sizes, strides, offsets } => {
+            ("Nested", view(sizes)?, view(strides)?, view(offsets)?).into_bound_py_any(py)
+        }
+        Encoding::Jagged { offsets, lengths, axis } => {
+            ("Jagged", view(offsets)?, lengths.as_ref().map(view).transpose()?, axis)
+                .into_bound_py_any(py)
+        }
+    }
+}
+
+fn parsed(py: Python<'_>, parse: impl FnOnce() -> Result<table::Table> + Send) -> PyResult<Table> {
+    Ok(Table(py.detach(parse)?, OnceLock::new()))
+}
+
+#[pyfunction]
+pub(super) fn parse_stream(
+    py: Python<'_>,
+    source: PySource,
+    start: u64,
+    end: u64,
+    parsing: Parsing,
+) -> PyResult<Table> {
+    parsed(py, || container::parse_stream(&source, start..end.max(start), &parsing))
+}
+
+#[pyfunction]
+pub(super) fn zip_archive(
+    py: Python<'_>,
+    source: PySource,
+    start: u64,
+    end: u64,
+) -> PyResult<Archive> {
+    Ok(Archive(py.detach(|| container::Archive::zip(&source, start..end.max(start)))?))
+}
+
+#[pyfunction]
+pub(super) fn tar_archive(
+    py: Python<'_>,
+    source: PySource,
+    start: u64,
+    end: u64,
+) -> PyResult<Archive> {
+    Ok(Archive(py.detach(|| container::Archive::tar(&source, start..end.max(start)))?))
+}
+
+#[pyfunction]
+pub(super) fn listed_archive(records: Vec<Record>) -> PyResult<Archive> {
+    Ok(Archive(container::Archive::new(records)?))
+}
+
+#[pyclass(frozen, module = "pthrs._native")]
+pub(super) struct Archive(container::Archive);
+
+#[pymethods]
+impl Archive {
+    fn records<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        self.0.records().iter().map(|record| record_fields(py, record)).collect()
+    }
+
+    fn find<'py>(&self, py: Python<'py>, name: &[u8]) -> PyResult<Option<Bound<'py, PyAny>>> {
+        self.0
+            .find(&[name])?
+            .map(|index| record_fields(py, &self.0.records()[index as usize]))
+            .transpose()
+    }
+
+    fn roots(&self) -> Vec<&[u8]> {
+        self.0.roots()
+    }
+
+    fn parse(
+        &self,
+        py: Python<'_>,
+        source: PySource,
+        root: &[u8],
+        parsing: Parsing,
+    ) -> PyResult<Table> {
+        parsed(py, || self.0.parse(&source, root, &parsing))
+    }
+
+    fn parse_package(
+        &self,
+        py: Python<'_>,
+        source: PySource,
+        root: &[u8],
+        pickle: &[u8],
+        parsing: Parsing,
+    ) -> PyResult<Table> {
+        parsed(py, || self.0.parse_package(&source, root, pickle, &parsing))
+    }
+
+    fn parse_tar(&self, py: Python<'_>, source: PySource, parsing: Parsing) -> PyResult<Table> {
+        parsed(py, || self.0.parse_tar(&source, &parsing))
+    }
+}
+
+#[pyclass(frozen, module = "pthrs._native")]
+pub(super) struct Table(pub table::Table, OnceLock<Vec<bool>>);
+
+impl Table {
+    pub fn alone(&self) -> &[bool] {
+        self.1.get_or_init(|| self.0.alone())
+    }
+}
+
+fn out_of_range() -> PyErr {
+    PyIndexError::new_err("no such row, tensor or record")
+}
+
+#[pymethods]
+impl Table {
+    fn __len__(&self) -> usize {
+        self.0.names.rows.len()
+    }
+
+    /// Its format, its root, the root's rivals, and whether it has no data or is followed by more.
+    fn summary(&self) -> (&str, &[String], &[String], bool, bool) {
+        let table = &self.0;
+        (table.format, &table.names.root, &table.names.rivals, table.skip_data, table.continues)
+    }
+
+    fn names<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        PyList::new(
+            py,
+            self.0.names.iter().map(|name| text(py, name)).collect::<PyResult<Vec<_>>>()?,
+        )
+    }
+
+    /// A row's tensor, and whether it is one rank's part.
+    fn leaf(&self, row: usize) -> PyResult<(u32, bool)> {
+        let leaf = self.0.names.rows.get(row).ok_or_else(out_of_range)?.leaf;
+        Ok((leaf.tensor, leaf.partial))
+    }
+
+    fn is_alone(&self, row: usize) -> bool {
+        self.alone().get(row) == Some(&true)
+    }
+
+    fn has_ragged(&self) -> bool {
+        (0..self.__len__()).any(|row| self.0.tensor(row).is_ragged())
+    }
+
+    fn tensor<'py>(&self, py: Python<'py>, index: usize) -> Object<'py> {
+        let tensor = self.0.graph.tensors.get(index).ok_or_else(out_of_range)?;
+        let device = match tensor.device {
+            Device::Cpu => "cpu".into(),
+            Device::Meta => "meta".into(),
+            Device::Named(name) => String::from_utf8_lossy(self.0.graph.arena.bytes(name)),
+        };
+        let problem = tensor.place.as_ref().err().map(|problem| match &**problem {
+            Problem::Corrupt(text) => ("corrupt", &text[..]),
+            Problem::Unsupported(text) => ("unsupported", &text[..]),
+            Problem::Valueless(text) => ("valueless", *text),
+        });
+        let fields = (
+            tensor.dtype.map(|dtype| dtype.name()),
+            PyTuple::new(py, &tensor.shape)?,
+            PyTuple::new(py, &tensor.strides)?,
+            device,
+            tensor.view().map(|view| view_fields(py, &view)).transpose()?,
+            problem,
+            tensor.conjugate,
+            tensor.negative,
+            tensor.encoding.as_ref().map(|encoding| encoding_fields(py, encoding)).transpose()?,
+        );
+        fields.into_bound_py_any(py)
+    }
+
+    fn record<'py>(&self, py: Python<'py>, index: u32) -> Object<'py> {
+        let records = &self.0.graph.records;
+        if (index as usize) < records.len() {
+            record_fields(py, &records[index])
+        } else {
+            Err(out_of_range())
+        }
+    }
+
+    fn heap<'py>(table: &Bound<'py, Self>) -> PyResult<Array<'py>> {
+        arrays::heap(table)
+    }
+
+    fn globals<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyString>>> {
+        let graph = &self.0.graph;
+        let names = graph.arena.global_names().chain(graph.embedded_globals.iter().cloned());
+        names.map(|name| text(py, &name)).collect()
+    }
+
+    /// The saved object and the constants, as `pthrs._nodes`. `tensor` makes one from its index.
+    fn graph<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<[Bound<'py, PyAny>; 2]> {
+        graph::export(&self.0.graph, [self.0.root, self.0.constants], tensor)
+    }
+}

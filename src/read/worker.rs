@@ -1,0 +1,264 @@
+//! One thread's share of a plan.
+
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Instant;
+
+use crc32fast::Hasher;
+
+use super::cutting::Bounds;
+use super::plan::Task;
+use super::{CACHE_BLOCK, Observer, REPORT_INTERVAL, Shared, Tile, Work};
+use crate::record::{DEFLATED, Inflater};
+use crate::source::{Source, Span, grow};
+use crate::{Error, Result};
+
+/// A transposed block needs enough rows to fill whole cache lines of the output.
+const TRANSPOSED_BLOCK: u64 = 1 << 20;
+/// Bounds the work between two pulses, for a view that repeats its elements.
+const MOST_ELEMENTS: u64 = 1 << 22;
+
+pub(super) struct PartCrc {
+    pub large: usize,
+    pub offset: u64,
+    pub crc: Hasher,
+}
+
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub failures: Vec<(usize, Error)>,
+    pub crcs: Vec<PartCrc>,
+}
+
+impl Outcome {
+    pub fn merge(&mut self, other: Self) {
+        self.failures.extend(other.failures);
+        self.crcs.extend(other.crcs);
+    }
+}
+
+/// A buffer that is reused, so that its pages are touched only once.
+#[derive(Default)]
+struct Scratch(Vec<u8>);
+
+impl Scratch {
+    fn get(&mut self, length: u64) -> Result<&mut [u8]> {
+        let missing = length.saturating_sub(self.0.len() as u64);
+        grow(&mut self.0, missing)?;
+        Ok(&mut self.0[..length as usize])
+    }
+}
+
+pub(super) struct Worker<'s, 'a, 'o> {
+    shared: &'s Shared<'a>,
+    observer: Option<(Observer<'o>, Instant)>,
+    raw: Scratch,
+    converted: Scratch,
+    outcome: Outcome,
+}
+
+impl<'s, 'a, 'o> Worker<'s, 'a, 'o> {
+    pub fn new(shared: &'s Shared<'a>, observer: Option<Observer<'o>>) -> Self {
+        let (raw, converted, outcome) = Default::default();
+        Self {
+            shared,
+            observer: observer.map(|observer| (observer, Instant::now())),
+            raw,
+            converted,
+            outcome,
+        }
+    }
+
+    pub fn drain(mut self) -> Outcome {
+        let shared = self.shared;
+        let next = || shared.tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
+        while let Some(task) = next() {
+            if let Err(error) = self.perform(task).and_then(|()| self.pulse(0)) {
+                shared.stop(error);
+                break;
+            }
+        }
+        self.outcome
+    }
+
+    /// Count bytes as done, and fail if the work is to stop.
+    fn pulse(&mut self, done: u64) -> Result<()> {
+        self.shared.done.fetch_add(done, Relaxed);
+        if let Some((observer, last)) = &mut self.observer
+            && last.elapsed() >= REPORT_INTERVAL
+        {
+            observer(self.shared.fraction())?;
+            *last = Instant::now();
+        }
+        if self.shared.stopped.load(Acquire) {
+            return Err(std::io::Error::from(std::io::ErrorKind::Interrupted).into());
+        }
+        Ok(())
+    }
+
+    /// Note a record's own failure, and pass on any other.
+    fn note(&mut self, position: usize, result: Result<()>) -> Result<()> {
+        match result {
+            Err(error) if error.is_local() => self.outcome.failures.push((position, error)),
+            other => other?,
+        }
+        Ok(())
+    }
+
+    fn perform(&mut self, task: Task<'a>) -> Result<()> {
+        let source = self.shared.source;
+        let (position, result) = match task {
+            Task::Run(run) => return self.run(run),
+            Task::Inflate(position, work) => (position, self.inflate(source, *work)),
+            Task::Part { large, tile, checked } => {
+                (self.shared.large[large].position, self.part(large, tile, checked))
+            }
+            Task::Check { large, offset, length } => {
+                (self.shared.large[large].position, self.check(large, offset, length))
+            }
+        };
+        self.note(position, result)
+    }
+
+    /// Lend the scratch buffer to work that needs the rest of the worker too.
+    fn with_raw(&mut self, work: impl FnOnce(&mut Self, &mut Scratch) -> Result<()>) -> Result<()> {
+        let mut raw = std::mem::take(&mut self.raw);
+        let result = work(self, &mut raw);
+        self.raw = raw;
+        result
+    }
+
+    fn run(&mut self, run: Vec<(usize, Work<'a>)>) -> Result<()> {
+        let (start, end) = (run[0].1.record.start, run[run.len() - 1].1.record.end);
+        self.with_raw(|worker, raw| {
+            let bytes = raw.get(end - start)?;
+            match worker.shared.source.read_at(start, bytes) {
+                Err(Error::Corrupt(why)) => {
+                    let failures =
+                        run.iter().map(|(position, _)| (*position, Error::Corrupt(why.clone())));
+                    worker.outcome.failures.extend(failures);
+                    return Ok(());
+                }
+                other => other?,
+            }
+            let (span, mut done) = (Span { start, bytes }, 0);
+            for (position, work) in run {
+                let result = if work.record.method == DEFLATED {
+                    worker.inflate(&span, work)
+                } else {
+                    done += work.weight();
+                    worker.small(span, work)
+                };
+                worker.note(position, result)?;
+            }
+            worker.pulse(done)
+        })
+    }
+
+    fn small(&mut self, span: Span, work: Work) -> Result<()> {
+        let content = span.slice(work.record.content_start(&span)?, work.record.size)?;
+        if work.check && work.record.crc != 0 {
+            work.record.check_crc(crc32fast::hash(content))?;
+        }
+        work.tiles.into_iter().try_for_each(|tile| self.fill(Span::whole(content), tile))
+    }
+
+    fn inflate(&mut self, source: &dyn Source, mut work: Work) -> Result<()> {
+        let (record, weight) = (work.record, work.weight());
+        let mut inflater =
+            Inflater::new(source, record, record.content_start(source)?, self.shared.tuning.block);
+        if work.tiles.len() > 1 || !work.tiles.iter().all(Tile::is_forward) {
+            let content = inflater.read_all(|| self.pulse(0))?;
+            work.tiles.into_iter().try_for_each(|tile| self.fill(Span::whole(&content), tile))?;
+            self.pulse(weight)?;
+        } else if let Some(tile) = work.tiles.pop() {
+            self.stream(tile, CACHE_BLOCK, |worker, offset, buffer| {
+                inflater.skip_to(offset, || worker.pulse(0))?;
+                inflater.read(buffer)
+            })?;
+        } else {
+            self.pulse(weight)?;
+        }
+        let crc = inflater.finish(|| self.pulse(0))?;
+        if work.check { record.check_crc(crc) } else { Ok(()) }
+    }
+
+    fn content_start(&self, large: usize) -> Result<u64> {
+        let large = &self.shared.large[large];
+        let mut known = large.start.lock().unwrap_or_else(PoisonError::into_inner);
+        let start = known.map_or_else(|| large.record.content_start(self.shared.source), Ok)?;
+        Ok(*known.insert(start))
+    }
+
+    fn part(&mut self, large: usize, tile: Tile, checked: bool) -> Result<()> {
+        let (start, source) = (self.content_start(large)?, self.shared.source);
+        let (offset, mut crc) = (tile.offset(), Hasher::new());
+        self.stream(tile, self.shared.tuning.block, |_, offset, buffer| {
+            source.read_at(start + offset, buffer)?;
+            crc.update(if checked { buffer } else { &[] });
+            Ok(())
+        })?;
+        self.outcome.crcs.extend(checked.then_some(PartCrc { large, offset, crc }));
+        Ok(())
+    }
+
+    fn check(&mut self, large: usize, offset: u64, length: u64) -> Result<()> {
+        let (start, block) = (self.content_start(large)? + offset, self.shared.tuning.block);
+        let mut crc = Hasher::new();
+        for at in (0..length).step_by(block as usize) {
+            let buffer = self.raw.get(block.min(length - at))?;
+            self.shared.source.read_at(start + at, buffer)?;
+            crc.update(buffer);
+            self.pulse(block.min(length - at))?;
+        }
+        self.outcome.crcs.push(PartCrc { large, offset, crc });
+        Ok(())
+    }
+
+    /// Fill a tile a block at a time: straight into the output where nothing need change.
+    fn stream(
+        &mut self,
+        tile: Tile,
+        block: u64,
+        mut read: impl FnMut(&mut Self, u64, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let extent = if tile.is_transposed() { block.max(TRANSPOSED_BLOCK) } else { block };
+        let bounds =
+            Bounds { extent, gap: self.shared.tuning.gap, elements: extent.max(MOST_ELEMENTS) };
+        self.with_raw(|worker, raw| {
+            tile.cut(bounds, &mut |mut piece| {
+                let (start, size, is_copy) =
+                    (piece.offset(), piece.output_size(), piece.conversion().is_copy());
+                match piece.as_run() {
+                    Some(out) if is_copy => read(worker, start, out)?,
+                    _ => {
+                        let bytes = raw.get(piece.extent())?;
+                        read(worker, start, bytes)?;
+                        worker.fill(Span { start, bytes }, piece)?;
+                    }
+                }
+                worker.pulse(size)
+            })
+        })
+    }
+
+    /// Fill a tile from content that is in memory.
+    fn fill(&mut self, content: Span, tile: Tile) -> Result<()> {
+        let (conversion, is_long) = (tile.conversion(), tile.output_size() > MOST_ELEMENTS);
+        let bounds = Bounds { extent: TRANSPOSED_BLOCK, gap: u64::MAX, elements: MOST_ELEMENTS };
+        tile.cut(bounds, &mut |mut piece| {
+            let bytes = content.slice(piece.offset(), piece.extent())?;
+            if let Some(out) = piece.as_run() {
+                conversion.apply(bytes, out);
+            } else if conversion.is_copy() {
+                piece.scatter(bytes);
+            } else {
+                let count = bytes.len() / conversion.from.width();
+                let values = self.converted.get((count * conversion.to.width()) as u64)?;
+                conversion.apply(bytes, values);
+                piece.scatter(values);
+            }
+            if is_long { self.pulse(0) } else { Ok(()) }
+        })
+    }
+}

@@ -1,0 +1,219 @@
+//! The table of known globals, and the handlers for Python's own values.
+
+use super::interpreter::Args;
+use super::{Interpreter, Meaning, arrays, class_dtype, layout, storages, tensors};
+use crate::error::{expect, malformed};
+use crate::pickle::{Item, Node, Value, code_points};
+use crate::tensor::{Problem, Tensor};
+use crate::{DType, Error, Result};
+
+/// dill fetches built-in types by a call. These are the ones whose own calls have a meaning.
+const DILL_TYPES: [&[u8]; 7] =
+    [b"set", b"frozenset", b"bytes", b"bytearray", b"complex", b"dict", b"list"];
+
+type Handler = fn(&mut Interpreter, &Args) -> Result<Meaning>;
+
+/// What a global is known to be.
+#[derive(Clone, Copy)]
+pub(super) enum Word {
+    Unknown,
+    /// A call that only says which class an object has.
+    Constructor(Handler),
+    /// With arguments of another form, it stays the inert call that it is.
+    Plain(Handler),
+    /// With arguments of another form, it is a tensor with a problem. So are the rest.
+    Rebuild(Handler),
+    FromType,
+    WrapperSubclass,
+    StorageClass(DType),
+    TensorClass(DType),
+}
+
+impl Word {
+    pub fn of(name: &str) -> Self {
+        use Word::{Constructor, Plain, Rebuild};
+        match name {
+            "torch._utils._rebuild_tensor" => Rebuild(tensors::rebuild_v1),
+            "torch._utils._rebuild_tensor_v2" => Rebuild(tensors::rebuild_v2),
+            "torch._utils._rebuild_tensor_v3" => Rebuild(tensors::rebuild_v3),
+            "torch._utils._rebuild_parameter" => Rebuild(tensors::wrapped),
+            "torch._utils._rebuild_parameter_with_state" => Rebuild(tensors::wrapped),
+            "torch._utils._rebuild_qtensor" => Rebuild(tensors::quantized),
+            "torch._utils._rebuild_sparse_tensor" => Rebuild(tensors::sparse),
+            "torch._utils._rebuild_sparse_csr_tensor" => Rebuild(tensors::sparse),
+            "torch._utils._rebuild_nested_tensor" => Rebuild(tensors::nested),
+            "torch._utils._rebuild_meta_tensor_no_storage" => Rebuild(tensors::meta),
+            "torch._utils._rebuild_wrapper_subclass" => Self::WrapperSubclass,
+            "torch._utils._rebuild_device_tensor_from_cpu_tensor" => Rebuild(tensors::on_device),
+            "torch._utils._rebuild_device_tensor_from_numpy" => Rebuild(tensors::on_device),
+            "torch._utils._rebuild_xla_tensor" => Rebuild(tensors::on_device),
+            "torch._tensor._rebuild_from_type" => Self::FromType,
+            "torch._tensor._rebuild_from_type_v2" => Self::FromType,
+            "torch.nested._internal.nested_tensor._rebuild_njt" => Rebuild(tensors::jagged),
+            "torch.storage._load_from_bytes" => Rebuild(layout::embedded_storage),
+            "torch.autograd.variable.Variable" => Rebuild(tensors::variable),
+            "torch.nn.parameter.Parameter" => Rebuild(tensors::variable),
+            "torch.nn.parameter.UninitializedParameter" => Rebuild(tensors::uninitialized),
+            "torch.nn.parameter.UninitializedBuffer" => Rebuild(tensors::uninitialized),
+            "numpy._core.multiarray._reconstruct" => Rebuild(arrays::reconstruct),
+            "numpy._core.numeric._frombuffer" => Rebuild(arrays::from_buffer),
+            "dill._dill._create_array" | "dill.dill._create_array" => Rebuild(arrays::from_dill),
+
+            "copyreg._reconstructor" => Constructor(reconstructor),
+            "copyreg.__newobj__" => Constructor(new_object),
+
+            "builtins.dict" | "collections.OrderedDict" | "collections.Counter" => Plain(mapping),
+            "collections.defaultdict" => Plain(|words, args| with_entries(words, args, Vec::new())),
+            "builtins.list" | "collections.deque" => Plain(|w, args| members(w, args, Node::List)),
+            "builtins.set" => Plain(|words, args| members(words, args, Node::Set)),
+            "builtins.frozenset" => Plain(|words, args| members(words, args, Node::FrozenSet)),
+            "builtins.bytes" => Plain(empty_bytes),
+            "_codecs.encode" => Plain(encode),
+            "dill._dill._load_type" | "dill.dill._load_type" => Plain(load_type),
+            "torch.Size"
+            | "torch.jit._pickle.build_intlist"
+            | "torch.jit._pickle.build_doublelist"
+            | "torch.jit._pickle.build_boollist"
+            | "torch.jit._pickle.build_tensorlist"
+            | "torch.jit._pickle.restore_type_tag" => Plain(first_argument),
+
+            _ => (class_dtype(name, "Storage").map(Self::StorageClass))
+                .or_else(|| class_dtype(name, "Tensor").map(Self::TensorClass))
+                .unwrap_or(Self::Unknown),
+        }
+    }
+
+    /// Evaluate a call of it, if it makes a tensor. Any other call stays inert.
+    #[inline]
+    pub fn make_tensor(self, words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+        match self {
+            Self::Rebuild(handler) => handler(words, args),
+            Self::FromType => tensors::from_type(words, args),
+            Self::WrapperSubclass => tensors::wrapper(words, args),
+            Self::StorageClass(dtype) => storages::old_storage(words, args, dtype),
+            Self::TensorClass(dtype) => tensors::old_tensor(words, args, dtype),
+            Self::Unknown | Self::Constructor(_) | Self::Plain(_) => Ok(args.inert()),
+        }
+    }
+}
+
+/// Give one call its meaning.
+pub(super) fn interpret(words: &mut Interpreter, call: u32) -> Result<Meaning> {
+    let mut args = words.args(call);
+    let outcome = if words.call(&args).function == Value::None {
+        storages::persistent(words, &args)
+    } else {
+        let mut word = callee(words, &args)?;
+        if let Word::Constructor(handler) = word {
+            as_value(words, &args, handler)?;
+            args = words.args(call);
+            word = callee(words, &args)?;
+        }
+        if let Word::Plain(handler) = word {
+            return as_value(words, &args, handler);
+        }
+        word.make_tensor(words, &args)
+    };
+    outcome.or_else(|error| words.made(Tensor::broken(Problem::of(error)?)))
+}
+
+#[inline]
+fn callee(words: &mut Interpreter, args: &Args) -> Result<Word> {
+    words.value(words.call(args).function).map(|function| words.word(function))
+}
+
+fn as_value(words: &mut Interpreter, args: &Args, handler: Handler) -> Result<Meaning> {
+    match handler(words, args) {
+        Err(Error::Corrupt(_)) => Ok(args.inert()),
+        outcome => outcome,
+    }
+}
+
+fn with_entries(words: &mut Interpreter, args: &Args, mut entries: Vec<Value>) -> Result<Meaning> {
+    entries.extend(words.call(args).entries());
+    words.built(Node::Dict(entries))
+}
+
+fn mapping(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    let given = if args.len > 0 { words.copy_entries(args[0])? } else { Some(Vec::new()) };
+    if let Some(entries) = given {
+        return with_entries(words, args, entries);
+    }
+    let mut entries = Vec::new();
+    for pair in words.copy_sequence(args[0])? {
+        let pair = words.sequence(pair)?;
+        expect(pair.len() == 2, "a pair")?;
+        entries.extend(pair);
+    }
+    with_entries(words, args, entries)
+}
+
+fn members(words: &mut Interpreter, args: &Args, kind: fn(Vec<Value>) -> Node) -> Result<Meaning> {
+    let mut items = if args.len > 0 { words.copy_sequence(args[0])? } else { Vec::new() };
+    items.extend(words.call(args).items());
+    words.built(kind(items))
+}
+
+fn first_argument(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    expect(args.len >= 1, "an argument")?;
+    words.resolve(args[0])
+}
+
+fn empty_bytes(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    if args.len > 0 { Ok(args.inert()) } else { words.built(Node::Bytes(0..0)) }
+}
+
+fn encode(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    expect(args.len == 2 && matches!(words.item(args[0]), Item::Text(_)), "text")?;
+    expect(matches!(words.label(args[1]), Some(b"latin1" | b"latin-1")), "Latin-1")?;
+    let arena = &mut words.graph.arena;
+    let encoded = words.encoded.entry(args[0]).or_insert_with(|| {
+        let codes = code_points(arena.bytes(args[0]));
+        let bytes: Vec<u8> = codes.map(|code| code.try_into().ok()).collect::<Option<_>>()?;
+        Some(arena.string(&bytes, Node::Bytes))
+    });
+    encoded.map(Meaning::Value).ok_or_else(|| malformed("Latin-1"))
+}
+
+fn load_type(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    expect(words.label(args[0]).is_some_and(|name| DILL_TYPES.contains(&name)), "a known type")?;
+    let module = words.graph.arena.string(b"builtins", Node::OldText);
+    Ok(Meaning::Value(words.graph.arena.global(module, args[0])))
+}
+
+fn check_class(words: &mut Interpreter, class: Value) -> Result<()> {
+    expect(
+        matches!(words.resolve(class)?, Meaning::Value(Value::Global(_) | Value::Call(_))),
+        "a class",
+    )
+}
+
+fn new_object(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    check_class(words, args[0])?;
+    words.steps.spend(args.len as u64 - 1)?;
+    let rest = words.graph.arena.items(words.call(args).args)[1..].to_vec();
+    words.redirect(args, args[0], &rest);
+    Ok(args.inert())
+}
+
+/// Protocols 0 and 1 pass an object's built-in part after its class and its base.
+fn reconstructor(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    expect(args.len == 3, "a class, a base and a value")?;
+    let part = words.value(args[2])?;
+    check_class(words, args[0])?;
+    words.redirect(args, args[0], &[]);
+    match words.item(part) {
+        Item::None => {}
+        Item::Tuple(_) => words.call_mut(args).args = part,
+        Item::Dict(_) => {
+            let entries = words.copy_entries(part)?.unwrap_or_default();
+            words.call_mut(args).changes().entries.splice(..0, entries);
+        }
+        Item::List(_) => {
+            let items = words.copy_sequence(part)?;
+            words.call_mut(args).changes().items.splice(..0, items);
+        }
+        _ => words.redirect(args, args[0], &[part]),
+    }
+    Ok(args.inert())
+}
