@@ -221,7 +221,7 @@ def test_a_passing_failure_is_tried_again(server, url):
         (403, PermissionError),
         (404, FileNotFoundError),
         (500, OSError),
-        (204, OSError),
+        (400, OSError),
         (200, OSError),
     ],
 )

@@ -185,10 +185,11 @@ class _HttpFile(RemoteSource):
         raise _unusable(self._url, response)
 
     def _fetch(self, start: int, end: int) -> Chunks:
-        pauses = iter(_PAUSES)
+        pauses, most = iter(_PAUSES), end - start
         while start < end:
+            asked = range(start, end)[:most]
             try:
-                response, held = self._request(range(start, end))
+                response, held = self._request(asked)
                 with closing(response):
                     # A server may send more than the range, or less.
                     at, stop = held.start, min(held.stop, end)
@@ -200,7 +201,10 @@ class _HttpFile(RemoteSource):
                         if at > start:
                             chunk, start, pauses = chunk[start - at :], at, iter(_PAUSES)
                             yield chunk
+                most = min(2 * most, end)
             except ConnectionError:
+                # aiohttp discards what it holds of a broken answer, so ask for a shorter one.
+                most = HEAD if start == asked.start else most
                 if (pause := next(pauses, None)) is None:
                     raise
                 time.sleep(pause)
