@@ -25,6 +25,9 @@ mod container;
 mod convert;
 mod dtype;
 mod error;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod limits;
 mod names;
 mod pickle;

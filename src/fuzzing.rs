@@ -1,0 +1,142 @@
+//! What the targets in `fuzz/` check. An error is a good outcome, and a panic is a finding.
+
+use std::collections::BTreeMap;
+
+use crate::container::{self, Archive};
+use crate::convert::Conversion;
+use crate::limits::Parsing;
+use crate::read::{self, Tile, Tuning, Work};
+use crate::record::{Header, Record};
+use crate::source::{Source, Span};
+use crate::table::Table;
+use crate::tensor::{View, elements};
+use crate::{DType, Limits, Result};
+
+const MOST_BYTES: u64 = 1 << 18;
+const TARGETS: [DType; 4] = [DType::Float32, DType::Float64, DType::Float16, DType::BFloat16];
+
+/// Limits under which every input is quick.
+pub fn limits() -> Limits {
+    Limits { max_bytes: Some(MOST_BYTES), max_objects: 20_000, max_tensors: 500, max_depth: 50 }
+}
+
+fn parsing() -> Parsing {
+    Parsing { roots: vec!["state_dict".into(), "model".into()], ..limits().parsing(0) }
+}
+
+/// A ZIP's records lie apart, within the file, and have their declared lengths.
+pub fn zip(data: &[u8]) -> Result<()> {
+    let source = Span::whole(data);
+    let archive = Archive::zip(&source, 0..data.len() as u64)?;
+    let mut records: Vec<_> = archive.records().iter().collect();
+    records.sort_by_key(|record| record.start);
+    let mut end = 0;
+    for record in records {
+        assert!(end <= record.start && record.start < record.end);
+        end = record.end;
+        if record.size <= MOST_BYTES
+            && let Ok(content) = record.content(&source)
+        {
+            assert_eq!(content.len() as u64, record.size);
+        }
+    }
+    assert!(end <= data.len() as u64);
+    for root in archive.roots().into_iter().take(2) {
+        check_table(&source, &archive.parse(&source, root, &parsing())?);
+    }
+    Ok(())
+}
+
+/// A TAR, a legacy stream or a plain pickle.
+pub fn container(data: &[u8]) -> Result<()> {
+    let (source, range) = (Span::whole(data), 0..data.len() as u64);
+    let table = if data.get(..512).is_some_and(container::is_tar_header) {
+        Archive::tar(&source, range)?.parse_tar(&source, &parsing())?
+    } else {
+        container::parse_stream(&source, range, &parsing())?
+    };
+    check_table(&source, &table);
+    Ok(())
+}
+
+/// A `data.pkl`, in an archive that has storages under the keys 0 to 23.
+pub fn pickle(data: &[u8]) -> Result<()> {
+    const STORAGE: u64 = 4096;
+    let noise = (0..STORAGE as u32).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8);
+    let mut source: Vec<u8> = noise.collect();
+    source.extend(data);
+    let storage = |key| Record::bare(format!("data/{key}").as_bytes(), 0, STORAGE);
+    let mut records: Vec<_> = (0..24).map(storage).collect();
+    records.push(Record::bare(b"data.pkl", STORAGE, data.len() as u64));
+    check_table(&source, &Archive::new(records)?.parse(&source, b"", &parsing())?);
+    Ok(())
+}
+
+/// Names are distinct, and every view reads as a plain loop over its elements says it should.
+fn check_table(source: &dyn Source, table: &Table) {
+    let names: foldhash::HashSet<_> = table.names.iter().collect();
+    assert_eq!(names.len(), table.names.rows.len(), "a name repeats");
+
+    let (mut by_record, mut left) = (BTreeMap::<u32, Vec<View>>::new(), MOST_BYTES / 16);
+    for view in (0..names.len()).filter_map(|row| table.tensor(row).view()) {
+        if let Some(rest) = left.checked_sub(elements(&view.shape)) {
+            left = rest;
+            by_record.entry(view.place.record).or_default().push(view);
+        }
+    }
+    let heap = Span::whole(&table.graph.arena.heap);
+    for (index, views) in by_record {
+        let record = &table.graph.records[index];
+        if record.size <= MOST_BYTES {
+            check_views(
+                if record.header == Header::Inline { &heap } else { source },
+                record,
+                &views,
+            );
+        }
+    }
+}
+
+fn check_views(source: &dyn Source, record: &Record, views: &[View]) {
+    // The choices follow from the input, so that a finding repeats.
+    let choice = views.iter().fold(0, |sum, view| sum + elements(&view.shape)) as usize;
+    let block = [16, 100, 1000, 1 << 16][choice % 4];
+    let tuning = Tuning { threads: 1, block, gap: [0, 7, 4096][choice % 3] };
+    let prepare = |view: &View| {
+        let to = |to| Conversion::new(view.place.dtype, to, view.place.big_endian).ok();
+        let converted = TARGETS.get(choice % 7).copied().and_then(to);
+        let conversion = converted.or(to(view.place.dtype)).expect("a dtype converts to itself");
+        (conversion, vec![0xAA; elements(&view.shape) as usize * conversion.to.width()])
+    };
+    let mut outputs: Vec<_> = views.iter().map(prepare).collect();
+    let tiles = outputs.iter_mut().zip(views).filter_map(|((conversion, out), view)| {
+        Tile::contiguous(out, *conversion, view.place.offset, &view.shape, &view.strides)
+    });
+    let work = Work { record, tiles: tiles.collect(), check: true };
+    let any = !work.tiles.is_empty();
+    let failures = read::execute(source, vec![work], &tuning, &mut |_| Ok(()));
+    let failures = failures.expect("a record's fault stays local");
+
+    let Ok(content) = record.content(source) else {
+        // Without a CRC, the engine need not inflate what follows the last view.
+        return assert!(!any || record.crc == 0 || !failures.is_empty(), "damage went unnoticed");
+    };
+    assert!(failures.is_empty(), "a sound record failed: {failures:?}");
+    for ((conversion, out), view) in outputs.iter().zip(views) {
+        let mut expected = vec![0; out.len()];
+        conversion.apply(&gather(&content, view), &mut expected);
+        assert!(*out == expected, "{view:?} was read wrongly");
+    }
+}
+
+fn gather(content: &[u8], view: &View) -> Vec<u8> {
+    let (width, mut gathered) = (view.place.dtype.width(), Vec::new());
+    for mut index in 0..elements(&view.shape) as i64 {
+        let mut at = view.place.offset as usize;
+        for (length, stride) in view.shape.iter().zip(&view.strides).rev() {
+            (at, index) = (at + (index % length * stride) as usize * width, index / length);
+        }
+        gathered.extend_from_slice(&content[at..at + width]);
+    }
+    gathered
+}
