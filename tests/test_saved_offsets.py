@@ -25,6 +25,12 @@ def test_reads_what_two_ranks_wrote():
         )
 
 
+def test_one_shard_alone_warns(tmp_path):
+    write_pieces(tmp_path / "a.safetensors", w=([2, 0], W[2:]))
+    with pytest.warns(pthrs.CheckpointWarning, match="one rank's shard"):
+        assert_identical(pthrs.load(tmp_path / "a.safetensors")["w"], W[2:])
+
+
 def test_files_may_have_any_names_and_order(tmp_path):
     write_pieces(tmp_path / "a.safetensors", w=([2, 0], W[2:]))
     write_pieces(tmp_path / "b.safetensors", w=([0, 0], W[:2]))

@@ -20,7 +20,7 @@ from ._reader import Item, Reader, Request
 from ._records import PerChannel, Record, Tensor
 from ._slicing import Index
 from ._sources import Source
-from ._table import Batch
+from ._table import SHARDING_INFO, Batch
 
 #: Turns an array and the dtype that it holds into what the caller gets. The item, which only a
 #: batch's arrays lack, has the rest of a result that stays quantized.
@@ -34,13 +34,15 @@ def warn_of_file(context: Context, catalogue: Catalogue, *, tensors_expected: bo
         warn(f"{label}: it was saved under skip_data, so its tensors hold zeros, not their values")
     if table.continues:
         warn(f"{label}: further saves follow in the same file; only the first was read")
+    if SHARDING_INFO in table.metadata:
+        warn(f"{label}: it is one rank's shard, so may hold only parts of tensors; open its folder")
     if tensors_expected and not len(table):
         warn(f"{label}: it holds no tensors; pthrs.load_object gives what it does hold")
 
 
 def _batch(reader: Reader, catalogue: Catalogue, rows: list[int] | None) -> Batch | None:
     """The backend's shortcut, for the dtypes whose results NumPy has."""
-    if reader.options.mmap:
+    if reader.options.mmap and reader.options.copy_on_write:
         return None
     targets = {
         name: target
@@ -102,10 +104,12 @@ def _result(reader: Reader, item: Item, array: Array | None, wrap: Wrap | None) 
 
 
 def _run_batch(reader: Reader, batch: Batch, names: list[str], progress: Progress) -> list[Any]:
-    tuning = batch.source.tuning(reader.options.threads, batch.nbytes)
+    source, options = batch.source, reader.options
+    mapping = source.map(reader.context.backend, 0, source.size, False) if options.mmap else None
+    tuning = source.tuning(options.threads, batch.nbytes)
     tuning = tuning._replace(progress=progress.partial(batch.nbytes))
-    arrays, failures = batch.run(reader.options.verify, tuning)
-    batch.source.check_unchanged()
+    arrays, failures = batch.run(options.verify, mapping, tuning)
+    source.check_unchanged()
     for at, error in failures:
         reader.fail(names[at], error)
     progress.advance(batch.nbytes)

@@ -97,9 +97,9 @@ class _Batch:
         self.rest, self.nbytes, self.inflated = native.rest, native.nbytes, native.inflated
 
     def run(
-        self, verify: bool | None, tuning: Tuning
+        self, verify: bool | None, mapping: Array | None, tuning: Tuning
     ) -> tuple[list[Array | None], list[tuple[int, CheckpointError]]]:
-        return _with(self.source, self._native.run, verify, tuning)
+        return _with(self.source, self._native.run, verify, mapping, tuning)
 
 
 class _Table(Table):

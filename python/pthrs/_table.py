@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from ._backend import Tuning
     from ._sources import Source
 
+#: The key under which a safetensors header gives the offsets of its pieces.
+SHARDING_INFO = "DCP_SHARDING_INFO"
+
 
 class Graph(NamedTuple):
     """The saved object, and the constants of a TorchScript archive."""
@@ -33,9 +36,12 @@ class Batch(Protocol):
     inflated: int
 
     def run(
-        self, verify: bool | None, tuning: Tuning
+        self, verify: bool | None, mapping: Array | None, tuning: Tuning
     ) -> tuple[list[Array | None], list[tuple[int, CheckpointError]]]:
-        """An array for each position that the batch took, and the positions that failed."""
+        """An array for each position that the batch took, and the positions that failed.
+
+        Given a read-only `mapping` of the whole source, the arrays are views where they can be.
+        """
 
 
 class Table:

@@ -17,7 +17,7 @@ use super::tables::Table;
 use crate::Error;
 use crate::convert::Conversion;
 use crate::read::Tile;
-use crate::tensor::elements;
+use crate::tensor::{elements, reach};
 
 pub(super) type Array<'py> = Bound<'py, PyUntypedArray>;
 
@@ -32,9 +32,17 @@ struct Owned<'py> {
     owner: Bound<'py, PyAny>,
     data: *mut u8,
     writable: bool,
+    /// In bytes. None are given for a row-major array.
+    strides: SmallVec<[npy_intp; 4]>,
 }
 
-/// A row-major array, over new memory of NumPy's own or over the memory given.
+impl<'py> Owned<'py> {
+    fn new(owner: Bound<'py, PyAny>, data: *mut u8, writable: bool) -> Self {
+        Self { owner, data, writable, strides: SmallVec::new() }
+    }
+}
+
+/// An array over new memory of NumPy's own or over the memory given.
 ///
 /// # Safety
 ///
@@ -42,7 +50,7 @@ struct Owned<'py> {
 unsafe fn new_array<'py>(
     shape: &[i64],
     dtype: &Bound<'py, PyArrayDescr>,
-    memory: Option<Owned<'py>>,
+    mut memory: Option<Owned<'py>>,
 ) -> PyResult<Array<'py>> {
     let py = dtype.py();
     let dims = shape.iter().map(|&length| npy_intp::try_from(length));
@@ -51,6 +59,10 @@ unsafe fn new_array<'py>(
     let data = memory.as_ref().map_or(null_mut(), |memory| memory.data);
     let flags =
         if memory.as_ref().is_some_and(|memory| memory.writable) { NPY_ARRAY_WRITEABLE } else { 0 };
+    let strides = match &mut memory {
+        Some(Owned { strides, .. }) if strides.len() == dims.len() => strides.as_mut_ptr(),
+        _ => null_mut(),
+    };
     // SAFETY: the first call takes the new reference to the dtype and copies the sizes, and the
     // second takes the reference to the owner. The caller vouches for the memory.
     unsafe {
@@ -60,7 +72,7 @@ unsafe fn new_array<'py>(
             dtype.clone().into_dtype_ptr(),
             dims.len() as _,
             dims.as_mut_ptr(),
-            null_mut(),
+            strides,
             data.cast(),
             flags,
             null_mut(),
@@ -103,11 +115,7 @@ pub(super) fn allocate<'py>(
         let _ = mapping.advise_range(memmap2::Advice::HugePage, skipped, size - size % HUGE_PAGE);
         let mapping = MmapRaw::from(mapping);
         let data = mapping.as_mut_ptr().wrapping_add(skipped);
-        memory = Some(Owned {
-            owner: Bound::new(dtype.py(), Mapping(mapping))?.into_any(),
-            data,
-            writable: true,
-        });
+        memory = Some(Owned::new(Bound::new(dtype.py(), Mapping(mapping))?.into_any(), data, true));
     }
     // SAFETY: less than a huge page was skipped, so `size` bytes of the mapping follow.
     unsafe { new_array(shape, dtype, memory) }
@@ -132,16 +140,15 @@ pub(super) fn map_file(
 ) -> PyResult<Array<'_>> {
     let mut options = MmapOptions::new();
     options.offset(start).len(length).no_reserve_swap();
-    // SAFETY: Rust never reads the mapping. What a changing file does to it is documented.
     let mapping = if private {
+        // SAFETY: Rust never reads the mapping. What a changing file does to it is documented.
         unsafe { options.map_copy(&*file.0) }.map(MmapRaw::from)
     } else {
         options.map_raw_read_only(&*file.0)
     };
     let mapping = mapping.map_err(Error::from)?;
     let data = mapping.as_mut_ptr();
-    let memory =
-        Owned { owner: Bound::new(py, Mapping(mapping))?.into_any(), data, writable: private };
+    let memory = Owned::new(Bound::new(py, Mapping(mapping))?.into_any(), data, private);
     // SAFETY: the mapping has `length` bytes.
     unsafe { new_array(&[length as i64], &numpy::dtype::<u8>(py), Some(memory)) }
 }
@@ -149,11 +156,43 @@ pub(super) fn map_file(
 /// The strings of a table's pickles, where its inline records are.
 pub(super) fn heap<'py>(table: &Bound<'py, Table>) -> PyResult<Array<'py>> {
     let heap = &table.get().0.graph.arena.heap;
-    let memory =
-        Owned { owner: table.clone().into_any(), data: heap.as_ptr().cast_mut(), writable: false };
+    let memory = Owned::new(table.clone().into_any(), heap.as_ptr().cast_mut(), false);
     // SAFETY: the table is frozen, so its heap neither moves nor changes. The owner exports no
     // buffer, so NumPy will not make the array writable.
     unsafe { new_array(&[heap.len() as i64], &numpy::dtype::<u8>(table.py()), Some(memory)) }
+}
+
+/// A read-only view within an array of bytes, unless it is empty, misaligned or out of bounds.
+pub(super) fn view<'py>(
+    bytes: &Array<'py>,
+    start: u64,
+    shape: &[i64],
+    strides: &[i64],
+    dtype: &Bound<'py, PyArrayDescr>,
+) -> PyResult<Option<Array<'py>>> {
+    let width = dtype.itemsize() as u64;
+    let extent = reach(shape, strides).saturating_mul(width);
+    let inside = bytes.is_c_contiguous() && start.saturating_add(extent) <= bytes.len() as u64;
+    let data = fields(bytes).0.wrapping_add(start as usize);
+    if extent == 0 || !inside || !data.addr().is_multiple_of(dtype.alignment()) {
+        return Ok(None);
+    }
+    // An axis of length 1 keeps its stride too, unless that is absurd.
+    let step = |(&length, &stride): (&i64, &i64)| {
+        let kept = length > 1 || (0..1 << 40).contains(&stride);
+        if kept { (stride * width as i64) as npy_intp } else { 0 }
+    };
+    let strides = shape.iter().zip(strides).map(step).collect();
+    let memory = Owned { strides, ..Owned::new(bytes.clone().into_any(), data, false) };
+    // SAFETY: the view's extent was just found to lie within the array that owns it.
+    unsafe { new_array(shape, dtype, Some(memory)) }.map(Some)
+}
+
+/// An array's first byte, and whether it may be written.
+fn fields(array: &Array) -> (*mut u8, bool) {
+    // SAFETY: the pointer is to a live array, and the interpreter is attached.
+    let fields = unsafe { &*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr()) };
+    (fields.data.cast(), fields.flags & NPY_ARRAY_WRITEABLE != 0)
 }
 
 /// The tile that fills an array from a view of the same shape.
@@ -164,21 +203,19 @@ pub(super) fn output<'a>(
     shape: &[i64],
     strides: &[i64],
 ) -> PyResult<Option<Tile<'a>>> {
-    // SAFETY: the pointer is to a live array, and the interpreter is attached.
-    let npyffi::PyArrayObject_fields { data, flags, .. } =
-        *unsafe { &*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr()) };
+    let (data, writable) = fields(array);
     let dtype = array.dtype();
     let fits = array.shape().iter().map(|&length| length as i64).eq(shape.iter().copied())
         && strides.len() == shape.len()
         && dtype.itemsize() == conversion.to.width()
         && !dtype.has_object();
-    if !fits || flags & NPY_ARRAY_WRITEABLE == 0 {
+    if !fits || !writable {
         return Err(PyValueError::new_err("an output does not fit its view, or is read-only"));
     }
     // SAFETY: these are the array's own elements, which are writable and live during `'a`. The
     // package has checked that no two of a call's outputs share any. As with every NumPy function
     // that releases the interpreter, its caller must leave them alone until it returns.
     Ok(unsafe {
-        Tile::new(data.cast(), array.strides().iter().copied(), conversion, offset, shape, strides)
+        Tile::new(data, array.strides().iter().copied(), conversion, offset, shape, strides)
     })
 }

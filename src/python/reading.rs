@@ -12,9 +12,9 @@ use super::sources::{Lent, PySource};
 use super::tables::Table;
 use super::{dtype_named, exception, passing_through};
 use crate::convert::Conversion;
-use crate::read::{self, Tuning, Work};
-use crate::record::{Header, Name, Record};
-use crate::tensor::{Place, check_shape, elements};
+use crate::read::{self, Tile, Tuning, Work};
+use crate::record::{Header, Name, Record, STORED};
+use crate::tensor::{Place, Tensor, check_shape, elements};
 use crate::{DType, Result};
 
 /// Below this, releasing the interpreter costs more than a CRC does.
@@ -154,6 +154,16 @@ struct Taken {
     conversion: Conversion,
 }
 
+impl Taken {
+    /// Where in the source its elements start, if the stored bytes are the result. A fault in the
+    /// record is left for the copy to report.
+    fn mappable_at(&self, table: &crate::table::Table, source: &PySource) -> Option<u64> {
+        let record = &table.graph.records[self.place.record];
+        let same = self.conversion.is_copy() && record.method == STORED;
+        Some(same.then(|| record.content_start(source))?.ok()? + self.place.offset)
+    }
+}
+
 /// Whole, plain tensors that are alone in their records, read with no Python work for each.
 #[pyclass(frozen, module = "pthrs._native")]
 pub(super) struct Batch {
@@ -207,38 +217,61 @@ impl Batch {
         Ok(Self { table, taken, rest, nbytes, inflated })
     }
 
-    /// An array or `None` for each position, and the positions that failed.
+    /// An array or `None` for each position, and the positions that failed. Given a `mapping` of
+    /// the whole source, the arrays are views of it where they can be.
     fn run<'py>(
         &self,
         py: Python<'py>,
         source: PySource,
         verify: Option<bool>,
+        mapping: Option<Array<'py>>,
         settings: Settings,
     ) -> PyResult<(Vec<Option<Array<'py>>>, Failures)> {
         let table = &self.table.get().0;
+        let starts = match mapping {
+            Some(_) => py.detach(|| {
+                self.taken.iter().map(|taken| taken.mappable_at(table, &source)).collect()
+            }),
+            None => Vec::new(),
+        };
         let mut dtypes = vec![None; DType::ALL.len()];
         let mut results = vec![None; self.taken.len() + self.rest.len()];
-        for Taken { position, row, conversion, .. } in &self.taken {
+        let mut mapped = vec![false; self.taken.len()];
+        for (index, Taken { position, row, conversion, .. }) in self.taken.iter().enumerate() {
             let dtype = match &mut dtypes[conversion.to as usize] {
                 Some(known) => known,
                 slot => slot.insert(PyArrayDescr::new(py, conversion.to.name())?),
             };
-            results[*position] = Some(arrays::allocate(&table.tensor(*row).shape, dtype)?);
+            let Tensor { shape, strides, .. } = table.tensor(*row);
+            let view = match (&mapping, starts.get(index)) {
+                (Some(mapping), Some(&Some(start))) => {
+                    arrays::view(mapping, start, shape, strides, dtype)?
+                }
+                _ => None,
+            };
+            mapped[index] = view.is_some();
+            results[*position] = Some(view.map_or_else(|| arrays::allocate(shape, dtype), Ok)?);
         }
-        let mut works = Vec::with_capacity(self.taken.len());
-        for (Taken { row, place, conversion, .. }, out) in
-            self.taken.iter().zip(results.iter().flatten())
-        {
-            let (tensor, record) = (table.tensor(*row), &table.graph.records[place.record]);
-            let tile =
-                arrays::output(out, *conversion, place.offset, &tensor.shape, &tensor.strides)?;
-            let check = verify
-                .unwrap_or_else(|| tile.as_ref().map_or(0, read::Tile::coverage) >= record.size);
+
+        let (mut works, mut positions) = (Vec::with_capacity(self.taken.len()), Vec::new());
+        for ((taken, out), mapped) in self.taken.iter().zip(results.iter().flatten()).zip(mapped) {
+            let Taken { position, row, place, conversion } = *taken;
+            let (tensor, record) = (table.tensor(row), &table.graph.records[place.record]);
+            let tile = match (mapped, verify) {
+                (true, Some(true)) => None,
+                (true, _) => continue,
+                (false, _) => {
+                    arrays::output(out, conversion, place.offset, &tensor.shape, &tensor.strides)?
+                }
+            };
+            let check =
+                verify.unwrap_or_else(|| tile.as_ref().map_or(0, Tile::coverage) >= record.size);
             works.push(Work { record, tiles: tile.into_iter().collect(), check });
+            positions.push(position);
         }
         let mut failures = run(py, &source, works, settings)?;
         for (index, _) in &mut failures {
-            *index = self.taken[*index].position;
+            *index = positions[*index];
             results[*index] = None;
         }
         Ok((results, failures))

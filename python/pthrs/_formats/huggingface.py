@@ -18,11 +18,11 @@ from .._errors import (
 from .._folders import confined, is_index
 from .._nodes import Dict, Node, meaning, pairs
 from .._records import Problem, StoredPiece, Tensor, broken
-from .._table import Graph, Table
+from .._table import SHARDING_INFO, Graph, Table
 from .._walk import settle
 from . import saved_offsets
 from .json_text import parse_object
-from .shards import SHARDING_INFO, Shards, inherit, saved_object
+from .shards import Shards, inherit, saved_object
 
 # What transformers, diffusers and peft call a model's weights, in the order that they prefer.
 _FAMILIES = (

@@ -17,9 +17,9 @@ from .._errors import (
     warn,
 )
 from .._records import Problem, Shape, StoredPiece, Tensor, broken
-from .._table import Table
+from .._table import SHARDING_INFO, Table
 from .json_text import parse_object, sizes
-from .shards import SHARDING_INFO, Shards, assembled, inherit
+from .shards import Shards, assembled, inherit
 
 
 class _Saved(NamedTuple):

@@ -11,11 +11,9 @@ from .._limits import Budget
 from .._nodes import Call, Dict, Node, Set, Sparse
 from .._records import DEFLATED, Problem, Shape, StoredPiece, Tensor, check_shape, row_major
 from .._sources import Source
-from .._table import Table
+from .._table import SHARDING_INFO, Table
 from .._tiling import find_flaw
 from .single import open_range
-
-SHARDING_INFO = "DCP_SHARDING_INFO"
 
 
 class Shards:
