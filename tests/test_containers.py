@@ -220,7 +220,7 @@ def test_damaged_gzip():
         pthrs.load(forge.flipped(data, len(data) - 6))
 
 
-@pytest.mark.parametrize("name", [name for name in ZIPS if name != "package.pt"])
+@pytest.mark.parametrize("name", ZIPS)
 def test_an_unzipped_checkpoint_with_or_without_its_root(name, tmp_path):
     with zipfile.ZipFile(fixtures.path(name)) as archive:
         archive.extractall(tmp_path)

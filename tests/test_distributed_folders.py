@@ -150,7 +150,7 @@ def test_refuses_a_place_that_cannot_be_read(tmp_path, field, value, message):
 def test_a_damaged_piece_fails_its_crc(tmp_path):
     folder = Distributed().tensor("w", (6, 4), HALVES)
     folder.data = forge.flipped(folder.data, W[3:].tobytes())
-    with pytest.raises(pthrs.CorruptCheckpointError, match="CRC"):
+    with pytest.raises(pthrs.CorruptCheckpointError, match=r"'w'.*__0_0.distcp.*CRC"):
         pthrs.load(folder.write(tmp_path))
 
 

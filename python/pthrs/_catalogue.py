@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
-from functools import cached_property
 
 from ._errors import listing, quote, warn
 from ._info import TensorInfo, describe
@@ -53,9 +52,12 @@ class Catalogue(Mapping[str, TensorInfo]):
         self.root = root or None
         #: Whether the names are exactly the table's.
         self.is_whole = self.root is None
+        # Not `cached_property`: on Python 3.11 its lock can be inherited, held, through a fork.
+        self._rows: dict[str, int] | None = None
+        self._first_names: dict[Hashable, str] | None = None
         if root == "auto":
             self.root = ".".join(table.root) or None
-            self.rows = _without_wrappers(table)
+            self._rows = _without_wrappers(table)
             if table.rivals:
                 warn(
                     f"{label}: root='auto' chose {quote(self.root or '')}, but "
@@ -64,7 +66,7 @@ class Catalogue(Mapping[str, TensorInfo]):
         elif self.root is not None:
             prefix, names = f"{root}.", table.names()
             under = ((name, row) for row, name in enumerate(names) if name.startswith(prefix))
-            self.rows = {name[len(prefix) :]: row for name, row in under}
+            self._rows = {name[len(prefix) :]: row for name, row in under}
             if not self.rows:
                 depth = prefix.count(".")
                 folders = {".".join(name.split(".")[:depth]): None for name in names}
@@ -72,10 +74,12 @@ class Catalogue(Mapping[str, TensorInfo]):
                     f"{label}: no tensor is under root {quote(self.root)}", self.root, folders
                 )
 
-    @cached_property
+    @property
     def rows(self) -> dict[str, int]:
         """Each name's row in the table."""
-        return dict(zip(self.table.names(), range(len(self.table)), strict=True))
+        if self._rows is None:
+            self._rows = dict(zip(self.table.names(), range(len(self.table)), strict=True))
+        return self._rows
 
     def tensor(self, name: str) -> Tensor:
         if name not in self.rows:
@@ -84,14 +88,13 @@ class Catalogue(Mapping[str, TensorInfo]):
             raise missing(f"{self.label}: no tensor {quote(name)}", name, self.rows)
         return self.table.tensor(self.rows[name])
 
-    @cached_property
-    def _first_names(self) -> dict[Hashable, str]:
-        return {sameness(self.tensor(name)): name for name in reversed(self.rows)}
+    def _first_name(self, tensor: Tensor) -> str:
+        if self._first_names is None:
+            self._first_names = {sameness(self.tensor(name)): name for name in reversed(self.rows)}
+        return self._first_names[sameness(tensor)]
 
     def describe(self, name: str, tensor: Tensor) -> TensorInfo:
-        first = (
-            None if self.table.is_alone(self.rows[name]) else self._first_names[sameness(tensor)]
-        )
+        first = None if self.table.is_alone(self.rows[name]) else self._first_name(tensor)
         return describe(name, tensor, None if first == name else first)
 
     def __getitem__(self, name: str) -> TensorInfo:

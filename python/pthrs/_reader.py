@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +51,8 @@ class Part(NamedTuple):
     place: tuple[slice, ...]
     direct: bool
     views: list[tuple[View, str]]
+    #: The file of the piece that it is in, if the tensor is sharded.
+    file: str | None = None
 
 
 class Item:
@@ -73,6 +75,14 @@ class Item:
 
     def records(self) -> list[Record]:
         return [view.record for view in self.views()]
+
+    def fault(self, failures: Mapping[Record, CheckpointError]) -> CheckpointError | None:
+        """The first failure among its records, naming the shard where there is one."""
+        for part in self.parts:
+            for view, _ in part.views:
+                if part.file and view.record in failures:
+                    return prefixed(f"file {quote(part.file)}", failures[view.record])
+        return next(filter(None, map(failures.get, self.records())), None)
 
 
 class Reader:
@@ -223,7 +233,7 @@ class Reader:
         )
 
         for at, item in enumerate(items) if failures else ():
-            if fault := next(filter(None, map(failures.get, item.records())), None):
+            if fault := item.fault(failures):
                 faults[at] = fault
         # Each tensor's stored values are freed as its result fills.
         del jobs
@@ -381,7 +391,7 @@ def _parts(tensor: Tensor, box: Box, target: str) -> list[Part]:
             stored = piece.resolve()
             if stored.problem:
                 raise stored.problem.error()
-            parts.append(_part(stored, *found, target))
+            parts.append(_part(stored, *found, target)._replace(file=piece.file))
     return parts
 
 

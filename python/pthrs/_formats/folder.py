@@ -26,7 +26,7 @@ def examine(context: Context, folder: Folder, index: str | None = None) -> Conte
         shards.require(index)
         return Contents(partial(huggingface.parse, shards, [index]), {})
     names = folder.names()
-    if _UNZIPPED.isdisjoint(names):
+    if not _is_unzipped(folder, ""):
         metadata, weights = dcp.metadata_files(names), huggingface.candidates(names)
         # Other files, such as a trainer's own state, often lie beside a distributed checkpoint.
         if metadata and (rivals := [name for name in weights if name in huggingface.USUAL_NAMES]):
@@ -47,6 +47,13 @@ def examine(context: Context, folder: Folder, index: str | None = None) -> Conte
     raise NotACheckpointError(f"not a checkpoint: it is a folder with no weights; {holding}")
 
 
+def _is_unzipped(folder: Folder, below: str) -> bool:
+    """Whether a torch ZIP's, a `.pt2` archive's or a torch.package's records are right here."""
+    names = folder.names(below)
+    is_package = ".data/" in names and "extern_modules" in folder.names(f"{below}.data/")
+    return is_package or not _UNZIPPED.isdisjoint(names)
+
+
 def _files(folder: Folder, below: str) -> Iterator[str]:
     pending = [below]
     while pending:
@@ -60,10 +67,10 @@ def _files(folder: Folder, below: str) -> Iterator[str]:
 
 def _unzipped(context: Context, folder: Folder, names: list[str]) -> Contents | None:
     """A torch ZIP that has been unpacked, with or without its root folder."""
-    if _UNZIPPED.intersection(names):
+    if _is_unzipped(folder, ""):
         roots = [""]
     else:
-        roots = [n for n in names if n.endswith("/") and _UNZIPPED.intersection(folder.names(n))]
+        roots = [n for n in names if n.endswith("/") and _is_unzipped(folder, n)]
     records = []
     for name in (name for root in roots for name in _files(folder, root)):
         source = context.adopt(folder.open(name))
