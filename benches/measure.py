@@ -1,0 +1,87 @@
+"""Ways to take a figure: time, peak memory, and the machine's own limits."""
+
+import gc
+import mmap
+import os
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+BLOCK = 2 << 20
+
+
+def seconds(work, repeats, before=None):
+    """The median of runs made back to back. Freeing a result is not timed."""
+    times = []
+    for _ in range(repeats):
+        gc.collect()
+        if before:
+            before()
+        start = time.perf_counter()
+        result = work()
+        times.append(time.perf_counter() - start)
+        del result
+    return statistics.median(times)
+
+
+def plain_copy(path, threads=2):
+    """The file's bytes in fresh huge pages, with no parsing and no checking."""
+    size = -(-os.path.getsize(path) // BLOCK) * BLOCK
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    view, starts = memoryview(memory), iter(range(0, size, 2 * BLOCK))
+
+    def copy(descriptor):
+        for start in starts:
+            os.preadv(descriptor, [view[start : start + 2 * BLOCK]], start)
+
+    with open(path, "rb") as file, ThreadPoolExecutor(threads) as pool:
+        list(pool.map(copy, [file.fileno()] * threads))
+    return memory
+
+
+def sequential_read(path):
+    """Every byte, in order, through one small buffer."""
+    buffer = bytearray(BLOCK)
+    with open(path, "rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+
+
+def evict(path):
+    """Drop a file from the page cache."""
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def in_new_process(code):
+    """The number that some code prints."""
+    return float(subprocess.check_output([sys.executable, "-c", code], text=True))
+
+
+def growth(statement, counter="VmHWM", table="status"):
+    """How much a statement raises one of Linux's counters, in a process that has just started."""
+    return in_new_process(
+        "import pthrs\n"
+        "def count():\n"
+        f"    with open('/proc/self/{table}') as file:\n"
+        f"        line = next(line for line in file if line.startswith('{counter}:'))\n"
+        "    return int(line.split()[1]) * (1024 if 'kB' in line else 1)\n"
+        "pthrs.build_info()\n"
+        f"before = count()\n{statement}\nprint(count() - before)"
+    )
+
+
+def import_seconds(repeats):
+    """What `import pthrs` takes once NumPy is imported."""
+    code = (
+        "import time, numpy; t = time.perf_counter(); import pthrs; print(time.perf_counter() - t)"
+    )
+    return statistics.median(in_new_process(code) for _ in range(repeats))
+
+
+def command_seconds(arguments, repeats):
+    return seconds(lambda: subprocess.check_output([sys.executable, *arguments]), repeats)
