@@ -71,7 +71,7 @@ class View(NamedTuple):
             offset=self.offset + skipped * DTYPES[self.dtype].width if all(shape) else 0,
             shape=shape,
             strides=tuple(
-                span.step * stride if len(span) > 1 else 0
+                span.step * stride if len(span) > 1 and 0 not in shape else 0
                 for span, stride in zip(box, self.strides, strict=True)
             ),
         )

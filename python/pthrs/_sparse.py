@@ -56,43 +56,65 @@ class SparseTensor:
         _require(all(index.dtype.kind == "i" for index in indices), "its indices are not integers")
         dense = np.zeros(self.shape, values.dtype)
         if self.layout == "sparse_coo":
-            _require(indices[0].ndim == 2, "its indices are not a matrix")
-            _scatter(dense, indices[0], values)
+            _add_coordinates(dense, indices[0], values)
         else:
-            self._expand(dense, indices[0], indices[1], values)
+            _add_runs(dense, self.layout, indices[0], indices[1], values)
         return dense
 
-    def _expand(self, dense: Array, pointers: Array, plain: Array, values: Array) -> None:
-        batch = pointers.shape[:-1]
-        axes = len(batch)
-        _require(pointers.ndim == plain.ndim > 0 and dense.ndim >= axes + 2, "its axes disagree")
-        _require(
-            batch == plain.shape[:-1] == dense.shape[:axes] == values.shape[:axes],
-            "its batches disagree",
-        )
-        rows, columns, *rest = dense.shape[axes:]
-        if self.layout in ("sparse_bsr", "sparse_bsc"):
-            block = values.shape[axes + 1 : axes + 3]
-            _require(len(block) == 2 and all(block), "its blocks have no shape")
-            _require(rows % block[0] == columns % block[1] == 0, "its blocks do not tile it")
-            tiles = (rows // block[0], block[0], columns // block[1], block[1])
-            dense = dense.reshape(*batch, *tiles, *rest).swapaxes(axes + 1, axes + 2)
-        if self.layout in ("sparse_csc", "sparse_bsc"):
-            dense = dense.swapaxes(axes, axes + 1)
-        _require(pointers.shape[-1] == dense.shape[axes] + 1, "it has the wrong number of runs")
-        for at in np.ndindex(batch):
-            starts = pointers[at].astype(np.int64)
-            ordered = starts[0] == 0 and (starts[1:] >= starts[:-1]).all()
-            _require(ordered and starts[-1] == plain.shape[-1], "its runs are out of order")
-            runs = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-            _scatter(dense[at], np.stack([runs, plain[at]]), values[at])
+
+# Both of these merge axes before adding, since `np.add.at` crashes on more than 32.
 
 
-def _scatter(dense: Array, indices: Array, values: Array) -> None:
+def _add_coordinates(dense: Array, indices: Array, values: Array) -> None:
+    _require(indices.ndim == 2, "its indices are not a matrix")
     axes, count = indices.shape
-    _require(
-        axes <= dense.ndim and values.shape == (count, *dense.shape[axes:]), "its shapes disagree"
-    )
-    for row, length in zip(indices, dense.shape, strict=False):
-        _require(((row >= 0) & (row < length)).all(), "an index is out of range")
-    np.add.at(dense[None], (np.zeros(count, np.intp), *indices), values)
+    outer, inner = dense.shape[:axes], dense.shape[axes:]
+    _require(axes <= dense.ndim and values.shape == (count, *inner), "its shapes disagree")
+    for row, length in zip(indices, outer, strict=True):
+        _require_within(row, length)
+    if not values.size:
+        return
+    places = np.zeros(count, np.int64)
+    for row, length in zip(indices, outer, strict=True):
+        places *= length
+        places += row
+    width = math.prod(inner)
+    _add(dense.reshape(-1, width), (places,), values.reshape(-1, width))
+
+
+def _add_runs(dense: Array, layout: str, pointers: Array, plain: Array, values: Array) -> None:
+    batch = pointers.shape[:-1]
+    axes = len(batch)
+    _require(pointers.ndim == plain.ndim > 0 and dense.ndim >= axes + 2, "its axes disagree")
+    _require(batch == plain.shape[:-1] == dense.shape[:axes], "its batches disagree")
+    rows, columns, *inner = dense.shape[axes:]
+    blocked, by_column = layout in ("sparse_bsr", "sparse_bsc"), layout.endswith("c")
+    block = values.shape[axes + 1 : axes + 3] if blocked else (1, 1)
+    _require(len(block) == 2 and all(block), "its blocks have no shape")
+    _require(rows % block[0] == columns % block[1] == 0, "its blocks do not tile it")
+    _require(values.shape == (*plain.shape, *block * blocked, *inner), "its shapes disagree")
+    grid = rows // block[0], columns // block[1]
+    runs, length = grid[::-1] if by_column else grid
+    _require(pointers.shape[-1] == runs + 1, "it has the wrong number of runs")
+    ends = (pointers[..., 0] == 0) & (pointers[..., -1] == plain.shape[-1])
+    ordered = pointers[..., 1:] >= pointers[..., :-1]
+    _require(ends.all() and ordered.all(), "its runs are out of order")
+    _require_within(plain, length)
+    if not values.size:
+        return
+    counts = np.diff(pointers).reshape(-1)
+    matrix, run = np.divmod(np.repeat(np.arange(counts.size), counts), runs)
+    place = (plain.reshape(-1), run) if by_column else (run, plain.reshape(-1))
+    width = math.prod(inner)
+    tiles = dense.reshape(-1, grid[0], block[0], grid[1], block[1], width).swapaxes(2, 3)
+    _add(tiles, (matrix, *place), values.reshape(-1, *block, width))
+
+
+def _require_within(indices: Array, length: int) -> None:
+    inside = not indices.size or (int(indices.min()) >= 0 and int(indices.max()) < length)
+    _require(inside, "an index is out of range")
+
+
+def _add(dense: Array, index: tuple[Array, ...], values: Array) -> None:
+    with np.errstate(all="ignore"):
+        np.add.at(dense, index, values)

@@ -25,8 +25,8 @@ def convert(values: Array, stored: str, target: str) -> Array:
     if stored == target:
         return values
     if stored == "complex32":
-        parts = convert(values[..., None].copy().view(np.float16), "float16", "float32")
-        return parts.view(np.complex64)[..., 0]
+        parts = convert(values.flatten().view(np.float16), "float16", "float32")
+        return parts.view(np.complex64).reshape(values.shape)
     with np.errstate(all="ignore"):
         if DTYPES[stored].kind == "bool":
             values = values.view(np.uint8) != 0

@@ -1,0 +1,71 @@
+"""Inputs that fuzzing found, each reduced to its cause."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import pthrs
+from support import forge
+from support.fixtures import assert_identical
+from support.forge import Call, Name
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+MOST_AXES = 64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32
+
+
+def sparse(layout, shape, *parts):
+    data = (*map(forge.tensor, parts), shape)
+    saved = Call("torch._utils._rebuild_sparse_tensor", (Name(f"torch.sparse_{layout}"), data))
+    return pthrs.load_object(forge.checkpoint(saved))
+
+
+@pytest.mark.parametrize("axes", [31, 32, MOST_AXES - 1])
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "bsc"])
+def test_a_sparse_tensor_with_many_axes_is_densified(layout, axes):
+    """`np.add.at` crashes the process on more than 32 axes."""
+    inner = (1,) * (axes - 3)
+    indices = [[[1], [1]]] if layout == "coo" else [[0, 0, 1], [1]]
+    values = np.full((1, *[1, 1] * layout.startswith("b"), *inner), 7.0)
+    dense = sparse(layout, (2, 2, *inner), *indices, values).to_dense()
+    assert_identical(dense, np.array([0, 0, 0, 7.0]).reshape(2, 2, *inner))
+
+
+def test_a_sparse_tensor_with_an_index_for_every_axis_is_densified():
+    shape = (1,) * MOST_AXES
+    dense = sparse("coo", shape, np.zeros((MOST_AXES, 2), "i8"), [3.0, 4.0]).to_dense()
+    assert_identical(dense, np.full(shape, 7.0))
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "bsr", "bsc"])
+def test_batches_of_compressed_matrices_are_densified_as_by_torch(torch, layout):
+    dense = torch.arange(1.0, 2 * 3 * 4 * 6 * 2 + 1).reshape(2, 3, 4, 6, 2)
+    dense[0, :, :2, :3] = dense[1, :, 2:, :3] = 0
+    by_row = layout.endswith("r")
+    block = (2, 3) if layout.startswith("b") else None
+    with warnings.catch_warnings(action="ignore"):
+        saved = dense.to_sparse(
+            layout=getattr(torch, f"sparse_{layout}"), blocksize=block, dense_dim=1
+        )
+    names = ("crow_indices", "col_indices") if by_row else ("ccol_indices", "row_indices")
+    parts = [getattr(saved, name)().numpy() for name in (*names, "values")]
+    assert_identical(sparse(layout, tuple(dense.shape), *parts).to_dense(), dense.numpy())
+
+
+def test_duplicates_that_add_up_to_nan_do_so_without_a_warning():
+    assert np.isnan(sparse("coo", (1,), [[0, 0]], [np.inf, -np.inf]).to_dense()).all()
+
+
+def test_complex32_with_the_most_axes_is_widened():
+    shape = (1,) * MOST_AXES
+    storage = forge.Storage(np.array([1.5, -2], "f2"), "complex32")
+    loaded = pthrs.load(forge.checkpoint(forge.view(storage, 0, shape, shape)))
+    assert_identical(loaded["tensor"], np.full(shape, 1.5 - 2j, "c8"))
+
+
+@pytest.mark.parametrize("stride", [(1 << 63) - 1, -1 << 63])
+def test_an_empty_tensor_with_a_huge_stride_is_sliced(stride):
+    saved = forge.view(forge.Storage(np.zeros(1, "f4")), 0, (0, 3), (1, stride))
+    with pthrs.open(forge.checkpoint(saved)) as checkpoint:
+        assert_identical(checkpoint.read("tensor", index=np.s_[:, ::2]), np.empty((0, 2), "f4"))
