@@ -60,28 +60,45 @@ class _Branch:
 class _Visit:
     """A value being walked, or walked already."""
 
+    __slots__ = (
+        "cyclic",
+        "first_edges",
+        "kind",
+        "later",
+        "later_edges",
+        "lowest",
+        "order",
+        "pending",
+        "step",
+        "unsettled",
+        "value",
+    )
+
     def __init__(self, value: Any, order: int, step: str | None, fork: Fork) -> None:
         self.value = value  # held so that its id stays its own
         self.order = self.lowest = order
         self.step, self.kind, self.pending = step, fork.kind, iter(fork.steps)
         self.unsettled = True
         self.cyclic = False
-        # What it leads to this time, and what it will lead to on any later path.
+        # What it leads to this time and, once they differ, on any later path.
         self.first_edges: list[tuple[str | None, _Branch]] = []
-        self.later_edges: list[tuple[str | None, _Branch]] = []
+        self.later_edges: list[tuple[str | None, _Branch]] | None = None
         self.later: _Branch | None = None
 
     def add(self, step: str | None, first: _Branch | None, later: _Branch | None) -> None:
+        if first is not later and self.later_edges is None:
+            self.later_edges = self.first_edges.copy()
         if first is not None:
             self.first_edges.append((step, first))
-        if later is not None:
+        if later is not None and self.later_edges is not None:
             self.later_edges.append((step, later))
 
     def finish(self) -> _Branch | None:
         first = _Branch(self.kind, self.first_edges) if self.first_edges else None
-        if not self.cyclic and self.later_edges:
-            same = self.later_edges == self.first_edges
-            self.later = first if same else _Branch(self.kind, self.later_edges)
+        if not self.cyclic and self.later_edges is None:
+            self.later = first
+        elif not self.cyclic and self.later_edges:
+            self.later = _Branch(self.kind, self.later_edges)
         return first
 
 

@@ -124,7 +124,11 @@ class _Machine:
         return self.stack.pop()
 
     def pop_several(self, count: int) -> list[Node]:
-        return [self.pop() for _ in range(count)][::-1]
+        if len(self.stack) - count < self.floor():
+            self.fail("the stack is empty")
+        items = self.stack[-count:]
+        del self.stack[-count:]
+        return items
 
     def pop_marked(self) -> list[Node]:
         if not self.marks:
