@@ -69,3 +69,11 @@ def test_an_empty_tensor_with_a_huge_stride_is_sliced(stride):
     saved = forge.view(forge.Storage(np.zeros(1, "f4")), 0, (0, 3), (1, stride))
     with pthrs.open(forge.checkpoint(saved)) as checkpoint:
         assert_identical(checkpoint.read("tensor", index=np.s_[:, ::2]), np.empty((0, 2), "f4"))
+
+
+def test_a_dense_shape_that_numpy_refuses_is_a_checkpoint_error():
+    parts = forge.tensor(np.zeros((2, 0), "i8")), forge.tensor(np.zeros(0)), (1 << 62, 1 << 62)
+    saved = Call("torch._utils._rebuild_sparse_tensor", (Name("torch.sparse_coo"), parts))
+    loaded = pthrs.load_object(forge.checkpoint(saved), limits=pthrs.Limits(max_bytes=1 << 200))
+    with pytest.raises(pthrs.UnsupportedError, match="NumPy cannot"):
+        loaded.to_dense()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._dtypes import Array
-from ._errors import CorruptCheckpointError
+from ._errors import CorruptCheckpointError, UnsupportedError
 from ._limits import exceeded
 from ._records import Shape
 
@@ -54,7 +54,10 @@ class SparseTensor:
         if self._max_bytes is not None and size > self._max_bytes:
             raise exceeded("max_bytes", self._max_bytes, f"the dense shape {list(self.shape)}")
         _require(all(index.dtype.kind == "i" for index in indices), "its indices are not integers")
-        dense = np.zeros(self.shape, values.dtype)
+        try:
+            dense = np.zeros(self.shape, values.dtype)
+        except ValueError as error:
+            raise UnsupportedError(f"NumPy cannot make the dense array: {error}") from None
         if self.layout == "sparse_coo":
             _add_coordinates(dense, indices[0], values)
         else:
