@@ -89,6 +89,19 @@ impl Archive {
         }
     }
 
+    /// As `find`, but trying one record first: storages are usually asked for in their order.
+    fn find_expecting(&self, index: u32, parts: &[&[u8]]) -> Result<Option<u32>> {
+        let is_it = |record: &Record| {
+            let mut parts = parts.iter().filter(|part| !part.is_empty());
+            parts.try_fold(&record.name[..], |rest, part| rest.strip_prefix(*part)) == Some(&[])
+        };
+        let unambiguous = self.by_name.len() == self.records.len();
+        if unambiguous && self.records.get(index as usize).is_some_and(is_it) {
+            return Ok(Some(index));
+        }
+        self.find(parts)
+    }
+
     fn require(&self, parts: &[&[u8]]) -> Result<&Record> {
         let missing = || corrupt!("entry {} is missing", quote(parts.concat()));
         Ok(&self.records[self.find(parts)?.ok_or_else(missing)? as usize])
@@ -208,10 +221,13 @@ impl<'a> Reader<'a> {
         let saved = self.words.load(&mut Cursor::over(content))?;
 
         let Self { archive, root, big_endian, .. } = *self;
-        let crcs = self.storage_crcs.clone();
+        let (crcs, next) = (self.storage_crcs.clone(), Cell::new(0));
         self.words.find_storage = Some(Box::new(move |key| {
             for folder in folders {
-                if let Some(index) = archive.find(&[root, folder, key, suffix])? {
+                if let Some(index) =
+                    archive.find_expecting(next.get(), &[root, folder, key, suffix])?
+                {
+                    next.set(index + 1);
                     let record = &archive.records[index as usize];
                     record.check_readable()?;
                     if record.size > 0 {
