@@ -1,13 +1,14 @@
 //! What the targets in `fuzz/` check. An error is a good outcome, and a panic is a finding.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use crate::container::{self, Archive};
 use crate::convert::Conversion;
 use crate::limits::Parsing;
 use crate::read::{self, Tile, Tuning, Work};
 use crate::record::{Header, Record};
-use crate::source::{Source, Span};
+use crate::source::{Source, Span, little_endian};
 use crate::table::Table;
 use crate::tensor::{View, elements};
 use crate::{DType, Limits, Result};
@@ -18,6 +19,11 @@ const TARGETS: [DType; 4] = [DType::Float32, DType::Float64, DType::Float16, DTy
 /// Limits under which every input is quick.
 pub fn limits() -> Limits {
     Limits { max_bytes: Some(MOST_BYTES), max_objects: 20_000, max_tensors: 500, max_depth: 50 }
+}
+
+/// Bytes with no short period, so that a misplaced read shows.
+pub fn noise(length: u32) -> Vec<u8> {
+    (0..length).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8).collect()
 }
 
 fn parsing() -> Parsing {
@@ -59,15 +65,17 @@ pub fn container(data: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// A `data.pkl`, in an archive that has storages under the keys 0 to 23.
+/// The sizes of the storages `0` to `15`, as two bytes each, and then a `data.pkl`.
 pub fn pickle(data: &[u8]) -> Result<()> {
-    const STORAGE: u64 = 4096;
-    let noise = (0..STORAGE as u32).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8);
-    let mut source: Vec<u8> = noise.collect();
-    source.extend(data);
-    let storage = |key| Record::bare(format!("data/{key}").as_bytes(), 0, STORAGE);
-    let mut records: Vec<_> = (0..24).map(storage).collect();
-    records.push(Record::bare(b"data.pkl", STORAGE, data.len() as u64));
+    const LARGEST: u64 = 4096;
+    let Some((sizes, pickle)) = data.split_first_chunk::<32>() else { return Ok(()) };
+    static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| noise(LARGEST as u32));
+    let source = [&NOISE, pickle].concat();
+    let storage = |(key, size)| {
+        Record::bare(format!("data/{key}").as_bytes(), 0, little_endian(size).min(LARGEST))
+    };
+    let mut records: Vec<_> = sizes.chunks(2).enumerate().map(storage).collect();
+    records.push(Record::bare(b"data.pkl", LARGEST, pickle.len() as u64));
     check_table(&source, &Archive::new(records)?.parse(&source, b"", &parsing())?);
     Ok(())
 }
