@@ -110,3 +110,22 @@ def test_a_failed_allocation_is_a_memory_error(backend, tmp_path):
     huge = forge.view(forge.Storage(np.ones(1)), 0, (1 << 30,), (0,))
     path = serving.written(tmp_path, forge.checkpoint({"huge": huge}))
     assert serving.run(script, path) == "refused\nrefused\n[1. 1.]\n"
+
+
+@serving.linux_only
+@pytest.mark.parametrize("length", [250, 30_000, 600_000])
+def test_keeping_one_array_frees_the_rest(backend, tmp_path, length):
+    count = (64 << 20) // (4 * length)
+    saved = {str(at): np.full(length + at % 7, at, "float32") for at in range(min(count, 8000))}
+    script = """
+        import ctypes
+        loaded = pthrs.load(sys.argv[1])
+        assert all((array == int(name)).all() for name, array in loaded.items())
+        kept, before = loaded["20"], status("VmRSS")
+        del loaded
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        assert (kept == 20).all()
+        print(before - status("VmRSS"))
+    """
+    freed = int(serving.run(script, serving.written(tmp_path, serving.saved(saved))))
+    assert freed > sum(array.nbytes for array in saved.values()) // 2

@@ -20,6 +20,14 @@ pub(crate) use kernels::Kernel;
 /// Elements that pass through the stack at once.
 const CHUNK: usize = 1024;
 
+/// Choose the kernel and build the tables now, rather than on first use.
+pub(crate) fn initialize() {
+    Kernel::best();
+    for &dtype in DType::ALL {
+        float8::table(dtype);
+    }
+}
+
 /// How stored elements become those of a result.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Conversion {

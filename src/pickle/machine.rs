@@ -28,7 +28,7 @@ struct Memo {
 }
 
 impl Memo {
-    #[inline]
+    #[inline(always)]
     fn put(&mut self, index: u64, value: Value) {
         let next = self.dense.len() as u64;
         let previous = if index < next {
@@ -45,7 +45,7 @@ impl Memo {
         self.len += u64::from(previous.is_none());
     }
 
-    #[inline]
+    #[inline(always)]
     fn get(&self, index: u64) -> Option<Value> {
         match usize::try_from(index).ok().and_then(|index| self.dense.get(index)) {
             Some(entry) => *entry,
@@ -177,14 +177,14 @@ impl Machine<'_, '_> {
     }
 
     /// Remove the latest mark, and give where it was.
-    #[inline]
+    #[inline(always)]
     fn marked(&mut self) -> Result<usize> {
         let below = self.marks.pop().ok_or_else(|| self.fault("a mark is missing"))?;
         Ok(std::mem::replace(&mut self.floor, below))
     }
 
     /// Where the last few values start.
-    #[inline]
+    #[inline(always)]
     fn last(&self, count: usize) -> Result<usize> {
         if self.stack.len() < self.floor + count {
             return Err(self.fault("the stack is empty"));
@@ -192,19 +192,19 @@ impl Machine<'_, '_> {
         Ok(self.stack.len() - count)
     }
 
-    #[inline]
+    #[inline(always)]
     fn top(&self) -> Result<Value> {
         Ok(self.stack[self.last(1)?])
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop(&mut self) -> Result<Value> {
         let value = self.top()?;
         self.stack.pop();
         Ok(value)
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop_pair(&mut self) -> Result<[Value; 2]> {
         let second = self.pop()?;
         Ok([self.pop()?, second])
@@ -216,12 +216,12 @@ impl Machine<'_, '_> {
         index.ok_or_else(|| self.fault("a memo index is out of range"))
     }
 
-    #[inline]
+    #[inline(always)]
     fn put(&mut self, index: u64) -> Result<()> {
         self.top().map(|value| self.memo.put(index, value))
     }
 
-    #[inline]
+    #[inline(always)]
     fn get(&self, index: u64) -> Result<Value> {
         self.memo
             .get(index)
@@ -240,7 +240,7 @@ impl Machine<'_, '_> {
         self.span(width).map(|span| self.arena.add(kind(span)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_text(&self, bytes: &[u8]) -> Result<()> {
         if literals::is_text(bytes) {
             Ok(())
@@ -291,7 +291,7 @@ impl Machine<'_, '_> {
 
     // Containers
 
-    #[inline]
+    #[inline(always)]
     fn tuple(&mut self, at: usize) -> Value {
         let tuple = self.arena.tuple(&self.stack[at..]);
         self.stack.truncate(at);
@@ -353,7 +353,7 @@ impl Machine<'_, '_> {
         self.named(parts)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, [function, args]: [Value; 2]) -> Result<Value> {
         if !matches!(function, Value::Global(_) | Value::Call(_)) {
             return Err(self.fault("something that is not a class or a function is called"));
@@ -382,7 +382,7 @@ impl Machine<'_, '_> {
         self.call([class.unwrap_or_default(), args])
     }
 
-    #[inline]
+    #[inline(always)]
     fn persistent(&mut self, id: Value) -> Value {
         let args = self.arena.tuple(&[id]);
         self.arena.call(Value::None, args)

@@ -21,14 +21,14 @@ use crate::tensor::{elements, reach};
 
 pub(super) type Array<'py> = Bound<'py, PyUntypedArray>;
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 /// The memory behind an array, which is unmapped with the last view of it.
 #[pyclass(frozen, module = "pthrs._native")]
-struct Mapping(#[expect(dead_code, reason = "held for its drop")] MmapRaw);
+pub(super) struct Mapping(#[expect(dead_code, reason = "held for its drop")] MmapRaw);
 
 /// Memory that some Python object owns.
-struct Owned<'py> {
+pub(super) struct Owned<'py> {
     owner: Bound<'py, PyAny>,
     data: *mut u8,
     writable: bool,
@@ -37,7 +37,7 @@ struct Owned<'py> {
 }
 
 impl<'py> Owned<'py> {
-    fn new(owner: Bound<'py, PyAny>, data: *mut u8, writable: bool) -> Self {
+    pub fn new(owner: Bound<'py, PyAny>, data: *mut u8, writable: bool) -> Self {
         Self { owner, data, writable, strides: SmallVec::new() }
     }
 }
@@ -47,7 +47,7 @@ impl<'py> Owned<'py> {
 /// # Safety
 ///
 /// The memory must hold the whole array, and stay valid for as long as its owner lives.
-unsafe fn new_array<'py>(
+pub(super) unsafe fn new_array<'py>(
     shape: &[i64],
     dtype: &Bound<'py, PyArrayDescr>,
     mut memory: Option<Owned<'py>>,
@@ -91,33 +91,42 @@ unsafe fn new_array<'py>(
     }
 }
 
-/// An array that is quick to fill. Nothing may read it before that.
-///
-/// Page faults are most of what filling fresh memory costs, so a large array starts on a huge
-/// page. Its last part stays in small pages, so that it takes no more memory than it needs.
-pub(super) fn allocate<'py>(
-    shape: &[i64],
-    dtype: &Bound<'py, PyArrayDescr>,
-) -> PyResult<Array<'py>> {
+/// The bytes of an output with this shape.
+pub(super) fn byte_size(shape: &[i64], dtype: &Bound<'_, PyArrayDescr>) -> PyResult<usize> {
     if dtype.has_object() || shape.iter().any(|&length| length < 0) {
         return Err(PyValueError::new_err("an output holds numbers, and has no negative size"));
     }
     let size = elements(shape).saturating_mul(dtype.itemsize() as u64);
-    let size = isize::try_from(size).map_err(|_| Error::out_of_memory())? as usize;
-    let mut memory = None;
+    Ok(isize::try_from(size).map_err(|_| Error::out_of_memory())? as usize)
+}
+
+/// Fresh memory, and the offset in it at which `size` bytes start on a huge page.
+///
+/// Page faults are most of what filling fresh memory costs. The last part stays in small pages,
+/// so that it takes no more memory than it needs.
+pub(super) fn huge_mapping(size: usize) -> Option<(MmapRaw, usize)> {
+    let mapping = MmapMut::map_anon(size.checked_add(HUGE_PAGE)?).ok()?;
+    let skipped = mapping.as_ptr().align_offset(HUGE_PAGE);
+    // Only advice: without huge pages the memory is the same.
+    #[cfg(target_os = "linux")]
+    let _ = mapping.advise_range(memmap2::Advice::HugePage, skipped, size - size % HUGE_PAGE);
+    Some((mapping.into(), skipped))
+}
+
+/// An array that is quick to fill. Nothing may read it before that.
+pub(super) fn allocate<'py>(
+    shape: &[i64],
+    dtype: &Bound<'py, PyArrayDescr>,
+) -> PyResult<Array<'py>> {
+    let (size, mut memory) = (byte_size(shape, dtype)?, None);
     if cfg!(target_os = "linux")
         && size >= HUGE_PAGE
-        && let Ok(mapping) = MmapMut::map_anon(size + HUGE_PAGE)
+        && let Some((mapping, skipped)) = huge_mapping(size)
     {
-        let skipped = mapping.as_ptr().align_offset(HUGE_PAGE);
-        // Only advice: without huge pages the array is the same.
-        #[cfg(target_os = "linux")]
-        let _ = mapping.advise_range(memmap2::Advice::HugePage, skipped, size - size % HUGE_PAGE);
-        let mapping = MmapRaw::from(mapping);
         let data = mapping.as_mut_ptr().wrapping_add(skipped);
         memory = Some(Owned::new(Bound::new(dtype.py(), Mapping(mapping))?.into_any(), data, true));
     }
-    // SAFETY: less than a huge page was skipped, so `size` bytes of the mapping follow.
+    // SAFETY: `size` bytes of the mapping follow those skipped.
     unsafe { new_array(shape, dtype, memory) }
 }
 

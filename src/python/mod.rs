@@ -1,9 +1,13 @@
 //! The Python binding: it converts arguments, releases the interpreter and maps errors.
 //! `python/pthrs/_rust.py` is its only caller.
 
+#[cfg(target_os = "linux")]
+mod allocator;
 mod arrays;
 mod graph;
 mod reading;
+#[cfg(target_os = "linux")]
+mod slabs;
 mod sources;
 mod tables;
 
@@ -66,6 +70,22 @@ fn text<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyString>> {
     }
 }
 
+/// Set up all that would otherwise be set up on first use, behind a lock. A child forked while
+/// another thread held such a lock would wait for it for ever.
+fn initialize(py: Python<'_>) -> PyResult<()> {
+    py.get_type::<NotACheckpointError>();
+    py.get_type::<CorruptCheckpointError>();
+    py.get_type::<UnsupportedError>();
+    py.get_type::<pyo3::panic::PanicException>();
+    py.get_type::<arrays::Mapping>();
+    #[cfg(target_os = "linux")]
+    py.get_type::<slabs::Slab>();
+    arrays::allocate(&[0], &numpy::dtype::<u8>(py))?;
+    foldhash::SharedSeed::global_random();
+    crate::convert::initialize();
+    Ok(())
+}
+
 #[pymodule]
 mod _native {
     use pyo3::prelude::*;
@@ -76,6 +96,11 @@ mod _native {
     use super::reading::{Batch, crc32, execute, locate};
     #[pymodule_export]
     use super::tables::{Archive, Table, listed_archive, parse_stream, tar_archive, zip_archive};
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        super::initialize(module.py())
+    }
 
     #[pyfunction]
     fn simd() -> &'static str {

@@ -178,6 +178,17 @@ pub(super) struct Batch {
     inflated: u128,
 }
 
+#[cfg(target_os = "linux")]
+impl Batch {
+    fn slabs<'py>(&self) -> Option<super::slabs::Slabs<'py>> {
+        let table = &self.table.get().0;
+        super::slabs::Slabs::new(self.taken.iter().map(|taken| {
+            let count = usize::try_from(elements(&table.tensor(taken.row).shape));
+            count.unwrap_or(usize::MAX).saturating_mul(taken.conversion.to.width())
+        }))
+    }
+}
+
 #[pymethods]
 impl Batch {
     #[new]
@@ -237,6 +248,8 @@ impl Batch {
         let mut dtypes = vec![None; DType::ALL.len()];
         let mut results = vec![None; self.taken.len() + self.rest.len()];
         let mut mapped = vec![false; self.taken.len()];
+        #[cfg(target_os = "linux")]
+        let mut slabs = mapping.is_none().then(|| self.slabs()).flatten();
         for (index, Taken { position, row, conversion, .. }) in self.taken.iter().enumerate() {
             let dtype = match &mut dtypes[conversion.to as usize] {
                 Some(known) => known,
@@ -250,6 +263,8 @@ impl Batch {
                 _ => None,
             };
             mapped[index] = view.is_some();
+            #[cfg(target_os = "linux")]
+            let view = slabs.as_mut().map_or(Ok(view), |slabs| slabs.take(shape, dtype))?;
             results[*position] = Some(view.map_or_else(|| arrays::allocate(shape, dtype), Ok)?);
         }
 

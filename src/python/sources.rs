@@ -104,7 +104,7 @@ impl Source for PySource {
 
 /// By a copy, since Python could keep a view of the buffer for longer than it lives.
 fn read_through(reader: &Bound<'_, PyAny>, offset: u64, buffer: &mut [u8]) -> PyResult<()> {
-    let data = reader.call_method1(pyo3::intern!(reader.py(), "read"), (offset, buffer.len()))?;
+    let data = reader.call_method1("read", (offset, buffer.len()))?;
     let bytes = data.cast::<PyBytes>()?.as_bytes();
     if bytes.len() != buffer.len() {
         return Err(PyOSError::new_err(

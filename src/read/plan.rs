@@ -63,13 +63,13 @@ impl Work<'_> {
     }
 }
 
-pub(super) fn plan<'a>(works: Vec<Work<'a>>, tuning: &Tuning) -> Result<Plan<'a>> {
-    let mut works: Vec<_> = works.into_iter().enumerate().collect();
-    if !works.is_sorted_by_key(|(_, work)| work.record.start) {
-        works.sort_by_cached_key(|(_, work)| work.record.start);
-    }
+pub(super) fn plan<'a>(mut works: Vec<Work<'a>>, tuning: &Tuning) -> Result<Plan<'a>> {
+    let mut order: Vec<_> = works.iter().map(|work| work.record.start).zip(0..).collect();
+    order.sort_unstable();
     let mut plan = Plan::default();
-    for (position, work) in works {
+    for (_, position) in order {
+        let work = &mut works[position];
+        let work = Work { tiles: std::mem::take(&mut work.tiles), ..*work };
         if work.is_small_and_whole(tuning) {
             plan.total += work.weight();
             plan.add_small(position, work, tuning);

@@ -24,7 +24,7 @@ const SPARSE_LAYOUTS: [(&str, &[&str]); 5] = [
 ];
 
 /// A view of a storage. A fault in the storage or the bounds becomes its problem.
-#[inline]
+#[inline(always)]
 fn strided(
     storage: &Tensor,
     dtype: Option<DType>,
@@ -60,7 +60,7 @@ pub(crate) fn strided_v1(
 }
 
 /// The storage, offset, sizes and strides that most rebuilding functions start with.
-#[inline]
+#[inline(always)]
 fn base(words: &mut Interpreter, args: &Args, count: usize) -> Result<(u32, i64, Dims, Dims)> {
     expect(args.len >= count, "more arguments")?;
     let storage = words.tensor(args[0])?;
@@ -69,7 +69,7 @@ fn base(words: &mut Interpreter, args: &Args, count: usize) -> Result<(u32, i64,
     Ok((storage, words.integer(args[1])?, words.sizes(args[2])?, words.sizes(args[3])?))
 }
 
-#[inline]
+#[inline(always)]
 fn with_metadata(words: &mut Interpreter, mut tensor: Tensor, metadata: Value) -> Result<Meaning> {
     if metadata != Value::None {
         for (name, _) in words.fields(metadata)?.iter().filter(|(_, set)| **set != Value::False) {

@@ -1,0 +1,80 @@
+//! Large buffers as mappings of huge pages.
+//!
+//! A checkpoint of many tensors needs a dozen tables of a few megabytes each. From `malloc`,
+//! faulting them in a small page at a time takes about as long as parsing does.
+
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::ptr::null_mut;
+
+use super::arrays::HUGE_PAGE;
+
+/// From here on, clearing a whole huge page costs less than the small pages' faults.
+const LARGE: usize = 384 << 10;
+const SMALLEST_PAGE: usize = 4 << 10;
+
+struct HugePages;
+
+#[global_allocator]
+static ALLOCATOR: HugePages = HugePages;
+
+/// The length of the mapping for a buffer, if it gets one.
+fn mapped(size: usize, align: usize) -> Option<usize> {
+    (size >= LARGE && align <= SMALLEST_PAGE).then(|| size.next_multiple_of(HUGE_PAGE))
+}
+
+fn or_null(address: *mut libc::c_void) -> *mut u8 {
+    if address == libc::MAP_FAILED { null_mut() } else { address.cast() }
+}
+
+// SAFETY: a layout alone decides who serves it, so each buffer returns to where it came from. A
+// mapping is page-aligned, at least as long as its layout, and shared with nothing.
+unsafe impl GlobalAlloc for HugePages {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        let Some(length) = mapped(layout.size(), layout.align()) else {
+            // SAFETY: the caller's promises are passed on.
+            return unsafe { System.alloc(layout) };
+        };
+        let (access, kind) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: a new anonymous mapping disturbs nothing, and the advice changes no content.
+        unsafe {
+            let start = or_null(libc::mmap(null_mut(), length, access, kind, -1, 0));
+            if !start.is_null() {
+                libc::madvise(start.cast(), length, libc::MADV_HUGEPAGE);
+            }
+            start
+        }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        match mapped(layout.size(), layout.align()) {
+            // SAFETY: with this layout, the buffer is a mapping of this length.
+            Some(length) => _ = unsafe { libc::munmap(start.cast(), length) },
+            // SAFETY: with this layout, the buffer is the system's.
+            None => unsafe { System.dealloc(start, layout) },
+        }
+    }
+
+    unsafe fn realloc(&self, start: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        match (mapped(layout.size(), layout.align()), mapped(size, layout.align())) {
+            // SAFETY: the buffer is the system's, and stays so.
+            (None, None) => unsafe { System.realloc(start, layout, size) },
+            (Some(old), Some(new)) if old == new => start,
+            // SAFETY: the buffer is a mapping of the old length, which a failure leaves as it is.
+            (Some(old), Some(new)) => {
+                or_null(unsafe { libc::mremap(start.cast(), old, new, libc::MREMAP_MAYMOVE) })
+            }
+            // SAFETY: the caller vouches for the new size, and both buffers hold what is copied.
+            _ => unsafe {
+                let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+                if !moved.is_null() {
+                    moved.copy_from_nonoverlapping(start, layout.size().min(size));
+                    self.dealloc(start, layout);
+                }
+                moved
+            },
+        }
+    }
+}
