@@ -34,7 +34,7 @@ def test_children_read_while_the_parents_threads_do(backend, tmp_path):
         children = []
         for _ in range(6):
             if not (child := os.fork()):
-                signal.alarm(60)
+                signal.alarm(30)
                 loads = [checkpoint.load(threads=2, mmap=mmap).items() for mmap in (False, True)]
                 os._exit(not all(map(is_right, [*loads, checkpoint.stream()])))
             children.append(child)
@@ -54,7 +54,7 @@ def test_a_stream_under_way_stays_with_the_parent(backend, tmp_path):
         pairs = pthrs.open(sys.argv[1]).stream()
         next(pairs)
         if not os.fork():
-            signal.alarm(60)
+            signal.alarm(30)
             try:
                 next(pairs)
             except RuntimeError as error:
@@ -98,7 +98,7 @@ def test_a_checkpoint_in_memory_is_not_pickled(backend):
 @serving.linux_only
 @pytest.mark.parametrize("call", ["threads=1", "threads=2", "stream"])
 def test_sigint_stops_a_load_part_way(backend, tmp_path, call):
-    """The tensors are 2 GiB of repeated rows, so that memory in use shows how far a load got."""
+    """The tensors are 8 GiB of repeated rows, so that memory in use shows how far a load got."""
     script = """
         import signal
         checkpoint = pthrs.open(sys.argv[1], limits=pthrs.Limits(max_bytes=1 << 40))
@@ -121,7 +121,7 @@ def test_sigint_stops_a_load_part_way(backend, tmp_path, call):
         assert not [t for t in threading.enumerate() if t.name.startswith("pthrs")]
         assert checkpoint.read("0", index=(5, 7)) == 7
     """
-    rows = [forge.view(forge.Storage(np.arange(1024.0)), 0, (1 << 19, 1024), (0, 1)) for _ in "ab"]
+    rows = [forge.view(forge.Storage(np.arange(1024.0)), 0, (1 << 21, 1024), (0, 1)) for _ in "ab"]
     assert (
-        int(serving.run(script, serving.written(tmp_path, forge.checkpoint(rows)), call)) < 1 << 29
+        int(serving.run(script, serving.written(tmp_path, forge.checkpoint(rows)), call)) < 1 << 31
     )

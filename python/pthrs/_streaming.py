@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Generator, Iterator, Sequence
 
@@ -53,7 +54,7 @@ class _Round:
         self._arrays: list[Array | None] = []
         self._abandoned = False
         self._process = os.getpid()
-        self._worker = Worker(lambda: self._read(reader), "pthrs-stream")
+        self.worker = Worker(lambda: self._read(reader), "pthrs-stream")
 
     def _read(self, reader: Reader) -> None:
         with Progress(self._check, sum(item.nbytes for item in self.items), "") as progress:
@@ -66,23 +67,24 @@ class _Round:
     def take(self) -> list[tuple[Item, Array | None]]:
         if self._process != os.getpid():
             raise RuntimeError("a stream cannot go on after fork; start another in this process")
-        self._worker.wait()
+        self.worker.wait()
         arrays, self._arrays = self._arrays, []
         return list(zip(self.items, arrays, strict=True))
 
     def abandon(self) -> None:
         self._abandoned = True
-        self._worker.join()
+        self.worker.join()
 
 
 def read_ahead(reader: Reader, items: Sequence[Item]) -> Generator[tuple[Item, Array], None, None]:
     """Each item with its array, in the order given, less those skipped. Close it when done."""
-    rounds = _rounds(items)
-    ahead = _Round(reader, first) if (first := next(rounds, None)) else None
+    ahead: _Round | None = None
     try:
-        while ahead is not None:
-            ready = ahead.take()[::-1]
-            ahead = _Round(reader, following) if (following := next(rounds, None)) else None
+        for following in itertools.chain(_rounds(items), [None]):
+            ready = ahead.take()[::-1] if ahead else []
+            ahead = _Round(reader, following) if following else None
+            if ahead:
+                ahead.worker.start()
             while ready:
                 item, array = ready.pop()
                 if array is not None:

@@ -56,18 +56,23 @@ class Worker:
         self._error: BaseException | None = None
         # An interrupted `Thread.join` takes its thread for finished, so waiting uses this.
         self._finished = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(function,), name=name)
+        self._thread = threading.Thread(target=self._run, name=name)
+        self._function = function
+
+    def start(self) -> None:
+        """Apart from making it, so that a caller interrupted here can still stop and join it."""
         try:
             self._thread.start()
         except RuntimeError:  # a limit on threads, or the interpreter is shutting down
-            self._run(function)
+            self._run()
 
-    def _run(self, function: Callable[[], object]) -> None:
+    def _run(self) -> None:
         try:
-            function()
+            self._function()
         except BaseException as error:
             self._error = error
         finally:
+            del self._function  # which may refer to this worker's owner
             self._finished.set()
 
     def wait(self, seconds: float | None = None) -> bool:

@@ -224,6 +224,7 @@ def execute(
     try:
         for _ in range(min(tuning.threads, len(runs)) - 1):
             workers.append(Worker(drain, "pthrs-read"))
+            workers[-1].start()
         drain()
         for worker in workers:
             while not worker.wait(_REPORT_SECONDS):
