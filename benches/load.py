@@ -7,8 +7,10 @@ Words choose the measurements whose titles hold them. Every peer's values are co
 
 import argparse
 import compileall
+import multiprocessing
 import os
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -111,9 +113,9 @@ def check_same(ours, theirs):
 
 
 def timed(work, repeats):
-    """More runs of what is quick, and fewer of what takes seconds."""
-    once = measure.seconds(work, 1)
-    return measure.seconds(work, 3 if once > 1 else repeats if once > 0.05 else 5 * repeats)
+    """In a process of its own, so that no contender inherits memory that another has touched."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure.warm_seconds, work, repeats).result()
 
 
 def race(file, repeats, title, stem, ours, peers):
@@ -140,14 +142,15 @@ def cold(file, repeats):
     return f"{ours * 1e3:.0f} ms, {plain / ours:.0%} of the speed of a sequential read"
 
 
+def load_halves(path):
+    with pthrs.open(path) as opened:
+        rows = {name: np.s_[: info.shape[0] // 2] for name, info in opened.tensors.items()}
+        return opened.load(index=rows)
+
+
 def half_rows(file, repeats):
     path = file("float16.pt")
-
-    def halves():
-        with pthrs.open(path) as opened:
-            rows = {name: np.s_[: info.shape[0] // 2] for name, info in opened.tensors.items()}
-            return opened.load(index=rows)
-
+    halves = partial(load_halves, path)
     check_same(
         halves(), {name: t[: len(t) // 2] for name, t in torch_load(path, mmap=True).items()}
     )
@@ -232,7 +235,9 @@ def main():
         return not args.words or any(word in title for word in args.words)
 
     compileall.compile_dir(Path(pthrs.__file__).parent, quiet=1)  # as installing does
-    peers = ", ".join(f"{name} {version(name)}" for name in ("torch", "safetensors", "ztensor", "numpy"))
+    peers = ", ".join(
+        f"{name} {version(name)}" for name in ("torch", "safetensors", "ztensor", "numpy")
+    )
     print(f"{pthrs.build_info()}; {peers}\n")
     with tempfile.TemporaryDirectory() as scratch:
         file = partial(files.path, args.folder or Path(scratch))

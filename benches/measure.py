@@ -26,6 +26,12 @@ def seconds(work, repeats, before=None):
     return statistics.median(times)
 
 
+def warm_seconds(work, repeats):
+    """After two runs that fill the page cache. What is quick is run more often."""
+    work()
+    return seconds(work, repeats if seconds(work, 1) > 0.05 else 5 * repeats)
+
+
 def plain_copy(path, threads=2):
     """The file's bytes in fresh huge pages, with no parsing and no checking."""
     size = -(-os.path.getsize(path) // BLOCK) * BLOCK
