@@ -1,6 +1,7 @@
 """Hugging Face folders: choosing the weights, and following an index."""
 
 import codecs
+import os
 import pickle
 
 import numpy as np
@@ -200,3 +201,26 @@ def test_reads_more_shards_than_are_held_open(tmp_path):
     for name, array in arrays.items():
         safetensors.numpy.save_file({name: array}, tmp_path / name)
     assert_same(pthrs.load(write_index(tmp_path, {name: name for name in arrays})), arrays)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+@pytest.mark.parametrize("last", ["", "pytorch_model.bin"])
+def test_a_path_that_climbs_out_of_a_link_means_what_it_does_to_the_system(tmp_path, last):
+    for folder, array in (("real/model", A), ("model", B)):
+        (tmp_path / folder).mkdir(parents=True)
+        write_weights(tmp_path / folder, "pytorch_model.bin", array)
+    (tmp_path / "real/deep").mkdir()
+    (tmp_path / "link").symlink_to("real/deep")
+    with pthrs.open(tmp_path / "link/../model" / last) as checkpoint:
+        assert_same(checkpoint.load(), {"w": A})
+        with pickle.loads(pickle.dumps(checkpoint)) as copy:
+            assert_same(copy.load(), {"w": A})
+
+
+def test_a_bad_crc_names_the_shard_to_fetch_again(tmp_path):
+    write_index(tmp_path, {"w": SECOND})
+    (tmp_path / SECOND).write_bytes(saved({"w": A}).replace(A.tobytes(), (A + 1).tobytes()))
+    with pthrs.open(tmp_path) as checkpoint:
+        for call in (checkpoint.load, checkpoint.verify):
+            with pytest.raises(pthrs.CorruptCheckpointError, match=f"'w': file '{SECOND}'.*CRC"):
+                call()

@@ -20,6 +20,13 @@ def is_index(name: str) -> bool:
     return re.search(r"\.index(\.[\w-]+)?\.json\Z", name) is not None
 
 
+def absolute(path: str) -> str:
+    """The same file from any working folder. `abspath` would undo `link/..` without the link."""
+    if os.name == "nt" or ".." not in path.split("/"):
+        return os.path.abspath(path)
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
 def confined(name: str) -> str:
     """A name that one file gives for another, in its plain form, if it stays in the folder."""
     path = name.replace("\\", "/")
@@ -65,7 +72,7 @@ class LocalFolder(Folder):
     """A folder on this machine. Links to files are followed, and links to folders are not."""
 
     def __init__(self, path: str) -> None:
-        self._path = os.path.abspath(path)
+        self._path = absolute(path)
         self._opened = 0
 
     def names(self, below: str = "") -> list[str]:

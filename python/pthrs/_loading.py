@@ -176,15 +176,16 @@ def structure(context: Context, catalogue: Catalogue, options: ReadOptions | Non
     return Builder(lambda t: values[t.identity], steps, context.output_budget()).build(graph)
 
 
-def _stored_records(tensor: Tensor) -> Iterator[Record]:
-    """The records that hold a tensor. Raises its problem, or that of a piece."""
-    for stored in [piece.resolve() for piece in tensor.pieces] or [tensor]:
+def _stored_records(tensor: Tensor) -> Iterator[tuple[Record, str | None]]:
+    """The records that hold a tensor, each with its shard. Raises its problem, or a piece's."""
+    pieces: list[tuple[Tensor, str | None]] = [(p.resolve(), p.file) for p in tensor.pieces]
+    for stored, file in pieces or [(tensor, None)]:
         if stored.problem and stored.problem.kind != "valueless":
             raise stored.problem.error()
         if stored.view:
-            yield stored.view.record
-        if isinstance(stored.quantization, PerChannel):
-            yield from (stored.quantization.scales.record, stored.quantization.zero_points.record)
+            yield stored.view.record, file
+        if isinstance(scheme := stored.quantization, PerChannel):
+            yield from ((scheme.scales.record, file), (scheme.zero_points.record, file))
 
 
 def verify(reader: Reader, catalogue: Catalogue) -> None:
@@ -198,8 +199,9 @@ def verify(reader: Reader, catalogue: Catalogue) -> None:
     owners: dict[Record, str] = {}
     for name, tensor in [*reversed(named.values()), *unnamed]:
         try:
-            for record in _stored_records(tensor):
-                owners.setdefault(record, f"tensor {quote(name)}")
+            for record, file in _stored_records(tensor):
+                shard = f": file {quote(file)}" if file else ""
+                owners.setdefault(record, f"tensor {quote(name)}{shard}")
         except CheckpointError as error:
             faults.append(prefixed(f"tensor {quote(name)}", error))
     for record in table.records():

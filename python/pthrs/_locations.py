@@ -8,7 +8,7 @@ from typing import IO, Any, TypeAlias
 
 from ._context import Context
 from ._errors import NotACheckpointError, printable
-from ._folders import LocalFolder, is_index
+from ._folders import LocalFolder, absolute, is_index
 from ._formats import single
 from ._remote_urls import is_url, redacted
 from ._sources import BufferSource, Source, from_file_object, from_path
@@ -34,7 +34,7 @@ def reference(location: Any) -> str | None:
     """What another process would open to get the same source, if anything."""
     if is_url(location):
         return str(location)
-    return os.path.abspath(os.fsdecode(location)) if _is_path(location) else None
+    return absolute(os.fsdecode(location)) if _is_path(location) else None
 
 
 def examine(

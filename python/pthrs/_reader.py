@@ -384,7 +384,8 @@ def _keeps_scheme(tensor: Tensor, where: Slice) -> bool:
 
 def _parts(tensor: Tensor, box: Box, target: str) -> list[Part]:
     if tensor.view is not None:
-        return [_part(tensor, box, (), target)]
+        part = _part(tensor, box, (), target)
+        return [part._replace(file=tensor.pieces[0].file) if tensor.pieces else part]
     parts = []
     for piece in tensor.pieces:
         if (found := _slicing.intersect(box, piece.offsets, piece.shape)) is not None:
