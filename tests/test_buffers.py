@@ -116,3 +116,40 @@ def test_integers_that_do_not_fit_are_not_wrapped_round(backend, value, dtype):
     checkpoint = pthrs.open(forge.checkpoint({"n": forge.tensor([1, value])}))
     with checkpoint, pytest.raises(pthrs.UnsupportedError, match=r"'n'.*do not all fit"):
         checkpoint.read("n", out=np.zeros(2, dtype))
+
+
+def test_columns_of_a_fused_buffer_are_not_compared_in_pairs(backend, monkeypatch):
+    columns = {f"c{at}": np.full((4, 2), at, "float32") for at in range(200)}
+    fused = np.empty((4, 400), "float32")
+    out = {name: fused[:, 2 * at : 2 * at + 2] for at, name in enumerate(columns)}
+    compared, shares_memory = [], np.shares_memory
+    monkeypatch.setattr(np, "shares_memory", lambda *two: compared.append(1) or shares_memory(*two))
+    with pthrs.open(serving.saved(columns)) as checkpoint:
+        checkpoint.load(out=out)
+    assert len(compared) <= len(columns)
+    assert_identical(fused, np.hstack(list(columns.values())))
+
+
+def test_buffers_are_refused_exactly_when_numpy_says_that_they_overlap(backend):
+    rng, memory, refused = random.Random(0), np.empty(200, "float32"), 0
+    with pthrs.open(serving.saved({name: np.ones((3, 2), "float32") for name in "abc"})) as source:
+        for _ in range(400):
+            out = {}
+            for name in source:
+                start, width = rng.randrange(40), rng.choice([8, 8, 8, 16, 12, 2])
+                step = rng.choice([1, 3]) if width > 3 else 1
+                rows = memory[start : start + 3 * width].reshape(3, width)[:, : 2 * step : step]
+                out[name] = rows[:: rng.choice([1, -1]), :: rng.choice([1, -1])]
+            if any(np.shares_memory(out[one], out[other]) for one, other in ("ab", "ac", "bc")):
+                refused += 1
+                with pytest.raises(ValueError, match="overlaps"):
+                    source.load(out=out)
+            else:
+                assert list(source.load(out=out)) == list(out)
+    assert 50 < refused < 350
+
+
+def test_one_buffer_for_weights_that_are_only_repeated_says_what_to_do(backend):
+    data = serving.saved({name: np.ones(3, "float32") for name in "ab"})
+    with pthrs.open(data) as checkpoint, pytest.raises(ValueError, match="leave one out"):
+        checkpoint.load(out=dict.fromkeys("ab", np.empty(3, "float32")))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,19 +72,71 @@ def placement(array: Array) -> tuple[int, Shape, Shape]:
     return array.__array_interface__["data"][0], array.shape, array.strides
 
 
+class _Span(NamedTuple):
+    """Addresses, or their remainders, between which all of a buffer lies."""
+
+    low: int
+    high: int
+    name: str
+    array: Array
+
+
 def check_disjoint(buffers: Iterable[tuple[str, Array]]) -> None:
     """Refuse buffers that overlap, since threads would fill them in no certain order."""
-    spans = []
-    for name, array in buffers:
-        if array.size:
-            start, shape, strides = placement(array)
-            steps = [(n - 1) * s for n, s in zip(shape, strides, strict=True)]
-            low = start + sum(step for step in steps if step < 0)
-            spans.append((low, low + sum(map(abs, steps)) + array.itemsize, name, array))
-    spans.sort(key=lambda span: span[0])
-    for at, (_, high, name, array) in enumerate(spans):
+    spans = [_span(name, array) for name, array in buffers if array.size]
+    for cluster in _clusters(spans):
+        for one, other in _meeting(_folded(cluster)):
+            if not np.shares_memory(one.array, other.array):
+                continue
+            problem = f"out for {quote(one.name)} overlaps out for {quote(other.name)}"
+            if placement(one.array) == placement(other.array):
+                problem += "; the checkpoint does not tie them, so leave one out"
+            raise ValueError(problem)
+
+
+def _steps(array: Array) -> list[tuple[int, int]]:
+    """The stride of each axis that has any, and how many times it is taken."""
+    return [(s, n - 1) for n, s in zip(array.shape, array.strides, strict=True) if n > 1]
+
+
+def _span(name: str, array: Array, period: int = 0) -> _Span:
+    """Given a period, the span of the addresses' remainders, which may run past its end."""
+    moves = [s * count for s, count in _steps(array) if not period or s % period]
+    low = placement(array)[0] + sum(move for move in moves if move < 0)
+    low = low % period if period else low
+    return _Span(low, low + sum(map(abs, moves)) + array.itemsize, name, array)
+
+
+def _clusters(spans: list[_Span]) -> Iterator[list[_Span]]:
+    """The groups of several spans that are joined by overlaps."""
+    cluster: list[_Span] = []
+    high = 0
+    for span in sorted(spans, key=lambda span: span.low):
+        if span.low >= high:
+            if len(cluster) > 1:
+                yield cluster
+            cluster = []
+        cluster.append(span)
+        high = max(high, span.high)
+    if len(cluster) > 1:
+        yield cluster
+
+
+def _folded(cluster: list[_Span]) -> list[_Span]:
+    """Columns of one fused buffer all span one another, but lie apart within a row."""
+    longest = (max((abs(s) for s, _ in _steps(span.array)), default=0) for span in cluster)
+    period = math.gcd(*longest)
+    spans = [_span(span.name, span.array, period) for span in cluster]
+    if not period or any(span.high - span.low > period for span in spans):
+        return cluster
+    wrapped = [span for span in spans if span.high > period]
+    return spans + [span._replace(low=0, high=span.high - period) for span in wrapped]
+
+
+def _meeting(spans: list[_Span]) -> Iterator[tuple[_Span, _Span]]:
+    spans = sorted(spans, key=lambda span: span.low)
+    for at, span in enumerate(spans):
         for later in range(at + 1, len(spans)):
-            if spans[later][0] >= high:
+            if spans[later].low >= span.high:
                 break
-            if np.shares_memory(array, spans[later][3]):
-                raise ValueError(f"out for {quote(name)} overlaps out for {quote(spans[later][2])}")
+            yield span, spans[later]
