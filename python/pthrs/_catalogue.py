@@ -69,7 +69,8 @@ class Catalogue(Mapping[str, TensorInfo]):
             self._rows = {name[len(prefix) :]: row for name, row in under}
             if not self.rows:
                 depth = prefix.count(".")
-                folders = {".".join(name.split(".")[:depth]): None for name in names}
+                paths = (name.split(".")[:-1][:depth] for name in names)
+                folders = {".".join(path): None for path in paths if path}
                 raise missing(
                     f"{label}: no tensor is under root {quote(self.root)}", self.root, folders
                 )

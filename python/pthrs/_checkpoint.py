@@ -44,7 +44,8 @@ class OpenKeywords(SourceKeywords, total=False):
 
 def new_context(source: Location, keywords: SourceKeywords) -> Context:
     """A context that owns no source yet."""
-    limits = keywords.get("limits") or _DEFAULT_LIMITS
+    limits = keywords.get("limits")
+    limits = _DEFAULT_LIMITS if limits is None else limits
     if not isinstance(limits, Limits):
         raise TypeError(f"limits must be a pthrs.Limits, not {type(limits).__name__}")
     return Context(_locations.label(source), _backend.choose(keywords.get("backend")), limits)

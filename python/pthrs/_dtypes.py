@@ -113,7 +113,7 @@ def requested(dtype: object) -> str | None:
         return dtype
     try:
         described = np.dtype(dtype)  # type: ignore[call-overload]
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         pass
     else:
         if described.name in FLOAT_TARGETS and described.isnative:

@@ -49,6 +49,12 @@ def _one_of(name: str, value: object, *allowed: object) -> None:
         raise ValueError(f"{name} must be {choices} or {allowed[-1]!r}, not {value!r}")
 
 
+def flag(name: str, value: object) -> bool:
+    """A keyword that is on or off. Text such as `"no"` must not count as on."""
+    _one_of(name, value, True, False)
+    return bool(value)
+
+
 def read_options(keywords: ReadKeywords) -> ReadOptions:
     """Check a caller's keywords, and fill in the defaults."""
     for name in keywords.keys() - ReadKeywords.__optional_keys__:
@@ -59,7 +65,6 @@ def read_options(keywords: ReadKeywords) -> ReadOptions:
     _one_of("cast", cast, "floats", "all")
     _one_of("verify", verify, "auto", True, False)
     _one_of("errors", errors, "raise", "skip")
-    _one_of("mmap", mmap, True, False)
     if threads is not None and operator.index(threads) < 1:
         raise ValueError(f"threads must be at least 1, not {threads}")
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
@@ -67,7 +72,7 @@ def read_options(keywords: ReadKeywords) -> ReadOptions:
     return ReadOptions(
         dtype=_dtypes.requested(keywords.get("dtype")),
         cast=cast,
-        mmap=bool(mmap),
+        mmap=flag("mmap", mmap),
         verify=None if verify == "auto" else bool(verify),
         skip=errors == "skip",
         threads=default_threads() if threads is None else min(operator.index(threads), _MOST),

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from .._errors import UnsupportedError, printable, quote
 from .._info import TensorInfo
+from .._options import flag
 from .dcp import Distributed
 from .layout import Cost, Format, Layout, Shard
 from .plan import Plan, Policy, checked_plan, describe_policy, whole
@@ -81,7 +82,7 @@ class Output:
         self._kinds = self._possible_formats(keywords.get("format"))
         self._check_metadata_fits(self._kinds[0])
         self._is_folder = self._policy is not None or self._kinds == [Distributed]
-        overwrite = bool(keywords.get("overwrite"))
+        overwrite = flag("overwrite", keywords.get("overwrite", False))
         self._place = (
             FolderDestination(self._path, overwrite, source)
             if self._is_folder

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from .._errors import listing, warn
 from .._info import TensorInfo
+from .._options import flag
 from .plan import Piece, Plan, whole
 
 _SIZE = re.compile(r"\s*([0-9]+)(?:\.([0-9]+))?\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
@@ -53,7 +54,7 @@ class MaxShardSize:
 
     def __init__(self, size: int | float | str, *, split: bool = False) -> None:
         object.__setattr__(self, "size", _parse_size(size))
-        object.__setattr__(self, "split", bool(split))
+        object.__setattr__(self, "split", flag("split", split))
 
     @property
     def description(self) -> str:

@@ -59,7 +59,7 @@ class FileDestination:
         self._path = os.path.join(self._parent, self.name)
 
     def check(self) -> None:
-        if os.path.isdir(self._path):
+        if not self.name or os.path.isdir(self._path):
             raise _error(errno.EISDIR, self._given, "; name a file, or pass a policy for a folder")
         if not os.path.isdir(self._parent):
             raise _error(errno.ENOENT, self._given)

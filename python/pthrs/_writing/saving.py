@@ -79,7 +79,10 @@ def _as_array(name: object, value: Any) -> Array:
             f"{quote(name)} must be a plain array, not a {type(value).__name__}; "
             "save takes a flat mapping of names to arrays"
         )
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except (TypeError, RuntimeError) as error:  # as from a torch tensor that NumPy cannot view
+        raise TypeError(f"{quote(name)} cannot be made a NumPy array: {error}") from error
     if array.dtype.name not in DTYPES:
         raise TypeError(f"{quote(name)} has dtype {array.dtype}, which PyTorch lacks")
     return array
