@@ -211,6 +211,10 @@ class ObjectSource(Source):
             finally:
                 file.seek(self._position)
 
+    def tuning(self, threads: int, nbytes: int) -> Tuning:
+        # Its reads take turns anyway, and in a compressed stream each step back starts over.
+        return super().tuning(1, nbytes)
+
     def close(self) -> None:
         self._file = None
 

@@ -56,7 +56,9 @@ type Observer<'a> = &'a mut dyn FnMut(f64) -> Result<()>;
 struct Shared<'a> {
     source: &'a dyn Source,
     tuning: Tuning,
-    tasks: Mutex<std::vec::IntoIter<Task<'a>>>,
+    /// A stretch of the plan for each thread, which helps with the others when its own is done.
+    /// Threads that took turns at one stretch would look random to the kernel's read-ahead.
+    lanes: Vec<Mutex<std::vec::IntoIter<Task<'a>>>>,
     large: Vec<plan::Large<'a>>,
     done: AtomicU64,
     total: u64,
@@ -90,20 +92,20 @@ pub(crate) fn execute<'a>(
     // A source that asks for large blocks is slow enough to repay a thread for any task.
     let worthwhile = if tuning.block > CACHE_BLOCK { u64::MAX } else { total / BYTES_PER_THREAD };
     let threads = tuning.threads.min(tasks.len()).min(worthwhile.try_into().unwrap_or(usize::MAX));
-    let (tasks, (done, stopped, fatal)) = (Mutex::new(tasks.into_iter()), Default::default());
-    let shared = Shared { source, tuning: *tuning, tasks, large, done, total, stopped, fatal };
+    let (lanes, (done, stopped, fatal)) = (divided(tasks, threads.max(1)), Default::default());
+    let shared = Shared { source, tuning: *tuning, lanes, large, done, total, stopped, fatal };
 
     let mut outcome = std::thread::scope(|scope| {
         let (sender, receiver) = mpsc::channel();
-        for _ in 1..threads {
+        for lane in 1..threads {
             let (sender, shared) = (sender.clone(), &shared);
             // If no more threads can be had, those that there are do all the work.
             _ = std::thread::Builder::new().spawn_scoped(scope, move || {
-                sender.send(Worker::new(shared, None).drain()).is_ok()
+                sender.send(Worker::new(shared, None).drain(lane)).is_ok()
             });
         }
         drop(sender);
-        let mut outcome = Worker::new(&shared, Some(&mut *observer)).drain();
+        let mut outcome = Worker::new(&shared, Some(&mut *observer)).drain(0);
         loop {
             match receiver.recv_timeout(REPORT_INTERVAL) {
                 Ok(other) => outcome.merge(other),
@@ -120,6 +122,15 @@ pub(crate) fn execute<'a>(
     outcome.failures.sort_by_key(|(position, _)| *position);
     outcome.failures.dedup_by_key(|(position, _)| *position);
     Ok(outcome.failures)
+}
+
+fn divided(mut tasks: Vec<Task>, count: usize) -> Vec<Mutex<std::vec::IntoIter<Task>>> {
+    let total = tasks.len();
+    let starts = (0..count).rev().map(|lane| total * lane / count);
+    let mut lanes: Vec<_> =
+        starts.map(|start| Mutex::new(tasks.split_off(start).into_iter())).collect();
+    lanes.reverse();
+    lanes
 }
 
 /// Join the CRCs of each large record's parts.

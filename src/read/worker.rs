@@ -69,10 +69,13 @@ impl<'s, 'a, 'o> Worker<'s, 'a, 'o> {
         }
     }
 
-    pub fn drain(mut self) -> Outcome {
+    pub fn drain(mut self, lane: usize) -> Outcome {
         let shared = self.shared;
-        let next = || shared.tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
-        while let Some(task) = next() {
+        let (earlier, own_and_later) = shared.lanes.split_at(lane);
+        let tasks = own_and_later.iter().chain(earlier).flat_map(|lane| {
+            std::iter::from_fn(|| lane.lock().unwrap_or_else(PoisonError::into_inner).next())
+        });
+        for task in tasks {
             if let Err(error) = self.perform(task).and_then(|()| self.pulse(0)) {
                 shared.stop(error);
                 break;
