@@ -129,3 +129,15 @@ def test_keeping_one_array_frees_the_rest(backend, tmp_path, length):
     """
     freed = int(serving.run(script, serving.written(tmp_path, serving.saved(saved))))
     assert freed > sum(array.nbytes for array in saved.values()) // 2
+
+
+@serving.linux_only
+def test_many_large_arrays_do_not_use_up_the_mappings(backend):
+    """Linux allows 65,530, and some models have more tensors. These are never touched."""
+    script = """
+        empty = pthrs._backend.choose(None).empty
+        arrays = [empty((3 << 20,), np.dtype("u1")) for _ in range(20_000)]
+        with open("/proc/self/maps") as file:
+            print(len(file.readlines()))
+    """
+    assert int(serving.run(script)) < 20_000

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
@@ -23,9 +24,26 @@ pub(super) type Array<'py> = Bound<'py, PyUntypedArray>;
 
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 
+/// Advice splits a mapping in two, and Linux allows a process 65,530. Unadvised ones merge.
+const MOST_ADVISED: usize = 8192;
+static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
+
 /// The memory behind an array, which is unmapped with the last view of it.
 #[pyclass(frozen, module = "pthrs._native")]
 pub(super) struct Mapping(#[expect(dead_code, reason = "held for its drop")] MmapRaw);
+
+impl Mapping {
+    fn owner(py: Python<'_>, mapping: MmapRaw) -> PyResult<Bound<'_, PyAny>> {
+        MAPPINGS.fetch_add(1, Relaxed);
+        Ok(Bound::new(py, Self(mapping))?.into_any())
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        MAPPINGS.fetch_sub(1, Relaxed);
+    }
+}
 
 /// Memory that some Python object owns.
 pub(super) struct Owned<'py> {
@@ -107,9 +125,11 @@ pub(super) fn byte_size(shape: &[i64], dtype: &Bound<'_, PyArrayDescr>) -> PyRes
 pub(super) fn huge_mapping(size: usize) -> Option<(MmapRaw, usize)> {
     let mapping = MmapMut::map_anon(size.checked_add(HUGE_PAGE)?).ok()?;
     let skipped = mapping.as_ptr().align_offset(HUGE_PAGE);
-    // Only advice: without huge pages the memory is the same.
-    #[cfg(target_os = "linux")]
-    let _ = mapping.advise_range(memmap2::Advice::HugePage, skipped, size - size % HUGE_PAGE);
+    if MAPPINGS.load(Relaxed) < MOST_ADVISED {
+        // Only advice: without huge pages the memory is the same.
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise_range(memmap2::Advice::HugePage, skipped, size - size % HUGE_PAGE);
+    }
     Some((mapping.into(), skipped))
 }
 
@@ -124,7 +144,7 @@ pub(super) fn allocate<'py>(
         && let Some((mapping, skipped)) = huge_mapping(size)
     {
         let data = mapping.as_mut_ptr().wrapping_add(skipped);
-        memory = Some(Owned::new(Bound::new(dtype.py(), Mapping(mapping))?.into_any(), data, true));
+        memory = Some(Owned::new(Mapping::owner(dtype.py(), mapping)?, data, true));
     }
     // SAFETY: `size` bytes of the mapping follow those skipped.
     unsafe { new_array(shape, dtype, memory) }
@@ -157,7 +177,7 @@ pub(super) fn map_file(
     };
     let mapping = mapping.map_err(Error::from)?;
     let data = mapping.as_mut_ptr();
-    let memory = Owned::new(Bound::new(py, Mapping(mapping))?.into_any(), data, private);
+    let memory = Owned::new(Mapping::owner(py, mapping)?, data, private);
     // SAFETY: the mapping has `length` bytes.
     unsafe { new_array(&[length as i64], &numpy::dtype::<u8>(py), Some(memory)) }
 }
