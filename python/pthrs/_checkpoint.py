@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from types import MappingProxyType
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from . import _backend, _loading, _locations
@@ -67,7 +66,9 @@ class BaseCheckpoint(Mapping[str, T]):
         try:
             with Within(context.label):
                 contents = _locations.examine(context, source, keywords.get("storage_options"))
-                table = contents.open(keywords.get("member"), AUTO_ROOTS if root == "auto" else ())
+                table = contents.open(
+                    context.label, keywords.get("member"), AUTO_ROOTS if root == "auto" else ()
+                )
                 if table.has_ragged():
                     from ._ragged import Splitter, expanded
 
@@ -102,7 +103,7 @@ class BaseCheckpoint(Mapping[str, T]):
     @property
     def metadata(self) -> Mapping[str, str]:
         """The text in a safetensors header. Empty for other formats."""
-        return MappingProxyType(dict(self._catalogue.table.metadata))
+        return dict(self._catalogue.table.metadata)
 
     @property
     def globals(self) -> frozenset[str]:

@@ -57,14 +57,14 @@ class Contents(NamedTuple):
     #: All the records of the ZIP that it is.
     records: Callable[[], list[Record]] | None = None
 
-    def open(self, member: str | None, roots: Sequence[str]) -> Table:
+    def open(self, label: str, member: str | None, roots: Sequence[str]) -> Table:
         if not isinstance(member, str | None):
             raise TypeError(f"member must be a str or None, not {member!r}")
-        table = self._parse(member, roots)
+        table = self._parse(label, member, roots)
         table.records = self.records or table.records
         return table
 
-    def _parse(self, member: str | None, roots: Sequence[str]) -> Table:
+    def _parse(self, label: str, member: str | None, roots: Sequence[str]) -> Table:
         if member is None and self.whole is not None:
             return self.whole(roots)
         if member is None and len(self.members) > 1:
@@ -75,7 +75,7 @@ class Contents(NamedTuple):
         name = next(iter(self.members)) if member is None else member
         opener = self.members.get(name) or self.others.get(name)
         if opener is None:
-            raise missing(f"no member {quote(name)}", name, list(self.members))
+            raise missing(f"{label}: no member {quote(name)}", name, list(self.members))
         with Within(f"member {quote(name)}"):
             return opener(roots)
 
@@ -84,7 +84,7 @@ def open_range(
     context: Context, source: Source, start: int, end: int, roots: Sequence[str] = ()
 ) -> Table:
     """The checkpoint that fills a range, which may not be a bundle."""
-    return examine(context, source, start, end, bundles=False).open(None, roots)
+    return examine(context, source, start, end, bundles=False).open(context.label, None, roots)
 
 
 def examine(
