@@ -62,8 +62,8 @@ unsafe impl GlobalAlloc for HugePages {
             // SAFETY: the buffer is the system's, and stays so.
             (None, None) => unsafe { System.realloc(start, layout, size) },
             (Some(old), Some(new)) if old == new => start,
-            // SAFETY: the buffer is a mapping of the old length, which a failure leaves as it is.
             (Some(old), Some(new)) => {
+                // SAFETY: the buffer is a mapping of the old length, which a failure leaves as is.
                 or_null(unsafe { libc::mremap(start.cast(), old, new, libc::MREMAP_MAYMOVE) })
             }
             // SAFETY: the caller vouches for the new size, and both buffers hold what is copied.
