@@ -36,7 +36,9 @@ def run(page, blocks, folder, monkeypatch):
 
 
 def pages(condition):
-    return pytest.mark.parametrize("page", list(filter(condition, PAGES)), ids=lambda page: page.name)
+    return pytest.mark.parametrize(
+        "page", list(filter(condition, PAGES)), ids=lambda page: page.name
+    )
 
 
 @pages(lambda page: any(not needs for _, needs in examples(page)))
