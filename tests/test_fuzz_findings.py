@@ -77,3 +77,17 @@ def test_a_dense_shape_that_numpy_refuses_is_a_checkpoint_error():
     loaded = pthrs.load_object(forge.checkpoint(saved), limits=pthrs.Limits(max_bytes=1 << 200))
     with pytest.raises(pthrs.UnsupportedError, match="NumPy cannot"):
         loaded.to_dense()
+
+
+@pytest.mark.parametrize("order", [("cast", "crc"), ("crc", "cast")])
+def test_of_two_faults_found_by_reading_the_first_tensors_is_raised(order):
+    values = np.array([1.5, -2.5], "f4")
+    cast = (forge.tensor([0.5]), Name("torch.int8"), "xla:0", False)
+    tensors = {
+        "cast": Call("torch._utils._rebuild_device_tensor_from_numpy", cast),
+        "crc": forge.tensor(values),
+    }
+    data = forge.checkpoint({name: tensors[name] for name in order})
+    kind = pthrs.UnsupportedError if order[0] == "cast" else pthrs.CorruptCheckpointError
+    with pytest.raises(kind, match=f"tensor '{order[0]}'"):
+        pthrs.load(forge.flipped(data, values.tobytes()))

@@ -79,7 +79,9 @@ def load(
         total += batch.nbytes
 
     with Progress(reader.options.progress, total, "Loading") as progress:
-        results = _run_batch(reader, batch, names, progress) if batch else [None] * len(names)
+        results = (
+            _run_batch(reader, batch, items, names, progress) if batch else [None] * len(names)
+        )
         if wrap:
             arrays = {id(array): array for array in results if array is not None}
             wrapped = {key: wrap(array, array.dtype.name, None) for key, array in arrays.items()}
@@ -103,14 +105,19 @@ def _result(reader: Reader, item: Item, array: Array | None, wrap: Wrap | None) 
         return None
 
 
-def _run_batch(reader: Reader, batch: Batch, names: list[str], progress: Progress) -> list[Any]:
+def _run_batch(
+    reader: Reader, batch: Batch, others: list[Item], names: list[str], progress: Progress
+) -> list[Any]:
     source, options = batch.source, reader.options
     mapping = source.map(reader.context.backend, 0, source.size, False) if options.mmap else None
     tuning = source.tuning(options.threads, batch.nbytes)
     tuning = tuning._replace(progress=progress.partial(batch.nbytes))
     arrays, failures = batch.run(options.verify, mapping, tuning)
     source.check_unchanged()
-    for at, error in failures:
+    for at, error in sorted(failures, key=lambda failure: failure[0]):
+        if not options.skip:
+            # The first tensor's fault is the one raised, whether or not it is in the batch.
+            reader.run([item for item in others if batch.rest[item.keys[0]] < at])
         reader.fail(names[at], error)
     progress.advance(batch.nbytes)
     return arrays
