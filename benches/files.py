@@ -1,7 +1,6 @@
 """The checkpoints that the benchmark reads, written by PyTorch and safetensors."""
 
 import safetensors.torch
-
 import torch
 
 WIDTH, HIDDEN, WORDS, LAYERS = 2048, 5632, 17_500, 8

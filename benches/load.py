@@ -19,11 +19,11 @@ import files
 import measure
 import numpy as np
 import safetensors.numpy
+import torch
 import ztensor
 import ztensor.numpy
 
 import pthrs
-import torch
 
 MIB = 1 << 20
 

@@ -1,7 +1,6 @@
 """Descriptors, mappings and memory come back, and no cycle makes a read's arrays wait."""
 
 import contextlib
-import gc
 import os
 import warnings
 import weakref
