@@ -26,7 +26,9 @@ def examine(context: Context, folder: Folder, index: str | None = None) -> Conte
         shards.require(index)
         return Contents(partial(huggingface.parse, shards, [index]), {})
     names = folder.names()
-    if not _is_unzipped(folder, ""):
+    if _is_unzipped(folder, "", names):
+        roots = [""]
+    else:
         metadata, weights = dcp.metadata_files(names), huggingface.candidates(names)
         # Other files, such as a trainer's own state, often lie beside a distributed checkpoint.
         if metadata and (rivals := [name for name in weights if name in huggingface.USUAL_NAMES]):
@@ -37,7 +39,8 @@ def examine(context: Context, folder: Folder, index: str | None = None) -> Conte
             raise dcp.missing_metadata(dcp.METADATA)
         if weights:
             return Contents(partial(huggingface.parse, shards, weights), {})
-    if (contents := _unzipped(context, folder, names)) is not None:
+        roots = [n for n in names if n.endswith("/") and _is_unzipped(folder, n, folder.names(n))]
+    if (contents := _unzipped(context, folder, roots)) is not None:
         return contents
     if inner := [n for n in names if n.endswith("/") and set(folder.names(n)) & set(USUAL_NAMES)]:
         raise NotACheckpointError(
@@ -47,9 +50,8 @@ def examine(context: Context, folder: Folder, index: str | None = None) -> Conte
     raise NotACheckpointError(f"not a checkpoint: it is a folder with no weights; {holding}")
 
 
-def _is_unzipped(folder: Folder, below: str) -> bool:
+def _is_unzipped(folder: Folder, below: str, names: list[str]) -> bool:
     """Whether a torch ZIP's, a `.pt2` archive's or a torch.package's records are right here."""
-    names = folder.names(below)
     is_package = ".data/" in names and "extern_modules" in folder.names(f"{below}.data/")
     return is_package or not _UNZIPPED.isdisjoint(names)
 
@@ -65,12 +67,8 @@ def _files(folder: Folder, below: str) -> Iterator[str]:
                 yield below + name
 
 
-def _unzipped(context: Context, folder: Folder, names: list[str]) -> Contents | None:
+def _unzipped(context: Context, folder: Folder, roots: list[str]) -> Contents | None:
     """A torch ZIP that has been unpacked, with or without its root folder."""
-    if _is_unzipped(folder, ""):
-        roots = [""]
-    else:
-        roots = [n for n in names if n.endswith("/") and _is_unzipped(folder, n)]
     records = []
     for name in (name for root in roots for name in _files(folder, root)):
         source = context.adopt(folder.open(name))
