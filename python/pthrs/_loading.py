@@ -83,9 +83,8 @@ def load(
             _run_batch(reader, batch, items, names, progress) if batch else [None] * len(names)
         )
         if wrap:
-            arrays = {id(array): array for array in results if array is not None}
-            wrapped = {key: wrap(array, array.dtype.name, None) for key, array in arrays.items()}
-            results = [wrapped.get(id(array)) for array in results]
+            # A batch takes no tied weights, so each of its arrays appears once.
+            results = [a if a is None else wrap(a, a.dtype.name, None) for a in results]
         for item, array in zip(items, reader.run(items, progress), strict=True):
             result = _result(reader, item, array, wrap)
             for key in item.keys:

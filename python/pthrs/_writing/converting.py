@@ -27,12 +27,13 @@ from .._progress import Progress, ProgressOption
 from .._reader import Request
 from .._records import Tensor, row_major
 from .._selection import Names, Rename, renamed, select
+from .._table import SHARDING_INFO
 from .feed import Skipping
 from .output import Draft, Entry, Output, WriteKeywords
 from .tasks import Failures, Staged, write_here, write_on
 
 # These say where a shard's tensors lie in the whole, which is not true of the output.
-_SHARDING_KEYS = ("DCP_SHARDING_INFO", "DCP_VERSION")
+_SHARDING_KEYS = (SHARDING_INFO, "DCP_VERSION")
 
 
 class ConvertKeywords(OpenKeywords, WriteKeywords, total=False):
