@@ -13,7 +13,7 @@ use crate::record::{Header, LOCAL_SIGNATURE};
 use crate::source::{Source, Span, grow};
 use crate::table::Table;
 use crate::tensor::{Tensor, elements};
-use crate::{DType, Error, Limits, Result};
+use crate::{DType, Error, Limits, Result, formats};
 
 /// An open torch ZIP, TorchScript archive, legacy stream, torch TAR or plain pickle.
 ///
@@ -43,14 +43,14 @@ impl Checkpoint {
         let (parsing, head) = (limits.parsing(size), source.read_vec(0, size.min(512))?);
         let table = if head.starts_with(LOCAL_SIGNATURE) {
             let archive = Archive::zip(&*source, 0..size)?;
-            let [root] = archive.roots()[..] else {
+            let [root] = formats::roots(&archive)[..] else {
                 return Err(Error::NotACheckpoint("the ZIP has no data.pkl, or several".into()));
             };
-            archive.parse(&*source, root, &parsing)?
+            formats::parse_zip(&archive, &*source, root, &parsing)?
         } else if container::is_tar_header(&head) {
-            Archive::tar(&*source, 0..size)?.parse_tar(&*source, &parsing)?
+            formats::parse_tar(&Archive::tar(&*source, 0..size)?, &*source, &parsing)?
         } else {
-            container::parse_stream(&*source, 0..size, &parsing)?
+            formats::parse_stream(&*source, 0..size, &parsing)?
         };
         if table.skip_data {
             return Err(unsupported!("it was saved under skip_data, so it holds no values"));

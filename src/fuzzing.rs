@@ -11,7 +11,7 @@ use crate::record::{Header, Record};
 use crate::source::{Source, Span, little_endian};
 use crate::table::Table;
 use crate::tensor::{View, elements};
-use crate::{DType, Limits, Result};
+use crate::{DType, Limits, Result, formats};
 
 const MOST_BYTES: u64 = 1 << 18;
 const TARGETS: [DType; 4] = [DType::Float32, DType::Float64, DType::Float16, DType::BFloat16];
@@ -47,8 +47,8 @@ pub fn zip(data: &[u8]) -> Result<()> {
         }
     }
     assert!(end <= data.len() as u64);
-    for root in archive.roots().into_iter().take(2) {
-        check_table(&source, &archive.parse(&source, root, &parsing())?);
+    for root in formats::roots(&archive).into_iter().take(2) {
+        check_table(&source, &formats::parse_zip(&archive, &source, root, &parsing())?);
     }
     Ok(())
 }
@@ -57,9 +57,9 @@ pub fn zip(data: &[u8]) -> Result<()> {
 pub fn container(data: &[u8]) -> Result<()> {
     let (source, range) = (Span::whole(data), 0..data.len() as u64);
     let table = if data.get(..512).is_some_and(container::is_tar_header) {
-        Archive::tar(&source, range)?.parse_tar(&source, &parsing())?
+        formats::parse_tar(&Archive::tar(&source, range)?, &source, &parsing())?
     } else {
-        container::parse_stream(&source, range, &parsing())?
+        formats::parse_stream(&source, range, &parsing())?
     };
     check_table(&source, &table);
     Ok(())
@@ -76,7 +76,7 @@ pub fn pickle(data: &[u8]) -> Result<()> {
     };
     let mut records: Vec<_> = sizes.chunks(2).enumerate().map(storage).collect();
     records.push(Record::bare(b"data.pkl", LARGEST, pickle.len() as u64));
-    check_table(&source, &Archive::new(records)?.parse(&source, b"", &parsing())?);
+    check_table(&source, &formats::parse_zip(&Archive::new(records)?, &source, b"", &parsing())?);
     Ok(())
 }
 

@@ -14,7 +14,7 @@
 //! Bytes pass through these stages, a module to each:
 //!
 //! ```text
-//! source → container → pickle → torch → names → table → read → convert
+//! source → container → formats → pickle → torch → names → table → read → convert
 //! ```
 
 // Without the binding, what only the Python package asks for goes unused.
@@ -25,6 +25,7 @@ mod container;
 mod convert;
 mod dtype;
 mod error;
+mod formats;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;

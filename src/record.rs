@@ -1,5 +1,7 @@
 //! One record's content: finding it behind its header, inflating it and checking it.
 
+use std::sync::Arc;
+
 use flate2::{Decompress, FlushDecompress, Status};
 use smallvec::SmallVec;
 
@@ -148,6 +150,37 @@ impl Record {
         };
         self.check_crc(crc32fast::hash(&content))?;
         Ok(content)
+    }
+}
+
+/// An archive's records, then those found while parsing, under one numbering.
+#[derive(Default)]
+pub(crate) struct Records {
+    listed: Arc<Vec<Record>>,
+    found: Vec<Record>,
+}
+
+impl Records {
+    pub fn new(listed: Arc<Vec<Record>>) -> Self {
+        Self { listed, found: Vec::new() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.listed.len() + self.found.len()
+    }
+
+    pub fn push(&mut self, record: Record) -> u32 {
+        self.found.push(record);
+        self.len() as u32 - 1
+    }
+}
+
+impl std::ops::Index<u32> for Records {
+    type Output = Record;
+
+    fn index(&self, index: u32) -> &Record {
+        let index = index as usize;
+        self.listed.get(index).unwrap_or_else(|| &self.found[index - self.listed.len()])
     }
 }
 

@@ -1,45 +1,11 @@
 //! What parsing a checkpoint gives: its named tensors, and the graph that they came from.
 
-use std::sync::Arc;
-
 use crate::Result;
 use crate::limits::Parsing;
 use crate::names::{self, Names};
 use crate::pickle::Value;
-use crate::record::Record;
 use crate::tensor::Tensor;
 use crate::torch::{Graph, Interpreter};
-
-/// An archive's records, then those found while parsing, under one numbering.
-#[derive(Default)]
-pub(crate) struct Records {
-    listed: Arc<Vec<Record>>,
-    found: Vec<Record>,
-}
-
-impl Records {
-    pub fn new(listed: Arc<Vec<Record>>) -> Self {
-        Self { listed, found: Vec::new() }
-    }
-
-    pub fn len(&self) -> usize {
-        self.listed.len() + self.found.len()
-    }
-
-    pub fn push(&mut self, record: Record) -> u32 {
-        self.found.push(record);
-        self.len() as u32 - 1
-    }
-}
-
-impl std::ops::Index<u32> for Records {
-    type Output = Record;
-
-    fn index(&self, index: u32) -> &Record {
-        let index = index as usize;
-        self.listed.get(index).unwrap_or_else(|| &self.found[index - self.listed.len()])
-    }
-}
 
 pub(crate) struct Table {
     pub format: &'static str,

@@ -3,9 +3,9 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from . import _released
 from ._api import build_info, load, load_object, members, open
-from ._checkpoint import Checkpoint
-from ._errors import (
+from ._base.errors import (
     CheckpointError,
     CheckpointWarning,
     CorruptCheckpointError,
@@ -13,17 +13,19 @@ from ._errors import (
     NotACheckpointError,
     UnsupportedError,
 )
-from ._info import TensorInfo
-from ._limits import Limits
-from ._objects import Global, Object
-from ._sparse import SparseTensor
-from ._version import VERSION as __version__
+from ._base.limits import Limits
+from ._base.version import VERSION as __version__
+from ._checkpoint import Checkpoint
+from ._model.info import TensorInfo
+from ._model.nodes import Global
+from ._structure.objects import Object
+from ._structure.sparse import SparseTensor
 
 if _TYPE_CHECKING:
-    from ._writing.converting import convert
-    from ._writing.plan import Piece
-    from ._writing.policies import MaxShardSize, ShardByDevice
-    from ._writing.saving import save
+    from ._write.converting import convert
+    from ._write.plan import Piece
+    from ._write.policies import MaxShardSize, ShardByDevice
+    from ._write.saving import save
 else:
     # Imported when first used, so that a program that only reads starts sooner.
     _WRITING = {
@@ -37,12 +39,14 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _WRITING:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = _importlib.import_module(f"._writing.{_WRITING[name]}", __name__)
+        module = _importlib.import_module(f"._write.{_WRITING[name]}", __name__)
         return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_WRITING})
 
+
+_released.install()
 
 __all__ = [
     "Checkpoint",

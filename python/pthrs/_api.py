@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any, TypeVar, Unpack, cast
 
-from . import _backend, _loading, _locations
+from . import _backends, _loading
+from ._base.dtypes import Array
+from ._base.errors import Within
+from ._base.limits import Limits
+from ._base.version import VERSION
 from ._checkpoint import BaseCheckpoint, Checkpoint, OpenKeywords, SourceKeywords, new_context
-from ._dtypes import Array
-from ._errors import Within
-from ._limits import Limits
-from ._locations import Location
-from ._options import ReadKeywords, read_options
+from ._formats import locations
+from ._formats.locations import Location
+from ._read.options import ReadKeywords, read_options
 from ._selection import Names, Rename
-from ._version import VERSION
 
 T = TypeVar("T")
 
@@ -113,10 +114,10 @@ def members(
     """The checkpoints in a bundle, as `member=` names them. A plain checkpoint has none."""
     context = new_context(source, {"limits": limits, "backend": backend})
     with closing(context), Within(context.label):
-        return list(_locations.examine(context, source, storage_options).members)
+        return list(locations.examine(context, source, storage_options).members)
 
 
 def build_info() -> dict[str, str]:
     """The `version`, the default `backend`, and the vector instructions (`simd`) that it uses."""
-    backend = _backend.choose(None)
+    backend = _backends.choose(None)
     return {"version": VERSION, "backend": backend.NAME, "simd": backend.simd()}

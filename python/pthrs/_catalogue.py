@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
 
-from ._errors import listing, quote, warn
-from ._info import TensorInfo, describe
-from ._records import Tensor
-from ._selection import missing
-from ._table import Table
-from ._walk import settle
+from ._base.errors import listing, missing, quote, warn
+from ._model.info import TensorInfo, describe
+from ._model.records import Tensor, sameness
+from ._model.table import Table
+from ._model.walk import settle
 
 #: The keys that `root="auto"` enters, in order of preference.
 AUTO_ROOTS = (
@@ -23,25 +22,6 @@ AUTO_ROOTS = (
     "params",
     "ema",
 )
-
-
-def sameness(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are the same view of one storage, and so share one array."""
-    if tensor.view is None:
-        return ("object", tensor.identity)
-    # The stride of an axis of length 1 says nothing.
-    strides = tuple(
-        s if n > 1 else 0 for n, s in zip(tensor.view.shape, tensor.view.strides, strict=True)
-    )
-    view = tensor.view._replace(strides=strides)
-    return (
-        view,
-        tensor.dtype,
-        tensor.shape,
-        tensor.conjugate,
-        tensor.negative,
-        tensor.quantization,
-    )
 
 
 class Catalogue(Mapping[str, TensorInfo]):

@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
-from . import _backend, _loading, _locations
-from ._buffers import Buffer, as_buffer
+from . import _backends, _loading
+from ._base.dtypes import Array
+from ._base.errors import CorruptCheckpointError, Within, prefixed, quote
+from ._base.limits import Limits
+from ._base.progress import ProgressOption
 from ._catalogue import AUTO_ROOTS, Catalogue
-from ._context import Context
-from ._dtypes import Array
-from ._errors import CorruptCheckpointError, Within, prefixed, quote
-from ._info import TensorInfo
-from ._limits import Limits
-from ._locations import Location
-from ._options import ReadKeywords, ReadOptions, read_options
-from ._progress import ProgressOption
-from ._reader import Reader, Request
+from ._formats import locations
+from ._formats.locations import Location
+from ._model.info import TensorInfo
+from ._model.slices import Index
+from ._read.buffers import Buffer, as_buffer
+from ._read.context import Context
+from ._read.options import ReadKeywords, ReadOptions, read_options
+from ._read.reader import Reader, Request
 from ._selection import Names, Rename, renamed, select
-from ._slicing import Index
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ def new_context(source: Location, keywords: SourceKeywords) -> Context:
     limits = _DEFAULT_LIMITS if limits is None else limits
     if not isinstance(limits, Limits):
         raise TypeError(f"limits must be a pthrs.Limits, not {type(limits).__name__}")
-    return Context(_locations.label(source), _backend.choose(keywords.get("backend")), limits)
+    return Context(locations.label(source), _backends.choose(keywords.get("backend")), limits)
 
 
 class BaseCheckpoint(Mapping[str, T]):
@@ -61,16 +62,16 @@ class BaseCheckpoint(Mapping[str, T]):
             raise TypeError(f"root must be a str or None, not {root!r}")
         self._keywords = keywords
         self._digest: tuple[int, int] | None = None
-        self._reference = _locations.reference(source)
+        self._reference = locations.reference(source)
         self._context = context = new_context(source, keywords)
         try:
             with Within(context.label):
-                contents = _locations.examine(context, source, keywords.get("storage_options"))
+                contents = locations.examine(context, source, keywords.get("storage_options"))
                 table = contents.open(
                     context.label, keywords.get("member"), AUTO_ROOTS if root == "auto" else ()
                 )
                 if table.has_ragged():
-                    from ._ragged import Splitter, expanded
+                    from ._formats.ragged import Splitter, expanded
 
                     table = expanded(Splitter(context), table)
             self._catalogue = Catalogue(context.label, table, root)

@@ -6,15 +6,15 @@ import pickle
 import uuid
 import weakref
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
-from ._dtypes import Array
-from ._errors import CorruptCheckpointError, Within
-from ._extras import require
-from ._info import TensorInfo
+from ._base.dtypes import Array
+from ._base.errors import CorruptCheckpointError, Within
+from ._base.extras import require
+from ._model.info import TensorInfo
 
-if TYPE_CHECKING:
-    from ._checkpoint import Checkpoint
+#: `pthrs.Checkpoint`, whose module imports this one.
+Checkpoint: TypeAlias = Any
 
 _CHECKPOINTS_KEPT = 4
 
@@ -60,7 +60,8 @@ class _Slices:
         if isinstance(held, bytes) or (held._context.closed and held._reference is not None):
             held = _reopened(self._opening, self._reference())
         # Dask already runs a task on each core.
-        return held.read(self._name, index=index, threads=1)
+        chunk: Array = held.read(self._name, index=index, threads=1)
+        return chunk
 
 
 def _chunk_shape(info: TensorInfo, most: int) -> tuple[int, ...]:

@@ -7,20 +7,20 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from ._buffers import Buffer
+from ._base.dtypes import DTYPES, Array
+from ._base.errors import CheckpointError, UnsupportedError, Within, abridge, prefixed, quote, warn
+from ._base.limits import Budget
+from ._base.progress import Progress
 from ._catalogue import Catalogue
-from ._context import Context
-from ._dtypes import DTYPES, Array
-from ._errors import CheckpointError, UnsupportedError, Within, abridge, prefixed, quote, warn
-from ._info import describe
-from ._limits import Budget
-from ._options import ReadOptions
-from ._progress import Progress
-from ._reader import Item, Reader, Request
-from ._records import PerChannel, Record, Tensor
-from ._slicing import Index
-from ._sources import Source
-from ._table import SHARDING_INFO, Batch
+from ._io.sources import Source
+from ._model.info import describe
+from ._model.records import PerChannel, Record, Tensor
+from ._model.slices import Index
+from ._model.table import SHARDING_INFO, Batch
+from ._read.buffers import Buffer
+from ._read.context import Context
+from ._read.options import ReadOptions
+from ._read.reader import Item, Reader, Request
 
 #: Turns an array and the dtype that it holds into what the caller gets. The item, which only a
 #: batch's arrays lack, has the rest of a result that stays quantized.
@@ -108,7 +108,9 @@ def _run_batch(
     reader: Reader, batch: Batch, others: list[Item], names: list[str], progress: Progress
 ) -> list[Any]:
     source, options = batch.source, reader.options
-    mapping = source.map(reader.context.backend, 0, source.size, False) if options.mmap else None
+    mapping = (
+        source.map(reader.context.backend.map_file, 0, source.size, False) if options.mmap else None
+    )
     tuning = source.tuning(options.threads, batch.nbytes)
     tuning = tuning._replace(progress=progress.partial(batch.nbytes))
     arrays, failures = batch.run(options.verify, mapping, tuning)
@@ -126,7 +128,7 @@ def stream(
     reader: Reader, requests: list[Request], names: list[str], wrap: Wrap | None
 ) -> Iterator[tuple[str, Any]]:
     """Plan now, so that a bad call fails now, and give the pairs as they are asked for."""
-    from ._streaming import in_file_order, read_ahead
+    from ._read.streaming import in_file_order, read_ahead
 
     items = in_file_order(reader.plan(requests))
 
@@ -151,8 +153,8 @@ def stream(
 
 def structure(context: Context, catalogue: Catalogue, options: ReadOptions | None) -> Any:
     """The saved object: with arrays, or given no options, with descriptions."""
-    from ._ragged import Splitter
-    from ._structure import Builder, tensors_in
+    from ._formats.ragged import Splitter
+    from ._structure.builder import Builder, tensors_in
 
     graph, splitter = catalogue.table.graph(), Splitter(context)
     names = {catalogue.tensor(name).identity: name for name in reversed(catalogue.rows)}
@@ -196,7 +198,7 @@ def _stored_records(tensor: Tensor) -> Iterator[tuple[Record, str | None]]:
 
 def verify(reader: Reader, catalogue: Catalogue) -> None:
     """Check every tensor in the file, named or not, and raise one error that lists the faults."""
-    from ._structure import tensors_in
+    from ._structure.builder import tensors_in
 
     table = catalogue.table
     named = {tensor.identity: (name, tensor) for name, tensor in reversed(table.rows())}

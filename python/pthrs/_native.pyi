@@ -5,12 +5,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ._backend import Parsing, Tuning
-from ._dtypes import Array
-from ._errors import CheckpointError
-from ._nodes import Node
-from ._records import Record, Shape, Tensor
-from ._sources import Source
+from ._base.dtypes import Array
+from ._base.errors import CheckpointError
+from ._base.limits import Parsing
+from ._io.sources import Source, Tuning
+from ._model.nodes import Node
+from ._model.records import Record, Shape, Tensor
 
 _Source: TypeAlias = int | Array | Source
 _Fields: TypeAlias = tuple[Any, ...]

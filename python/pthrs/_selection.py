@@ -6,31 +6,10 @@ import fnmatch
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeAlias
 
-from ._errors import listing, quote
+from ._base.errors import missing, quote
 
 Names: TypeAlias = Iterable[str] | str | Callable[[str], bool]
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
-
-_SUGGESTIONS = 3
-# Fuzzy matching is slow, so it sees only the names with the most steps in common.
-_CANDIDATES = 200
-_LONGEST_COMPARED = 200
-
-
-def missing(what: str, wanted: str, available: Collection[str]) -> KeyError:
-    """The error for a name that is not there, with the nearest ones that are."""
-    import difflib
-    import heapq
-
-    steps = set(wanted.split("."))
-    pool = heapq.nlargest(
-        _CANDIDATES,
-        (name for name in available if len(name) <= _LONGEST_COMPARED),
-        key=lambda name: len(steps.intersection(name.split("."))),
-    )
-    if nearest := difflib.get_close_matches(wanted[:_LONGEST_COMPARED], pool, _SUGGESTIONS, 0.5):
-        return KeyError(f"{what}; the nearest names are {listing(nearest)}")
-    return KeyError(f"{what}; there {f'are {listing(available)}' if available else 'are none'}")
 
 
 def _matching(label: str, available: Collection[str], names: Names) -> list[str]:

@@ -1,10 +1,8 @@
-//! Containers: each reduces to records, some of which hold pickles.
+//! Containers: each reduces to named records, and knows nothing of what they hold.
 
 mod archive;
-mod legacy;
 mod tar;
 mod zip;
 
-pub(crate) use archive::Archive;
-pub(crate) use legacy::parse_stream;
+pub(crate) use archive::{Archive, fold};
 pub(crate) use tar::is_header as is_tar_header;

@@ -28,7 +28,7 @@ pub(super) fn export<'py>(
 ) -> PyResult<[Object<'py>; 2]> {
     let py = tensor.py();
     let (nodes, global) =
-        (py.import("pthrs._nodes")?, py.import("pthrs._objects")?.getattr("Global")?);
+        (py.import("pthrs._model.nodes")?, py.import("pthrs._model.nodes")?.getattr("Global")?);
     let mut exporter =
         Exporter { graph, nodes, global, tensor, made: HashMap::default(), unfilled: Vec::new() };
     let roots = [exporter.object(roots[0])?, exporter.object(roots[1])?];

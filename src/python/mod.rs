@@ -1,5 +1,5 @@
 //! The Python binding: it converts arguments, releases the interpreter and maps errors.
-//! `python/pthrs/_rust.py` is its only caller.
+//! `python/pthrs/_backends/rust.py` is its only caller.
 
 #[cfg(target_os = "linux")]
 mod allocator;
@@ -18,9 +18,9 @@ use pyo3::types::{PyBytes, PyString};
 use crate::convert::Kernel;
 use crate::{DType, Error};
 
-pyo3::import_exception!(pthrs._errors, NotACheckpointError);
-pyo3::import_exception!(pthrs._errors, CorruptCheckpointError);
-pyo3::import_exception!(pthrs._errors, UnsupportedError);
+pyo3::import_exception!(pthrs._base.errors, NotACheckpointError);
+pyo3::import_exception!(pthrs._base.errors, CorruptCheckpointError);
+pyo3::import_exception!(pthrs._base.errors, UnsupportedError);
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
@@ -30,7 +30,7 @@ impl From<Error> for PyErr {
             Error::Unsupported(text) => UnsupportedError::new_err(text),
             Error::Limit { field, limit, what } => Python::attach(|py| {
                 let made = py
-                    .import("pthrs._limits")
+                    .import("pthrs._base.limits")
                     .and_then(|m| m.call_method1("exceeded", (field, limit, what)));
                 made.map_or_else(|error| error, PyErr::from_value)
             }),

@@ -13,7 +13,7 @@ use super::{graph, text};
 use crate::limits::Parsing;
 use crate::record::{Header, Record};
 use crate::tensor::{Device, Encoding, Problem, View};
-use crate::{Result, container, table};
+use crate::{Result, container, formats, table};
 
 type Object<'py> = PyResult<Bound<'py, PyAny>>;
 
@@ -76,7 +76,7 @@ pub(super) fn parse_stream(
     end: u64,
     parsing: Parsing,
 ) -> PyResult<Table> {
-    parsed(py, || container::parse_stream(&source, start..end.max(start), &parsing))
+    parsed(py, || formats::parse_stream(&source, start..end.max(start), &parsing))
 }
 
 #[pyfunction]
@@ -121,7 +121,7 @@ impl Archive {
     }
 
     fn roots(&self) -> Vec<&[u8]> {
-        self.0.roots()
+        formats::roots(&self.0)
     }
 
     fn parse(
@@ -131,7 +131,7 @@ impl Archive {
         root: &[u8],
         parsing: Parsing,
     ) -> PyResult<Table> {
-        parsed(py, || self.0.parse(&source, root, &parsing))
+        parsed(py, || formats::parse_zip(&self.0, &source, root, &parsing))
     }
 
     fn parse_package(
@@ -142,11 +142,11 @@ impl Archive {
         pickle: &[u8],
         parsing: Parsing,
     ) -> PyResult<Table> {
-        parsed(py, || self.0.parse_package(&source, root, pickle, &parsing))
+        parsed(py, || formats::parse_package(&self.0, &source, root, pickle, &parsing))
     }
 
     fn parse_tar(&self, py: Python<'_>, source: PySource, parsing: Parsing) -> PyResult<Table> {
-        parsed(py, || self.0.parse_tar(&source, &parsing))
+        parsed(py, || formats::parse_tar(&self.0, &source, &parsing))
     }
 }
 

@@ -10,8 +10,8 @@ use super::{Graph, Meaning, Storage, label, qualified};
 use crate::error::{corrupt, expect, malformed, quote, unsupported};
 use crate::limits::{Budget, Parsing};
 use crate::pickle::{self, Arena, Call, Cursor, Item, Node, Value};
+use crate::record::Records;
 use crate::record::{Header, Name, Record};
-use crate::table::Records;
 use crate::tensor::{Device, Dims, Tensor, View, check_axes};
 use crate::{DType, Result};
 

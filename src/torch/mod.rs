@@ -12,7 +12,7 @@ pub(crate) use storages::{Storage, class_dtype, storage_dtype, storage_key, wind
 pub(crate) use tensors::strided_v1;
 
 use crate::pickle::{Arena, Item, Value};
-use crate::table::Records;
+use crate::record::Records;
 use crate::tensor::{Dims, Tensor};
 
 /// Keys, devices and the like. The bound keeps work on one that many calls share constant.

@@ -10,7 +10,7 @@ import numpy as np
 
 from pthrs import Checkpoint, TensorInfo
 
-from .._progress import Progress
+from .._base.progress import Progress
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 #: Takes a name and the same run of its elements from each checkpoint.

@@ -10,7 +10,7 @@ import numpy as np
 
 from pthrs import Global, Object, SparseTensor, TensorInfo
 
-from .._errors import listing, quote
+from .._base.errors import listing, quote
 from .output import Screen, counted
 
 #: The most levels that can be asked for, which keeps the recursion shallow.

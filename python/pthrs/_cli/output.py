@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from errno import EINVAL
 from typing import Any, NamedTuple, TextIO
 
-from .._errors import printable
+from .._base.errors import printable
 
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
 # One huge cell must not make every row huge.

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
-from .._dtypes import DTYPES
-from .._errors import CorruptCheckpointError, UnsupportedError, Within, listing, quote, warn
-from .._limits import Budget, exceeded
-from .._nodes import Call, Dict, Node, meaning
-from .._records import Problem, Record, Shape, StoredPiece, Tensor, bare_record, broken
-from .._table import Graph, Table
-from .._walk import Fork, Leaf, Named, name_leaves, settle
+from .._base.dtypes import DTYPES
+from .._base.errors import CorruptCheckpointError, UnsupportedError, Within, listing, quote, warn
+from .._base.limits import Budget, exceeded
+from .._model.nodes import Call, Dict, Node, meaning
+from .._model.records import Problem, Record, Shape, StoredPiece, Tensor, bare_record, broken
+from .._model.table import Graph, Table
+from .._model.walk import Fork, Leaf, Named, name_leaves, settle
 from .dcp_metadata import Declared, Item, Path, Place, read_items
 from .dcp_saves import Saves, checksum, rank_of
 from .shards import Shards, assembled, inherit, saved_object, tagged

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._dtypes import DTYPES
-from .._errors import CorruptCheckpointError, UnsupportedError, quote
-from .._folders import confined
-from .._limits import Budget
-from .._nodes import Call, Dict, Node, meaning, pairs
-from .._objects import Global
-from .._records import INT64_MAX, MAX_AXES, Problem, Shape
+from .._base.dtypes import DTYPES
+from .._base.errors import CorruptCheckpointError, UnsupportedError, quote
+from .._base.limits import Budget
+from .._io.folders import confined
+from .._model.nodes import Call, Dict, Global, Node, meaning, pairs
+from .._model.records import INT64_MAX, MAX_AXES, Problem, Shape
 
 #: The keys and list positions that lead to an item.
 Path = tuple[str | int, ...]

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from .._context import Context
-from .._errors import (
+from .._base.errors import (
     CheckpointError,
     CorruptCheckpointError,
     LimitError,
@@ -17,9 +16,10 @@ from .._errors import (
     prefixed,
     quote,
 )
-from .._inflate import chunks
-from .._records import DEFLATED, Problem, Record, Shape, Tensor, bare_record
-from .._table import Table
+from .._model.records import DEFLATED, Problem, Record, Shape, Tensor, bare_record
+from .._model.table import Table
+from .._read.content import chunks
+from .._read.context import Context
 from .dcp_metadata import Place
 from .shards import Shards
 

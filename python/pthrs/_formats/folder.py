@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from .._context import Context
-from .._errors import NotACheckpointError, listing
-from .._folders import Folder
-from .._records import bare_record
+from .._base.errors import NotACheckpointError, listing
+from .._io.folders import Folder
+from .._model.records import bare_record
+from .._read.context import Context
 from . import dcp, huggingface
 from .shards import Shards
 from .single import Contents, torch_layout

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._errors import NotACheckpointError, listing, quote
-from .._records import Record
+from .._base.errors import NotACheckpointError, listing, quote
+from .._model.records import Record
 
 _AGAIN = "download or copy it again"
 _UNPACK = "unpack it first"

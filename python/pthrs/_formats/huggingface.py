@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
-from .._errors import (
+from .._base.errors import (
     CheckpointError,
     CorruptCheckpointError,
     UnsupportedError,
@@ -15,11 +15,11 @@ from .._errors import (
     quote,
     warn,
 )
-from .._folders import confined, is_index
-from .._nodes import Dict, Node, meaning, pairs
-from .._records import Problem, StoredPiece, Tensor, broken
-from .._table import SHARDING_INFO, Graph, Table
-from .._walk import settle
+from .._io.folders import confined, is_index
+from .._model.nodes import Dict, Node, meaning, pairs
+from .._model.records import Problem, StoredPiece, Tensor, broken
+from .._model.table import SHARDING_INFO, Graph, Table
+from .._model.walk import settle
 from . import saved_offsets
 from .json_text import parse_object
 from .shards import Shards, inherit, saved_object

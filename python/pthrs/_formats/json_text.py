@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from .._errors import CorruptCheckpointError, quote
-from .._records import INT64_MAX, Shape
+from .._base.errors import CorruptCheckpointError, quote
+from .._model.records import INT64_MAX, Shape
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

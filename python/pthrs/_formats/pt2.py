@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .._backend import Archive
-from .._context import Context
-from .._errors import CorruptCheckpointError, UnsupportedError, listing, quote
-from .._inflate import content_start
-from .._limits import Budget
-from .._records import Problem, Record, Tensor, broken, check_shape, checked_view, flat_view
-from .._table import Table
-from .._walk import settle
+from .._backends.protocol import Archive
+from .._base.errors import CorruptCheckpointError, UnsupportedError, listing, quote
+from .._base.limits import Budget
+from .._model.records import Problem, Record, Tensor, broken, check_shape, checked_view, flat_view
+from .._model.table import Table
+from .._model.walk import settle
+from .._read.content import content_start
+from .._read.context import Context
 from .json_text import parse_object, sizes
 
 _CLASSIC = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128"

@@ -5,13 +5,21 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._backend import Parsing
-from .._dtypes import DTYPES
-from .._errors import CorruptCheckpointError, UnsupportedError, quote
-from .._limits import exceeded
-from .._records import Problem, Record, Tensor, View, bare_record, broken, check_shape, row_major
-from .._sources import Source, cut_short
-from .._table import Table
+from .._base.dtypes import DTYPES
+from .._base.errors import CorruptCheckpointError, UnsupportedError, quote
+from .._base.limits import Parsing, exceeded
+from .._io.sources import Source, cut_short
+from .._model.records import (
+    Problem,
+    Record,
+    Tensor,
+    View,
+    bare_record,
+    broken,
+    check_shape,
+    row_major,
+)
+from .._model.table import Table
 from .json_text import parse_object, sizes
 
 _DTYPES = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .._errors import (
+from .._base.errors import (
     CorruptCheckpointError,
     UnsupportedError,
     Within,
@@ -16,8 +16,8 @@ from .._errors import (
     quote,
     warn,
 )
-from .._records import Problem, Shape, StoredPiece, Tensor, broken
-from .._table import SHARDING_INFO, Table
+from .._model.records import Problem, Shape, StoredPiece, Tensor, broken
+from .._model.table import SHARDING_INFO, Table
 from .json_text import parse_object, sizes
 from .shards import Shards, assembled, inherit
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 
-from .._context import Context
-from .._errors import CorruptCheckpointError, Within, listing, quote
-from .._folders import Folder
-from .._limits import Budget
-from .._nodes import Call, Dict, Node, Set, Sparse
-from .._records import DEFLATED, Problem, Shape, StoredPiece, Tensor, check_shape, row_major
-from .._sources import Source
-from .._table import SHARDING_INFO, Table
-from .._tiling import find_flaw
+from .._base.errors import CorruptCheckpointError, Within, listing, quote
+from .._base.limits import Budget
+from .._io.folders import Folder
+from .._io.sources import Source
+from .._model.nodes import Call, Dict, Node, Set, Sparse
+from .._model.records import DEFLATED, Problem, Shape, StoredPiece, Tensor, check_shape, row_major
+from .._model.table import SHARDING_INFO, Table
+from .._model.tiling import find_flaw
+from .._read.context import Context
 from .single import open_range
 
 

@@ -9,21 +9,22 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from .._backend import Archive
-from .._context import Context
-from .._errors import (
+from .._backends.protocol import Archive
+from .._base.errors import (
     CheckpointError,
     CorruptCheckpointError,
     UnsupportedError,
     Within,
     listing,
+    missing,
     quote,
 )
-from .._inflate import GZIP_MAGIC, chunks, content_start
-from .._records import DEFLATED, Record
-from .._selection import missing
-from .._sources import Source
-from .._table import Table
+from .._io.sources import Source
+from .._model.inflate import GZIP_MAGIC
+from .._model.records import DEFLATED, Record
+from .._model.table import Table
+from .._read.content import chunks, content_start
+from .._read.context import Context
 from . import foreign
 
 _HEAD = 1024

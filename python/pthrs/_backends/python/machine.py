@@ -1,0 +1,348 @@
+"""The pickle machine: every opcode of protocols 0 to 5, with no way to import or call."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Callable
+from typing import NoReturn
+
+from ..._base.errors import CorruptCheckpointError, UnsupportedError
+from ..._base.limits import Budget
+from ..._io.sources import Source
+from ..._model.nodes import Call, Dict, Global, Node, OldText, Set
+
+_FIRST_READ = 512
+_LONGEST_READ = 256 << 10
+_LONGEST_GLOBAL = 1000
+_INTEGER = re.compile(rb"[+-]?[0-9]{1,4300}")
+_FLOAT = re.compile(rb"(?i)[+-]?(inf|infinity|nan|([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?)")
+_ESCAPE = re.compile(rb"(?s)\\(x[0-9a-fA-F]{2}|[0-7]{1,3}|.|$)")
+_ESCAPED = dict(zip(b"\\'\"abfnrtv", b"\\'\"\a\b\f\n\r\t\v", strict=True))
+
+
+class Cursor:
+    """Buffered reading through a range of a source."""
+
+    def __init__(self, source: Source, start: int, end: int) -> None:
+        self.source, self.end = source, end
+        self._buffer, self._base, self._at = b"", start, 0
+        self._step = _FIRST_READ
+
+    @property
+    def position(self) -> int:
+        return self._base + self._at
+
+    def need(self, length: int) -> None:
+        if length > self.end - self.position:
+            raise CorruptCheckpointError(
+                f"the pickle data is truncated: at byte {self.position} it needs {length} bytes, "
+                f"and {self.end - self.position} are left"
+            )
+
+    def skip(self, length: int) -> None:
+        self.need(length)
+        self._buffer, self._base, self._at = b"", self.position + length, 0
+        self._step = _FIRST_READ
+
+    def take(self, length: int) -> bytes:
+        if self._at + length > len(self._buffer):
+            self._refill(length)
+        self._at += length
+        return self._buffer[self._at - length : self._at]
+
+    def _refill(self, length: int) -> None:
+        self.need(length)
+        kept, self._base, self._at = self._buffer[self._at :], self.position, 0
+        wanted = min(max(length, self._step), self.end - self._base)
+        self._buffer = kept + self.source.read(self._base + len(kept), wanted - len(kept))
+        self._step = min(self._step * 8, _LONGEST_READ)
+
+    def number(self, width: int, *, signed: bool = False) -> int:
+        return int.from_bytes(self.take(width), "little", signed=signed)
+
+    def line(self) -> bytes:
+        parts = []
+        while (newline := self._buffer.find(b"\n", self._at)) < 0:
+            parts.append(self.take(len(self._buffer) - self._at))
+            self._refill(1)
+        return b"".join([*parts, self.take(newline + 1 - self._at)])[:-1]
+
+
+class Arena:
+    """What the pickles of one checkpoint have built."""
+
+    def __init__(self, opcodes: Budget) -> None:
+        self.opcodes = opcodes
+        self.calls: list[Call] = []
+        self.globals: list[Global] = []
+
+    def load(self, cursor: Cursor) -> Node:
+        """Run one pickle, and leave the cursor after it."""
+        return _Machine(self, cursor).run()
+
+
+class _Machine:
+    def __init__(self, arena: Arena, cursor: Cursor) -> None:
+        self.arena, self.cursor = arena, cursor
+        self.stack: list[Node] = []
+        self.marks: list[int] = []
+        self.memo: dict[int, Node] = {}
+
+    def run(self) -> Node:
+        take, spend = self.cursor.take, self.arena.opcodes.spend
+        while True:
+            opcode = take(1)
+            spend(1)
+            if (produce := _VALUES.get(opcode)) is not None:
+                self.stack.append(produce(self))
+            elif (act := _ACTIONS.get(opcode)) is not None:
+                act(self)
+            elif opcode == b".":
+                return self.pop()
+            else:
+                self.fail(f"unknown opcode 0x{opcode[0]:02x}")
+
+    def fail(self, why: str) -> NoReturn:
+        raise CorruptCheckpointError(
+            f"the pickle is damaged before byte {self.cursor.position}: {why}"
+        )
+
+    # The stack and the memo
+
+    def floor(self) -> int:
+        return self.marks[-1] if self.marks else 0
+
+    def top(self) -> Node:
+        if len(self.stack) <= self.floor():
+            self.fail("the stack is empty")
+        return self.stack[-1]
+
+    def pop(self) -> Node:
+        self.top()
+        return self.stack.pop()
+
+    def pop_several(self, count: int) -> list[Node]:
+        if len(self.stack) - count < self.floor():
+            self.fail("the stack is empty")
+        items = self.stack[-count:]
+        del self.stack[-count:]
+        return items
+
+    def pop_marked(self) -> list[Node]:
+        if not self.marks:
+            self.fail("a mark is missing")
+        mark = self.marks.pop()
+        items = self.stack[mark:]
+        del self.stack[mark:]
+        return items
+
+    def discard(self) -> None:
+        if len(self.stack) > self.floor():
+            self.stack.pop()
+        else:
+            self.pop_marked()
+
+    def memo_index(self) -> int:
+        index = self.integer(self.cursor.line())
+        if not 0 <= index < 1 << 63:
+            self.fail("a memo index is out of range")
+        return index
+
+    def put(self, index: int) -> None:
+        self.memo[index] = self.top()
+
+    def get(self, index: int) -> Node:
+        if index not in self.memo:
+            self.fail(f"memo entry {index} was never stored")
+        return self.memo[index]
+
+    # Literals
+
+    def counted(self, width: int) -> bytes:
+        return self.cursor.take(self.cursor.number(width))
+
+    def integer(self, digits: bytes) -> int:
+        if not _INTEGER.fullmatch(digits):
+            self.fail("an integer is malformed")
+        return int(digits)
+
+    def integer_or_bool(self) -> int:
+        line = self.cursor.line()
+        return line == b"01" if line in (b"00", b"01") else self.integer(line)
+
+    def real(self) -> float:
+        line = self.cursor.line()
+        if not _FLOAT.fullmatch(line):
+            self.fail("a float is malformed")
+        return float(line)
+
+    def text(self, data: bytes, encoding: str = "utf-8") -> str:
+        try:
+            return data.decode(encoding, "surrogatepass")
+        except UnicodeDecodeError:
+            self.fail("a string is not valid text")
+
+    def quoted(self) -> OldText:
+        line = self.cursor.line()
+        if len(line) < 2 or line[0] != line[-1] or line[0] not in b"'\"":
+            self.fail("a string lacks its quotes")
+        return OldText(_ESCAPE.sub(self.unescape, line[1:-1]))
+
+    def unescape(self, match: re.Match[bytes]) -> bytes:
+        code = match[1]
+        if code in (b"", b"x"):
+            self.fail("a string has a broken escape")
+        if code[0] == ord("x"):
+            return bytes([int(code[1:], 16)])
+        if code[0] in b"01234567":
+            return bytes([int(code, 8) & 0xFF])
+        return bytes([_ESCAPED[code[0]]]) if code[0] in _ESCAPED else match[0]
+
+    # Containers
+
+    def paired(self, entries: list[Node]) -> list[Node]:
+        if len(entries) % 2:
+            self.fail("a key has no value")
+        return entries
+
+    def append(self, items: list[Node]) -> None:
+        target = self.top()
+        if type(target) not in (list, Call):
+            self.fail("items are appended to something that is not a list")
+        (target if type(target) is list else target.items).extend(items)
+
+    def set_items(self, entries: list[Node]) -> None:
+        target = self.top()
+        if type(target) not in (Dict, Call):
+            self.fail("items are set on something that is not a mapping")
+        target.entries.extend(self.paired(entries))
+
+    def add(self, items: list[Node]) -> None:
+        target = self.top()
+        if type(target) is not Call and (type(target) is not Set or target.frozen):
+            self.fail("members are added to something that is not a set")
+        target.items.extend(items)
+
+    # Globals and calls, all inert
+
+    def named(self, module: Node, name: Node) -> Global:
+        if type(module) is not str or type(name) is not str:
+            self.fail("a global's name is not text")
+        if len((module + name).encode("utf-8", "surrogatepass")) > _LONGEST_GLOBAL:
+            self.fail("a global's name is too long")
+        self.arena.globals.append(Global(module, name))
+        return self.arena.globals[-1]
+
+    def named_by_lines(self) -> Global:
+        module = self.text(self.cursor.line())
+        return self.named(module, self.text(self.cursor.line()))
+
+    def extension(self, width: int) -> Global:
+        return self.named("copyreg", f"extension_{self.cursor.number(width)}")
+
+    def call(self, function: Node, args: Node, keywords: Node = None) -> Call:
+        if type(function) not in (Global, Call):
+            self.fail("something that is not a class or a function is called")
+        # TorchScript once passed an enum's value bare.
+        call = self.record(Call(function, args if type(args) is tuple else (args,)))
+        if type(keywords) is Dict:
+            self.arena.opcodes.spend(len(keywords.entries))
+            call.entries.extend(keywords.entries)
+        return call
+
+    def record(self, call: Call) -> Call:
+        self.arena.calls.append(call)
+        return call
+
+    def instance(self) -> Call:
+        items = self.pop_marked()
+        return self.call(items[0] if items else None, tuple(items[1:]))
+
+    def build(self) -> None:
+        state = self.pop()
+        if type(self.top()) is not Call:
+            self.fail("state is given to something that is not an object")
+        self.top().state = state
+
+    def protocol(self) -> None:
+        if (version := self.cursor.number(1)) > 5:
+            raise UnsupportedError(f"pickle protocol {version} is unknown")
+
+    def out_of_band(self) -> NoReturn:
+        raise UnsupportedError("the pickle keeps its buffers out of band, so not in this file")
+
+
+# Opcodes that push one value, under their names in `pickletools`.
+_VALUES: dict[bytes, Callable[[_Machine], Node]] = {
+    b"N": lambda m: None,  # NONE
+    b"\x88": lambda m: True,  # NEWTRUE
+    b"\x89": lambda m: False,  # NEWFALSE
+    b"I": _Machine.integer_or_bool,  # INT
+    b"J": lambda m: m.cursor.number(4, signed=True),  # BININT
+    b"K": lambda m: m.cursor.number(1),  # BININT1
+    b"M": lambda m: m.cursor.number(2),  # BININT2
+    b"L": lambda m: m.integer(m.cursor.line().removesuffix(b"L")),  # LONG
+    b"\x8a": lambda m: int.from_bytes(m.counted(1), "little", signed=True),  # LONG1
+    b"\x8b": lambda m: int.from_bytes(m.counted(4), "little", signed=True),  # LONG4
+    b"F": _Machine.real,  # FLOAT
+    b"G": lambda m: struct.unpack(">d", m.cursor.take(8))[0],  # BINFLOAT
+    b"S": _Machine.quoted,  # STRING
+    b"T": lambda m: OldText(m.counted(4)),  # BINSTRING
+    b"U": lambda m: OldText(m.counted(1)),  # SHORT_BINSTRING
+    b"V": lambda m: m.text(m.cursor.line(), "raw-unicode-escape"),  # UNICODE
+    b"\x8c": lambda m: m.text(m.counted(1)),  # SHORT_BINUNICODE
+    b"X": lambda m: m.text(m.counted(4)),  # BINUNICODE
+    b"\x8d": lambda m: m.text(m.counted(8)),  # BINUNICODE8
+    b"C": lambda m: m.counted(1),  # SHORT_BINBYTES
+    b"B": lambda m: m.counted(4),  # BINBYTES
+    b"\x8e": lambda m: m.counted(8),  # BINBYTES8
+    b"\x96": lambda m: bytearray(m.counted(8)),  # BYTEARRAY8
+    b")": lambda m: (),  # EMPTY_TUPLE
+    b"\x85": lambda m: tuple(m.pop_several(1)),  # TUPLE1
+    b"\x86": lambda m: tuple(m.pop_several(2)),  # TUPLE2
+    b"\x87": lambda m: tuple(m.pop_several(3)),  # TUPLE3
+    b"t": lambda m: tuple(m.pop_marked()),  # TUPLE
+    b"]": lambda m: [],  # EMPTY_LIST
+    b"l": _Machine.pop_marked,  # LIST
+    b"}": lambda m: Dict([]),  # EMPTY_DICT
+    b"d": lambda m: Dict(m.paired(m.pop_marked())),  # DICT
+    b"\x8f": lambda m: Set([], frozen=False),  # EMPTY_SET
+    b"\x91": lambda m: Set(m.pop_marked(), frozen=True),  # FROZENSET
+    b"2": _Machine.top,  # DUP
+    b"g": lambda m: m.get(m.memo_index()),  # GET
+    b"h": lambda m: m.get(m.cursor.number(1)),  # BINGET
+    b"j": lambda m: m.get(m.cursor.number(4)),  # LONG_BINGET
+    b"c": _Machine.named_by_lines,  # GLOBAL
+    b"\x93": lambda m: m.named(*m.pop_several(2)),  # STACK_GLOBAL
+    b"\x82": lambda m: m.extension(1),  # EXT1
+    b"\x83": lambda m: m.extension(2),  # EXT2
+    b"\x84": lambda m: m.extension(4),  # EXT4
+    b"R": lambda m: m.call(*m.pop_several(2)),  # REDUCE
+    b"\x81": lambda m: m.call(*m.pop_several(2)),  # NEWOBJ
+    b"\x92": lambda m: m.call(*m.pop_several(3)),  # NEWOBJ_EX
+    b"i": lambda m: m.call(m.named_by_lines(), tuple(m.pop_marked())),  # INST
+    b"o": _Machine.instance,  # OBJ
+    b"P": lambda m: m.record(Call(None, (m.text(m.cursor.line()),))),  # PERSID
+    b"Q": lambda m: m.record(Call(None, (m.pop(),))),  # BINPERSID
+    b"\x97": _Machine.out_of_band,  # NEXT_BUFFER
+}
+
+_ACTIONS: dict[bytes, Callable[[_Machine], object]] = {
+    b"\x80": _Machine.protocol,  # PROTO
+    b"\x95": lambda m: m.cursor.need(m.cursor.number(8)),  # FRAME
+    b"(": lambda m: m.marks.append(len(m.stack)),  # MARK
+    b"0": _Machine.discard,  # POP
+    b"1": _Machine.pop_marked,  # POP_MARK
+    b"p": lambda m: m.put(m.memo_index()),  # PUT
+    b"q": lambda m: m.put(m.cursor.number(1)),  # BINPUT
+    b"r": lambda m: m.put(m.cursor.number(4)),  # LONG_BINPUT
+    b"\x94": lambda m: m.put(len(m.memo)),  # MEMOIZE
+    b"a": lambda m: m.append(m.pop_several(1)),  # APPEND
+    b"e": lambda m: m.append(m.pop_marked()),  # APPENDS
+    b"s": lambda m: m.set_items(m.pop_several(2)),  # SETITEM
+    b"u": lambda m: m.set_items(m.pop_marked()),  # SETITEMS
+    b"\x90": lambda m: m.add(m.pop_marked()),  # ADDITEMS
+    b"b": _Machine.build,  # BUILD
+    b"\x98": _Machine.top,  # READONLY_BUFFER
+}

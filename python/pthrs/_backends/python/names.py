@@ -1,0 +1,161 @@
+"""The steps that lead from each kind of node to the tensors within it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+
+from ..._base.limits import Budget, Parsing
+from ..._model.nodes import Call, Dict, Node, OldText, Set, Sparse, meaning, pairs
+from ..._model.records import Tensor
+from ..._model.table import Graph, Table
+from ..._model.walk import Fork, Leaf, name_leaves, settle
+from .interpreter import qualified
+from .machine import Arena
+
+Entry = tuple[str, Node]
+
+SCRIPT_OBJECT = "torch.ScriptObject"
+COMPILED_MODULE = "torch._dynamo.eval_frame.OptimizedModule"
+DTENSORS = (
+    "torch.distributed.tensor.DTensor",
+    "torch.distributed.tensor._api.DTensor",
+    "torch.distributed._tensor.DTensor",
+    "torch.distributed._tensor.api.DTensor",
+)
+LONGEST_INTEGER_BITS = 2040
+
+
+def key_step(key: object, position: int) -> str:
+    """The step in a dotted name for a mapping's key."""
+    if type(key) is str:
+        return key
+    if isinstance(key, bytes):
+        return key.decode("utf-8", "replace")
+    if key is None or type(key) in (float, bool):
+        return repr(key)
+    if type(key) is int and key.bit_length() <= LONGEST_INTEGER_BITS:
+        return repr(key)
+    return str(position)
+
+
+def _class(node: Node) -> str:
+    return qualified(meaning(node.function)) if type(node) is Call else ""
+
+
+def _same_key(key: Node, position: int) -> Hashable:
+    """Equal for the keys that a dict would take to be one."""
+    if type(key) is OldText:
+        try:
+            return key.decode("utf-8", "surrogatepass")
+        except UnicodeDecodeError:
+            return ("text", bytes(key))
+    if type(key) is str or key is None:
+        return key
+    if type(key) is bytes:
+        return ("bytes", key)
+    if type(key) is float and key == key and not (key.is_integer() and abs(key) < 2**63):
+        return ("float", repr(key))
+    # As text, so that numbers chosen to collide in a hash do not.
+    if type(key) in (int, bool, float) and key == key and int(key).bit_length() <= 2040:
+        return ("integer", str(int(key)))
+    return ("other", position)
+
+
+class _Steps:
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+
+    def keyed(self, entries: list[Node]) -> list[Entry]:
+        """A key that repeats keeps its first place and its last value, as in a dict."""
+        found: dict[Hashable, Entry] = {}
+        for given, value in pairs(entries):
+            key = meaning(given)
+            self._budget.spend(1 + (len(key) // 64 if isinstance(key, str | bytes) else 0))
+            same = _same_key(key, len(found))
+            step = found[same][0] if same in found else key_step(key, len(found))
+            found[same] = (step, meaning(value))
+        return list(found.values())
+
+    def positional(self, items: Sequence[Node], first: int = 0) -> list[Entry]:
+        self._budget.spend(len(items))
+        return [(str(at), meaning(item)) for at, item in enumerate(items, first)]
+
+    def attributes(self, state: Node) -> list[Entry] | None:
+        """A state that is a dict, or a dict and slots."""
+        if type(state) is Dict:
+            return self.keyed(state.entries)
+        if type(state) is tuple and len(state) == 2:
+            own, slots = map(meaning, state)
+            if type(slots) is Dict and (own is None or type(own) is Dict):
+                return self.keyed(own.entries if own else []) + self.keyed(slots.entries)
+        return None
+
+    def module(self, attributes: list[Entry]) -> list[Entry] | None:
+        fields = dict(attributes)
+        parameters, buffers = fields.get("_parameters"), fields.get("_buffers")
+        children, transient = fields.get("_modules"), fields.get("_non_persistent_buffers_set")
+        if type(parameters) is not Dict or type(children) is not Dict:
+            return None
+        members = transient.items if type(transient) is Set else []
+        skipped = {step for step, _ in self.keyed([x for name in members for x in (name, None)])}
+        kept = self.keyed(buffers.entries) if type(buffers) is Dict else []
+        return [
+            *self.keyed(parameters.entries),
+            *(entry for entry in kept if entry[0] not in skipped),
+            *(entry for entry in attributes if _class(entry[1]) == SCRIPT_OBJECT),
+            *self.keyed(children.entries),
+        ]
+
+    def call(self, call: Call) -> Fork:
+        kind, state = _class(call), meaning(call.state)
+        if kind == SCRIPT_OBJECT and type(state) in (tuple, list) and state:
+            return Fork("other", [(None, meaning(state[0]))])
+        attributes = self.attributes(state)
+        if attributes is not None and (steps := self.module(attributes)) is not None:
+            return Fork("module", steps)
+        if kind == COMPILED_MODULE and call.args:
+            return Fork("module", [("_orig_mod", meaning(call.args[0]))])
+        if kind in DTENSORS and attributes is not None:
+            return Fork("other", list(_local_part(attributes)))
+        if attributes is None:
+            sequence = type(state) in (tuple, list)
+            attributes = self.positional(state) if sequence else [("state", state)]
+        steps = self.positional(call.args) + self.positional(call.items, len(call.args))
+        steps += self.keyed(call.entries) + attributes
+        return Fork("mapping" if call.entries else "other", steps)
+
+    def describe(self, node: Node) -> Leaf | Fork | None:
+        if type(node) is Tensor:
+            return Leaf(node)
+        if type(node) is Dict:
+            return Fork("mapping", self.keyed(node.entries))
+        if type(node) in (tuple, list):
+            return Fork("other", self.positional(node))
+        if type(node) is Call:
+            return self.call(node)
+        if type(node) is Sparse:
+            return Fork("other", node.parts)
+        if type(node) is Graph:
+            constants = [(f"c{at}", value) for at, value in self.positional(node.constants)]
+            named = Dict([part for entry in constants for part in entry])
+            return Fork("other", [(None, meaning(node.root)), ("CONSTANTS", named)])
+        return None
+
+
+def _local_part(attributes: list[Entry]) -> Iterable[Entry]:
+    for step, value in attributes:
+        if step == "_local_tensor":
+            yield step, value._replace(partial=True) if type(value) is Tensor else value
+
+
+def tabulate(
+    format: str, graph: Graph, parsing: Parsing, budget: Budget, arena: Arena | None = None
+) -> Table:
+    """Name the tensors of an interpreted graph."""
+    root = graph if graph.constants else meaning(graph.root)
+    named = name_leaves(root, _Steps(budget).describe, parsing)
+    rows = settle(named.rows, lambda tensor: tensor.identity)
+    mentioned = [str(symbol) for symbol in set(arena.globals)] if arena else []
+    table = Table(format, rows.items(), graph=lambda: graph, globals=lambda: mentioned)
+    table.root, table.rivals = named.root, named.rivals
+    return table

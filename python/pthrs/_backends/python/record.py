@@ -1,0 +1,96 @@
+"""One record's content: finding it behind its header, inflating it and checking it."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Callable, Sequence
+
+from ..._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, quote
+from ..._io.sources import Source
+from ..._model.inflate import check_crc, inflate_record
+from ..._model.records import (
+    COUNT_HEADER,
+    DEFLATED,
+    ENCRYPTED,
+    STORED,
+    ZIP_HEADER,
+    Record,
+    entry_name,
+)
+
+LOCAL_SIGNATURE = b"PK\x03\x04"
+LOCAL_SIZE = 30
+_LOCAL = struct.Struct("<4s4xH16xHH")
+_BEST_DEFLATE_RATIO = 1032
+
+Read = Callable[[int, int], bytes]
+
+
+def check_readable(record: Record) -> None:
+    """Refuse a record whose directory entry alone shows that it cannot be read."""
+    if record.method == ENCRYPTED:
+        raise UnsupportedError(f"{entry_name(record)} is encrypted; unpack the archive first")
+    if record.method not in (STORED, DEFLATED):
+        raise UnsupportedError(
+            f"{entry_name(record)} uses compression method {record.method}; "
+            "unpack the archive first"
+        )
+    if record.method == STORED:
+        possible = record.size == record.packed
+    else:
+        possible = record.size <= record.packed * _BEST_DEFLATE_RATIO
+    if not possible:
+        raise CorruptCheckpointError(
+            f"{entry_name(record)} declares {record.size} bytes but takes {record.packed}"
+        )
+
+
+def content_start(read: Read, record: Record) -> int:
+    """Check a record's header, and give the offset of what follows it."""
+    check_readable(record)
+    start = record.start
+    if record.header == COUNT_HEADER:
+        count = int.from_bytes(read(start, 8), "little")
+        if count != record.elements:
+            raise CorruptCheckpointError(
+                f"{entry_name(record)} holds {count} elements, but the pickle says "
+                f"{record.elements}"
+            )
+        start += 8
+    elif record.header == ZIP_HEADER:
+        header = read(start, LOCAL_SIZE + len(record.name))
+        signature, method, name_length, extra_length = _LOCAL.unpack_from(header)
+        if signature != LOCAL_SIGNATURE or method != record.method:
+            raise CorruptCheckpointError(f"the local header of {entry_name(record)} is damaged")
+        if name_length != len(record.name) or header[LOCAL_SIZE:] != record.name:
+            raise CorruptCheckpointError(
+                f"the local and central names of {entry_name(record)} differ "
+                f"({quote(header[LOCAL_SIZE:][:name_length])}), so the ZIP is ambiguous"
+            )
+        start += len(header) + extra_length
+    if start + record.packed > record.end:
+        raise CorruptCheckpointError(f"{entry_name(record)} overlaps what follows it")
+    return start
+
+
+def locate(source: Source, records: Sequence[Record]) -> list[int | CheckpointError]:
+    starts: list[int | CheckpointError] = []
+    for record in records:
+        try:
+            starts.append(content_start(source.read, record))
+        except CheckpointError as error:
+            starts.append(error)
+    return starts
+
+
+def read_content(read: Read, record: Record, *, check: bool = True) -> bytes:
+    """All of a record's content."""
+    start = content_start(read, record)
+    if record.method == DEFLATED:
+        content = b"".join(inflate_record(read, record, start))
+    else:
+        content = read(start, record.size)
+    if check:
+        check_crc(record, zlib.crc32(content))
+    return content

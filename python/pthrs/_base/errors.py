@@ -1,0 +1,128 @@
+"""The exceptions and the warning, and the helpers that word them."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Collection, Iterable, Sequence
+from types import FrameType, TracebackType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LONGEST_QUOTE = 200
+_NAMES_LISTED = 10
+_SUGGESTIONS = 3
+# Fuzzy matching is slow, so it sees only the names with the most steps in common.
+_CANDIDATES = 200
+_LONGEST_COMPARED = 200
+
+
+class CheckpointError(ValueError):
+    """A checkpoint cannot be read or written. The message names the file and the cause."""
+
+    __module__ = "pthrs"
+
+
+class NotACheckpointError(CheckpointError):
+    """The source is something else. The message says what."""
+
+    __module__ = "pthrs"
+
+
+class CorruptCheckpointError(CheckpointError):
+    """The checkpoint is damaged, cut short or ambiguous."""
+
+    __module__ = "pthrs"
+
+
+class UnsupportedError(CheckpointError):
+    """The checkpoint may be sound, but it uses something that pthrs cannot handle."""
+
+    __module__ = "pthrs"
+
+
+class LimitError(CheckpointError):
+    """The work would pass a bound. The message names the field of `Limits` to raise."""
+
+    __module__ = "pthrs"
+
+
+class CheckpointWarning(UserWarning):
+    """The call went on, but its result may not be all that the caller expects."""
+
+    __module__ = "pthrs"
+
+
+def quote(text: str | bytes) -> str:
+    """Text from a file, made fit for a message: quoted, escaped and of bounded length."""
+    shown = text[:_LONGEST_QUOTE]
+    if isinstance(shown, bytes):
+        shown = shown.decode("utf-8", "replace")
+    return repr(shown) + ("..." if len(text) > _LONGEST_QUOTE else "")
+
+
+def printable(text: str) -> str:
+    """The text with control characters escaped, so that a terminal only displays it."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def abridge(items: Sequence[str], separator: str = ", ") -> str:
+    """The first few items, and how many more there are."""
+    more = len(items) - _NAMES_LISTED
+    return separator.join(items[:_NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def listing(names: Iterable[str]) -> str:
+    """The first few names, quoted."""
+    return abridge([quote(name) for name in names])
+
+
+def prefixed(where: str, error: CheckpointError) -> CheckpointError:
+    """The same error, saying where it happened."""
+    return type(error)(f"{where}: {error}")
+
+
+class Within:
+    """A context that puts a place before the message of any `CheckpointError` leaving it."""
+
+    def __init__(self, where: str) -> None:
+        self._where = where
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if isinstance(error, CheckpointError) and not str(error).startswith(f"{self._where}: "):
+            error.args = (f"{self._where}: {error}",)
+
+
+def warn(message: str) -> None:
+    """Issue a `CheckpointWarning` from the first line of code outside pthrs."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CheckpointWarning, stacklevel=level)
+
+
+def missing(what: str, wanted: str, available: Collection[str]) -> KeyError:
+    """The error for a name that is not there, with the nearest ones that are."""
+    import difflib
+    import heapq
+
+    steps = set(wanted.split("."))
+    pool = heapq.nlargest(
+        _CANDIDATES,
+        (name for name in available if len(name) <= _LONGEST_COMPARED),
+        key=lambda name: len(steps.intersection(name.split("."))),
+    )
+    if nearest := difflib.get_close_matches(wanted[:_LONGEST_COMPARED], pool, _SUGGESTIONS, 0.5):
+        return KeyError(f"{what}; the nearest names are {listing(nearest)}")
+    return KeyError(f"{what}; there {f'are {listing(available)}' if available else 'are none'}")

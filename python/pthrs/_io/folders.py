@@ -1,0 +1,95 @@
+"""Folders of files, wherever they are."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from .._base.errors import CorruptCheckpointError, quote
+from .sources import FileSource, Source, open_descriptor
+
+# A held descriptor outlives its file's deletion or replacement, but processes get few of them.
+_MOST_HELD_OPEN = 64
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
+
+
+def is_index(name: str) -> bool:
+    """Whether a path is that of an index, or of a variant's, such as `*.index.fp16.json`."""
+    return re.search(r"\.index(\.[\w-]+)?\.json\Z", name) is not None
+
+
+def absolute(path: str) -> str:
+    """The same file from any working folder. `abspath` would undo `link/..` without the link."""
+    if os.name == "nt" or ".." not in path.split("/"):
+        return os.path.abspath(path)
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def confined(name: str) -> str:
+    """A name that one file gives for another, in its plain form, if it stays in the folder."""
+    path = name.replace("\\", "/")
+    steps = [step for step in path.split("/") if step not in ("", ".")]
+    # Windows takes a colon for a drive, and ignores a step's trailing spaces.
+    if path.startswith("/") or any(":" in step or not step.strip(". ") for step in steps):
+        raise _outside(name)
+    if not steps or re.search("[\0\ud800-\udfff]", name):
+        raise CorruptCheckpointError(f"it names the file {quote(name)}, which cannot exist")
+    return "/".join(steps)
+
+
+def _outside(name: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(f"it names the file {quote(name)}, which is outside the folder")
+
+
+class Folder:
+    """Files by relative name, with forward slashes. Subclasses give `names` and `open`."""
+
+    def names(self, below: str = "") -> list[str]:
+        """What is directly in the folder, or in its subfolder `below`. Folders end in a slash."""
+        raise NotImplementedError
+
+    def open(self, name: str) -> Source:
+        """A file's bytes. Raises `FileNotFoundError` if there is no such file."""
+        raise NotImplementedError
+
+    def find(self, name: str) -> Source | None:
+        """A file's bytes, if there is such a file."""
+        try:
+            return self.open(name)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or error.errno in _NO_SUCH_FILE:
+                return None
+            raise
+
+    def find_all(self, names: Sequence[str]) -> Iterator[Source | None]:
+        """`find` for each name, which a distant folder does in parallel."""
+        return map(self.find, names)
+
+
+class LocalFolder(Folder):
+    """A folder on this machine. Links to files are followed, and links to folders are not."""
+
+    def __init__(self, path: str) -> None:
+        self._path = absolute(path)
+        self._opened = 0
+
+    def names(self, below: str = "") -> list[str]:
+        with os.scandir(os.path.join(self._path, below)) as entries:
+            return sorted(
+                e.name + ("/" if e.is_dir(follow_symlinks=False) else "") for e in entries
+            )
+
+    def open(self, name: str) -> Source:
+        parent = self._path
+        for step in name.split("/")[:-1]:
+            parent = os.path.join(parent, step)
+            if os.path.islink(parent):
+                raise _outside(name)
+            if not os.path.isdir(parent):
+                break
+        path = os.path.join(self._path, name)
+        descriptor = open_descriptor(path)
+        self._opened += 1
+        return FileSource(descriptor, reopen=path if self._opened > _MOST_HELD_OPEN else None)

@@ -1,0 +1,1 @@
+"""Sources and folders at URLs."""

@@ -1,0 +1,137 @@
+"""A file that is fetched by ranges, with a small cache for the scattered reads of parsing."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import NamedTuple
+
+from ..._base.errors import CorruptCheckpointError
+from ..sources import Source, Tuning, cut_short
+
+#: Enough for most safetensors headers, and for the pickle of several hundred tensors.
+HEAD = 64 << 10
+# About what arrives in the time that one more request takes.
+GAP = 256 << 10
+
+_BLOCK = 1 << 20
+_LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 8 << 20
+_EXTENTS_KEPT = 8
+# Threads mostly wait here, so there are more of them than cores.
+_REQUESTS_PER_CORE = 4
+MOST_REQUESTS = 16
+
+Chunks = Generator[bytes, None, None]
+
+
+class Extent(NamedTuple):
+    """Bytes that have been fetched."""
+
+    start: int
+    data: bytes
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.data)
+
+
+def copy_from(extents: Iterable[Extent], offset: int, buffer: memoryview) -> int:
+    """Copy from the extent that holds an offset, if one does. Returns the bytes copied."""
+    for extent in extents:
+        if extent.start <= offset < extent.end:
+            part = memoryview(extent.data)[offset - extent.start :][: len(buffer)]
+            buffer[: len(part)] = part
+            return len(part)
+    return 0
+
+
+def changed() -> CorruptCheckpointError:
+    return CorruptCheckpointError("the file changed after it was opened; open it again")
+
+
+class RemoteSource(Source):
+    """Subclasses give `_fetch` and `_revalidate`.
+
+    There are no locks, which a fork could leave held: shared state is only ever replaced whole.
+    """
+
+    def __init__(self, size: int, version: str | None, head: bytes = b"") -> None:
+        self.size = size
+        #: The server's mark for this content, such as an ETag, if it gives one.
+        self.version = version
+        self._cache: tuple[Extent, ...] = (Extent(0, head),)
+        self._ahead = _LEAST_AHEAD
+        self._closed = False
+        # The same object, unless bytes have arrived since the file was last seen unchanged.
+        self._arrived = self._validated = object()
+
+    def _fetch(self, start: int, end: int) -> Chunks:
+        """Exactly these bytes, a chunk at a time."""
+        raise NotImplementedError
+
+    def _revalidate(self) -> None:
+        """Ask whether the file is still the one opened, and raise if not."""
+        raise NotImplementedError
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("the checkpoint is closed")
+
+    def stream(self, start: int, end: int) -> Chunks:
+        """A range, a chunk at a time, fetching only what the cache lacks at its two ends."""
+        self._check_open()
+        if end > self.size:
+            raise cut_short(end)
+        cache = sorted(self._cache, key=lambda extent: extent.start)
+        for extent in cache:
+            if extent.start <= start < min(extent.end, end):
+                yield extent.data[start - extent.start : end - extent.start]
+                start = min(extent.end, end)
+        last = next((e for e in cache if start < e.start < end <= e.end), None)
+        stop = last.start if last else end
+        if start < stop:
+            with closing(self._fetch(start, stop)) as chunks:
+                for chunk in chunks:
+                    self._arrived = object()
+                    yield chunk
+        if last:
+            yield last.data[: end - stop]
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._check_open()
+        if offset + len(buffer) > self.size:
+            raise cut_short(offset + len(buffer))
+        while count := copy_from(self._cache, offset, buffer):
+            offset, buffer = offset + count, buffer[count:]
+        if len(buffer) > _MOST_AHEAD:
+            for chunk in self.stream(offset, offset + len(buffer)):
+                buffer[: len(chunk)] = chunk
+                buffer = buffer[len(chunk) :]
+        elif buffer:
+            copy_from([self._read_ahead(offset, len(buffer))], offset, buffer)
+
+    def _read_ahead(self, offset: int, length: int) -> Extent:
+        """Fetch more than is asked for, and ever more while reads follow one another."""
+        cache = self._cache
+        follows = offset == cache[0].end
+        self._ahead = ahead = min(2 * self._ahead, _MOST_AHEAD) if follows else _LEAST_AHEAD
+        extent = Extent(
+            offset, b"".join(self.stream(offset, min(offset + length + ahead, self.size)))
+        )
+        # A large extent serves only the reads that come straight after it.
+        self._cache = (extent, *(e for e in cache if len(e.data) <= GAP))[:_EXTENTS_KEPT]
+        return extent
+
+    def tuning(self, threads: int, nbytes: int) -> Tuning:
+        requests = 1 if threads == 1 else min(threads * _REQUESTS_PER_CORE, MOST_REQUESTS)
+        return Tuning(requests, _BLOCK, GAP)
+
+    def check_unchanged(self) -> None:
+        self._check_open()
+        arrived = self._arrived
+        if arrived is not self._validated:
+            self._revalidate()
+            self._validated = arrived
+
+    def close(self) -> None:
+        self._closed, self._cache = True, (Extent(0, b""),)

@@ -1,0 +1,237 @@
+"""Where a tensor's bytes are and what they mean: the terms shared with both backends."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from .._base.dtypes import DTYPES, UNKNOWN
+from .._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, quote
+from .._io.sources import Source
+
+Shape: TypeAlias = tuple[int, ...]
+
+# What stands between a record's start and its content.
+BARE = 0
+ZIP_HEADER = 1  # a ZIP local header, which must repeat the record's name
+COUNT_HEADER = 2  # eight bytes, which must equal the record's `elements`
+INLINE = 3  # nothing: the content is part of a pickle, and the name only tells records apart
+
+STORED = 0
+DEFLATED = 8
+ENCRYPTED = 0xFFFF
+
+MAX_AXES = 64  # NumPy's own limit
+INT64_MAX = (1 << 63) - 1
+# NumPy refuses even an empty array if its other axes, in bytes, overflow.
+_LARGEST_EMPTY = 1 << 58
+
+
+class Record(NamedTuple):
+    """A run of bytes in a source. Its header is read, and checked, only along with its content."""
+
+    source: Source
+    name: bytes
+    start: int
+    #: No part of the record may lie beyond this offset.
+    end: int
+    #: The content's length, and the length that it takes in the source.
+    size: int
+    packed: int
+    header: int = BARE
+    method: int = STORED
+    #: 0 means that there is none.
+    crc: int = 0
+    elements: int = 0
+
+
+def bare_record(source: Source, name: bytes, start: int, size: int) -> Record:
+    """A record with no header, compression or checksum."""
+    return Record(source, name, start, start + size, size, size)
+
+
+class View(NamedTuple):
+    """Elements within a record. The offset counts bytes, the strides elements."""
+
+    record: Record
+    dtype: str
+    offset: int
+    shape: Shape
+    strides: Shape
+    big_endian: bool = False
+
+    def crop(self, box: Sequence[range]) -> View:
+        """The view of an ascending range along each axis."""
+        skipped = sum(span.start * stride for span, stride in zip(box, self.strides, strict=True))
+        shape = tuple(map(len, box))
+        return self._replace(
+            offset=self.offset + skipped * DTYPES[self.dtype].width if all(shape) else 0,
+            shape=shape,
+            strides=tuple(
+                span.step * stride if len(span) > 1 and 0 not in shape else 0
+                for span, stride in zip(box, self.strides, strict=True)
+            ),
+        )
+
+    def extent(self) -> int:
+        """The bytes from the first element to the end of the last."""
+        return reach(self.shape, self.strides) * DTYPES[self.dtype].width
+
+    def coverage(self) -> int:
+        """At most how many different bytes of the record the view holds."""
+        return min(self.extent(), math.prod(self.shape) * DTYPES[self.dtype].width)
+
+
+class Problem(NamedTuple):
+    """Why a tensor cannot be read. `"valueless"` marks meta and uninitialized tensors."""
+
+    kind: Literal["corrupt", "unsupported", "valueless"]
+    text: str
+
+    @classmethod
+    def of(cls, error: CheckpointError) -> Problem:
+        return cls("unsupported" if isinstance(error, UnsupportedError) else "corrupt", str(error))
+
+    def error(self) -> CheckpointError:
+        return (CorruptCheckpointError if self.kind == "corrupt" else UnsupportedError)(self.text)
+
+
+class PerTensor(NamedTuple):
+    """Quantization with one scale."""
+
+    scale: float
+    zero_point: int
+
+
+class PerChannel(NamedTuple):
+    """Quantization with a scale for each position along an axis."""
+
+    scales: View
+    zero_points: View
+    axis: int
+
+
+class Nested(NamedTuple):
+    """A nested tensor's components: a row of sizes, of strides and an offset for each."""
+
+    sizes: View
+    strides: View
+    offsets: View
+
+
+class Jagged(NamedTuple):
+    """A nested tensor whose components are runs along one axis."""
+
+    offsets: View
+    lengths: View | None
+    axis: int
+
+
+class StoredPiece(NamedTuple):
+    """A rectangle of a sharded tensor. `resolve` may read its file's metadata, and may fail."""
+
+    offsets: Shape
+    shape: Shape
+    file: str
+    rank: int | None
+    resolve: Callable[[], Tensor]
+
+
+class Tensor(NamedTuple):
+    """A saved tensor. Unless it has a problem, it has a view or else pieces that tile it."""
+
+    #: Equal for the same saved object.
+    identity: Hashable
+    dtype: str
+    shape: Shape
+    strides: Shape
+    device: str = "cpu"
+    view: View | None = None
+    problem: Problem | None = None
+    conjugate: bool = False
+    negative: bool = False
+    #: It is one rank's part of a DTensor.
+    partial: bool = False
+    quantization: PerTensor | PerChannel | None = None
+    ragged: Nested | Jagged | None = None
+    pieces: tuple[StoredPiece, ...] = ()
+
+
+def broken(identity: Hashable, problem: Problem) -> Tensor:
+    """A tensor of which nothing is known but its problem."""
+    return Tensor(identity, UNKNOWN, (), (), problem=problem)
+
+
+def row_major(shape: Sequence[int]) -> Shape:
+    """The strides of a C-contiguous tensor."""
+    strides, step = [], 1
+    for length in reversed(shape):
+        strides.append(step)
+        step = min(step * max(length, 1), INT64_MAX)
+    return tuple(reversed(strides))
+
+
+def reach(shape: Shape, strides: Shape) -> int:
+    """The elements from a view's first to its last, inclusive."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+
+
+def check_shape(shape: Shape, strides: Shape) -> None:
+    """Refuse a shape and strides that no tensor can have."""
+    if len(shape) > MAX_AXES:
+        raise UnsupportedError(f"it has {len(shape)} axes, and NumPy allows {MAX_AXES}")
+    if len(shape) != len(strides):
+        raise CorruptCheckpointError(f"it has {len(shape)} sizes but {len(strides)} strides")
+    if any(length < 0 for length in shape):
+        raise CorruptCheckpointError(f"its shape {list(shape)} has a negative size")
+    if math.prod(filter(None, shape)) > (_LARGEST_EMPTY if 0 in shape else INT64_MAX):
+        raise CorruptCheckpointError(f"its shape {list(shape)} is impossibly large")
+
+
+def checked_view(storage: View, dtype: str, offset: int, shape: Shape, strides: Shape) -> View:
+    """A view `offset` elements into a flat storage, if it lies wholly inside."""
+    dtype = DTYPES[dtype].carrier if DTYPES[dtype].kind == "quantized" else dtype
+    if 0 in shape:
+        return View(storage.record, dtype, 0, shape, strides, storage.big_endian)
+    if offset < 0 or any(s < 0 and n > 1 for n, s in zip(shape, strides, strict=True)):
+        raise CorruptCheckpointError("it has a negative offset or stride")
+    width = DTYPES[dtype].width
+    needed, held = (offset + reach(shape, strides)) * width, storage.extent()
+    if needed > held:
+        raise CorruptCheckpointError(
+            f"its view reaches past the end of its storage, which has {held} bytes"
+        )
+    start = storage.offset + offset * width
+    return View(storage.record, dtype, start, shape, strides, storage.big_endian)
+
+
+def flat_view(record: Record, *, big_endian: bool = False) -> View:
+    """A whole record, as bytes."""
+    return View(record, "uint8", 0, (record.size,), (1,), big_endian)
+
+
+def entry_name(record: Record) -> str:
+    """A record's name for a message."""
+    return "data inside the pickle" if record.header == INLINE else f"entry {quote(record.name)}"
+
+
+def sameness(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are the same view of one storage, and so share one array."""
+    if tensor.view is None:
+        return ("object", tensor.identity)
+    # The stride of an axis of length 1 says nothing.
+    strides = tuple(
+        s if n > 1 else 0 for n, s in zip(tensor.view.shape, tensor.view.strides, strict=True)
+    )
+    view = tensor.view._replace(strides=strides)
+    return (
+        view,
+        tensor.dtype,
+        tensor.shape,
+        tensor.conjugate,
+        tensor.negative,
+        tensor.quantization,
+    )

@@ -1,0 +1,108 @@
+"""What one open checkpoint holds on to: its backend, its limits and its sources."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from .._backends.protocol import Backend
+from .._base.limits import Budget, Limits, Parsing, byte_limit, exceeded
+from .._io.sources import FileSource, Source, spool
+from .._model import inflate
+from .._model.records import DEFLATED, Record
+from . import content
+
+S = TypeVar("S", bound=Source)
+
+
+def _version(source: Source) -> Hashable:
+    if not isinstance(source, FileSource):
+        return getattr(source, "version", None)
+    source.check_unchanged()
+    descriptor = source.handle()
+    status = os.fstat(descriptor.number)
+    # A file with no name is a download, or has been replaced already.
+    return status.st_mtime_ns if status.st_nlink else None
+
+
+class Context:
+    """Shared by the code that opens a checkpoint and the code that reads it.
+
+    Attributes:
+        label: The source, fit for a message.
+        size: The bytes of the caller's own sources opened so far; `max_bytes` grows with it.
+    """
+
+    def __init__(self, label: str, backend: Backend, limits: Limits) -> None:
+        self.label, self.backend, self.limits = label, backend, limits
+        self.size = 0
+        self.closed = False
+        self._sources: list[Source] = []
+        self._adopted: list[Source] = []
+        self._inflated = 0
+
+    @property
+    def max_bytes(self) -> int:
+        return byte_limit(self.limits, self.size)
+
+    def parsing(self, roots: Sequence[str] = ()) -> Parsing:
+        limits = self.limits
+        left = self.max_bytes - self._inflated
+        return Parsing(left, limits.max_objects, limits.max_tensors, limits.max_depth, roots)
+
+    def output_budget(self) -> Budget:
+        """What one reading call may produce."""
+        return Budget("max_bytes", self.max_bytes, "the bytes to produce")
+
+    def adopt(self, source: S) -> S:
+        """Take on one of the caller's files, to be closed with the checkpoint."""
+        self._sources.append(source)
+        self._adopted.append(source)
+        self.size += source.size
+        return source
+
+    def versions(self) -> tuple[Hashable, ...]:
+        """What another process would find too, unless one of the files has been replaced."""
+        return tuple((source.size, _version(source)) for source in self._adopted)
+
+    def charge(self, nbytes: int, what: str = "the inflated data") -> None:
+        """Count bytes that opening has produced against `max_bytes`."""
+        self._inflated += nbytes
+        if self._inflated > self.max_bytes:
+            raise exceeded("max_bytes", self.max_bytes, what)
+
+    def gunzip(self, source: Source, start: int, end: int) -> Source:
+        """A gzip stream's content. One that looks like a bomb is measured before any is kept."""
+
+        def charged(chunks: Iterable[bytes]) -> Iterator[bytes]:
+            for chunk in chunks:
+                self.charge(len(chunk))
+                yield chunk
+
+        chunks = charged(inflate.inflate_gzip(source, start, end))
+        if inflate.gzip_may_exceed(source, start, end, self.max_bytes - self._inflated):
+            for _ in chunks:
+                pass
+            chunks = inflate.inflate_gzip(source, start, end)
+        self._sources.append(spool(chunks))
+        return self._sources[-1]
+
+    def unpack(self, record: Record) -> Record:
+        """A record's content as a bare range, inflated if need be."""
+        if record.method != DEFLATED:
+            return content.unpacked(self.backend, record)
+        self.charge(record.size)
+        record = content.unpacked(self.backend, record)
+        self._sources.append(record.source)
+        return record
+
+    def content(self, record: Record) -> bytes:
+        """A small record's content, checked against its CRC."""
+        self.charge(record.size if record.method == DEFLATED else 0)
+        return b"".join(content.chunks(self.backend, record))
+
+    def close(self) -> None:
+        self.closed = True
+        for source in self._sources:
+            source.close()

@@ -1,0 +1,26 @@
+"""Private paths that pickles made with earlier releases name, and where those things are now."""
+
+import importlib
+import sys
+from types import ModuleType
+
+_MOVED = {
+    "_info": "_model.info",
+    "_limits": "_base.limits",
+    "_objects": "_model.nodes",
+    "_writing": "_write",
+    "_writing.converting": "_write.converting",
+    "_writing.saving": "_write.saving",
+}
+
+
+class _Moved(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        moved = _MOVED[self.__name__.removeprefix("pthrs.")]
+        return getattr(importlib.import_module(f"pthrs.{moved}"), name)
+
+
+def install() -> None:
+    sys.modules.update({f"pthrs.{old}": _Moved(f"pthrs.{old}") for old in _MOVED})

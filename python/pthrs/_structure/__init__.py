@@ -1,0 +1,1 @@
+"""From a graph to the values that were saved."""

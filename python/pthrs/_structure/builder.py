@@ -1,0 +1,233 @@
+"""The saved structure, built from a graph of nodes without recursion."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from .._base.errors import CorruptCheckpointError
+from .._base.limits import Budget
+from .._model.nodes import Call, Dict, Global, Node, OldText, Set, Sparse, meaning, modern_name
+from .._model.records import Tensor
+from .._model.table import Graph
+from .objects import Object
+from .sparse import SparseTensor
+
+# Hashing a tuple recurses in C, over every path through it.
+_HEAVIEST_KEY = 1000
+_SCALAR_CODES = {
+    f"{kind}{width}"
+    for kinds, widths in (("b", (1,)), ("iu", (1, 2, 4, 8)), ("f", (2, 4, 8)), ("c", (8, 16)))
+    for width in widths
+    for kind in kinds
+}
+
+
+def _children(node: Node) -> Sequence[Node]:
+    if type(node) in (tuple, list):
+        return node  # type: ignore[no-any-return]
+    if type(node) is Dict:
+        return node.entries
+    if type(node) is Set:
+        return node.items
+    if type(node) is Call:
+        return [node.args, node.items, node.entries, node.state]
+    return [part for _, part in node.parts] if type(node) is Sparse else ()
+
+
+def tensors_in(graph: Graph) -> Iterator[Tensor]:
+    """Every tensor in the structure, named or not, once."""
+    seen: set[int] = set()
+    identities: set[Hashable] = set()
+    pending = [graph.constants, graph.root]
+    while pending:
+        node = meaning(pending.pop())
+        if type(node) is Tensor:
+            if node.identity not in identities:
+                identities.add(node.identity)
+                yield node
+        elif id(node) not in seen:
+            seen.add(id(node))
+            pending.extend(reversed(_children(node)))
+
+
+def _type_name(call: Call) -> str:
+    function = meaning(call.function)
+    if function is None:
+        return "persistent_id"
+    if type(function) is Global:
+        return modern_name(function)
+    # dill and cloudpickle define a class by a call that has its name among the arguments.
+    if type(function) is Call:
+        args = map(meaning, function.args[:4])
+        return next((arg for arg in args if type(arg) is str and len(arg) < 200), "<unknown>")
+    return "<unknown>"
+
+
+def _scalar(call: Call, output: Budget) -> Any:
+    """The number or string that a call makes, if it is one of the few that do. Else `None`."""
+    name, args = _type_name(call), [meaning(arg) for arg in call.args[:3]]
+    if name not in ("builtins.complex", "builtins.bytearray", "numpy._core.multiarray.scalar"):
+        return None
+    # One long payload can be given to any number of calls.
+    output.spend(sum(len(arg) for arg in args if isinstance(arg, str | bytes)))
+    if name == "builtins.complex":
+        return complex(*args) if [type(arg) for arg in args] == [float, float] else None
+    if name == "builtins.bytearray":
+        return _bytearray(args)
+    if len(args) == 2 and type(args[0]) is Call and isinstance(args[1], bytes):
+        dtype, data = args
+        if dtype.args and type(dtype.state) is tuple and len(dtype.state) > 1:
+            return _numpy_scalar(_code(dtype.args[0]), _code(dtype.state[1]) == ">", data)
+    return None
+
+
+def _code(node: Node) -> str:
+    """A short string of either Python, or nothing."""
+    node = meaning(node)
+    text = _plain(node) if isinstance(node, str | bytes) and len(node) < 20 else None
+    return text if type(text) is str else ""
+
+
+def _bytearray(args: list[Node]) -> bytearray | None:
+    if len(args) == 2 and type(args[0]) is str and _code(args[1]) == "latin-1":  # Python 2
+        with suppress(UnicodeEncodeError):
+            return bytearray(args[0], "latin-1")
+    return bytearray(*args) if [type(arg) for arg in args] in ([], [bytes]) else None
+
+
+def _numpy_scalar(code: str, big_endian: bool, data: bytes) -> Any:
+    if code in _SCALAR_CODES and len(data) == int(code[1:]):
+        return np.frombuffer(data, "<>"[big_endian] + code)[0]
+    if code.startswith("U"):
+        return data.decode("utf-32-be" if big_endian else "utf-32-le", "replace").rstrip("\0")
+    return None
+
+
+def _plain(node: Node) -> Node:
+    """Python 2's strings are text where they can be, as torch reads them."""
+    if type(node) is not OldText:
+        return node
+    try:
+        return node.decode("utf-8")
+    except UnicodeDecodeError:
+        return bytes(node)
+
+
+class Builder:
+    """Builds each node once, so that identity and cycles are kept."""
+
+    def __init__(self, tensor: Callable[[Tensor], Any], steps: Budget, output: Budget) -> None:
+        self._tensor, self._steps, self._output = tensor, steps, output
+        self._max_bytes = output.left
+        self._built: dict[int, Any] = {}
+        #: The cost of hashing each tuple and frozenset built, or `None` if that must not be done.
+        self._weights: dict[int, int | None] = {}
+        self._unfilled: list[tuple[Node, Any]] = []
+
+    def build(self, graph: Graph) -> Any:
+        root = self._value(graph.root)
+        constants = self._value(graph.constants) or ()
+        while self._unfilled:
+            self._fill(*self._unfilled.pop())
+        if constants and isinstance(root, Object):
+            root.dict_items["CONSTANTS"] = {f"c{at}": value for at, value in enumerate(constants)}
+        return root
+
+    def _value(self, node: Node) -> Any:
+        """A node's value. Mutable ones start empty, and are filled later."""
+        node = meaning(node)
+        if type(node) is Tensor:
+            return self._tensor(node)
+        if type(node) not in (tuple, list, Dict, Set, Call, Sparse, OldText):
+            return node
+        if id(node) not in self._built:
+            if _is_immutable(node):
+                self._freeze(node)
+            else:
+                self._built[id(node)] = self._start(node)
+        return self._built[id(node)]
+
+    def _start(self, node: Node) -> Any:
+        if type(node) is OldText:
+            return _plain(node)
+        if type(node) is Sparse:
+            parts = {name: self._tensor(part) for name, part in node.parts}
+            return SparseTensor(node.layout, node.shape, parts, self._max_bytes)
+        shell: Any
+        if type(node) is Call:
+            if (scalar := _scalar(node, self._output)) is not None:
+                return scalar
+            shell = Object(_type_name(node))
+        else:
+            shell = [] if type(node) is list else {} if type(node) is Dict else set()
+        self._unfilled.append((node, shell))
+        return shell
+
+    def _freeze(self, top: Node) -> None:
+        """Build a tuple or frozenset, after those inside it."""
+        path, inside = [(top, iter(_children(top)))], {id(top)}
+        while path:
+            node, pending = path[-1]
+            for child in map(meaning, pending):
+                if _is_immutable(child) and id(child) not in self._built:
+                    if id(child) in inside:
+                        raise CorruptCheckpointError("the pickle puts a frozenset inside itself")
+                    inside.add(id(child))
+                    path.append((child, iter(_children(child))))
+                    break
+            else:
+                path.pop()
+                values = [self._value(child) for child in _children(node)]
+                built = tuple(values) if type(node) is tuple else frozenset(self._keys(values))
+                weights = [self._weight(value) for value in built]
+                weight = None if None in weights else 1 + sum(filter(None, weights))
+                self._weights[id(built)] = weight if weight and weight <= _HEAVIEST_KEY else None
+                self._built[id(node)] = built
+
+    def _weight(self, value: Any) -> int | None:
+        if type(value) in (tuple, frozenset):
+            return self._weights[id(value)]
+        if type(value) is int:
+            return 1 + value.bit_length() // 512
+        return 1 if isinstance(value, Hashable) else None
+
+    def _keys(self, values: list[Any]) -> Iterator[Any]:
+        """Values as keys. One that cannot be hashed, such as an array, is put in an `Object`."""
+        collisions: Counter[int] = Counter()
+        for value in values:
+            weight = self._weight(value)
+            if weight is None:
+                value = Object("key", (value,))
+            elif type(value) not in (str, bytes):
+                # Numbers can be chosen to share a hash, and each such key is compared with all.
+                code = hash(value)
+                collisions[code] += 1
+                self._steps.spend(weight * collisions[code])
+            else:
+                self._steps.spend(len(value) // 64)
+            yield value
+
+    def _mapping(self, entries: list[Node]) -> Iterator[tuple[Any, Any]]:
+        values = [self._value(node) for node in entries]
+        return zip(self._keys(values[::2]), values[1::2], strict=True)
+
+    def _fill(self, node: Node, shell: Any) -> None:
+        if type(node) is list:
+            shell.extend(map(self._value, node))
+        elif type(node) is Dict:
+            shell.update(self._mapping(node.entries))
+        elif type(node) is Set:
+            shell.update(self._keys([self._value(item) for item in node.items]))
+        else:
+            shell.args, shell.state = self._value(node.args), self._value(node.state)
+            shell.list_items.extend(map(self._value, node.items))
+            shell.dict_items.update(self._mapping(node.entries))
+
+
+def _is_immutable(node: Node) -> bool:
+    return type(node) is tuple or (type(node) is Set and node.frozen)

@@ -1,0 +1,204 @@
+"""From the writing keywords and the tensors to a published file or folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from .._base.errors import UnsupportedError, printable, quote
+from .._model.info import TensorInfo
+from .._read.options import flag
+from .dcp import Distributed
+from .layout import Cost, Format, Layout, Shard
+from .plan import Plan, Policy, checked_plan, describe_policy, whole
+from .policies import MaxShardSize
+from .publishing import FileDestination, FolderDestination
+from .safetensors import Safetensors
+from .torch_zip import TorchZip
+
+_FORMATS: dict[str, type[Format]] = {
+    kind.name: kind for kind in (TorchZip, Safetensors, Distributed)
+}
+_SUFFIXES = {
+    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".pt.tar", ".pth.tar"), "torch"),
+    ".safetensors": "safetensors",
+    ".dcp": "dcp",
+}
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+
+
+class WriteKeywords(TypedDict, total=False):
+    """The keywords of every call that writes."""
+
+    format: Literal["torch", "safetensors", "dcp"] | None
+    policy: Policy | None
+    metadata: Mapping[str, str] | None
+    overwrite: bool
+
+
+class Entry(NamedTuple):
+    """A tensor as it will be written. `tie` is equal for tied weights."""
+
+    info: TensorInfo
+    tie: Hashable
+
+
+class Draft(NamedTuple):
+    """Every file of the output, laid out."""
+
+    format: Format
+    shards: list[Shard]
+
+    def index_content(self, renamed: Callable[[str], str] = str) -> bytes:
+        return self.format.index([s._replace(file=renamed(s.file)) for s in self.shards])
+
+
+class Output:
+    """A destination, with the keywords that say how to write it. Checks all that it can at once."""
+
+    def __init__(self, destination: Any, keywords: Mapping[str, Any], source: Any = None) -> None:
+        if sys.byteorder != "little":
+            raise UnsupportedError("pthrs does not write checkpoints on big-endian machines")
+        if not isinstance(destination, str | os.PathLike):
+            raise TypeError(f"destination must be a path, not {type(destination).__name__}")
+        if isinstance(destination, str) and _URL.match(destination):
+            raise ValueError("destination must be a local path, not a URL")
+        self._path = os.fsdecode(destination)
+        if not self._path:
+            raise ValueError("destination is empty; use '.' for the current folder")
+        self.label = printable(self._path)
+        self._policy: Policy | None = keywords.get("policy")
+        if isinstance(self._policy, type) or not (self._policy is None or callable(self._policy)):
+            raise TypeError(
+                f"policy must be a callable such as pthrs.MaxShardSize('5GB'), not {self._policy!r}"
+            )
+        self.metadata = _checked_metadata(keywords.get("metadata"))
+        self._kinds = self._possible_formats(keywords.get("format"))
+        self._check_metadata_fits(self._kinds[0])
+        self._is_folder = self._policy is not None or self._kinds == [Distributed]
+        overwrite = flag("overwrite", keywords.get("overwrite", False))
+        self._place = (
+            FolderDestination(self._path, overwrite, source)
+            if self._is_folder
+            else FileDestination(self._path, overwrite)
+        )
+        self._place.check()
+
+    def _possible_formats(self, name: str | None) -> list[type[Format]]:
+        """The format, or where only the plan can tell, the two for whole and split tensors."""
+        if name is None:
+            lower = self._path.lower().rstrip("/" + os.sep)
+            name = next((_SUFFIXES[suffix] for suffix in _SUFFIXES if lower.endswith(suffix)), None)
+        if name is not None:
+            if name not in _FORMATS:
+                raise ValueError(f"format must be 'torch', 'safetensors' or 'dcp', not {name!r}")
+            return [_FORMATS[name]]
+        if self._policy is None:
+            raise ValueError(
+                f"{self.label}: the suffix names no format; end it in .safetensors or .pt, "
+                "pass format=, or pass a policy to write a folder of shards"
+            )
+        if type(self._policy) is MaxShardSize:
+            return [Distributed if self._policy.split else Safetensors]
+        return [Safetensors, Distributed]
+
+    def _check_metadata_fits(self, kind: type[Format]) -> None:
+        if self.metadata and kind is not Safetensors:
+            raise ValueError(f"only safetensors has a place for metadata, not {kind.name!r}")
+
+    def draft(
+        self,
+        entries: Sequence[Entry],
+        metadata: Mapping[str, str],
+        refuse: Callable[[str, UnsupportedError], None],
+    ) -> Draft:
+        """Plan the shards. `refuse` raises for a tensor that cannot be held, or lets it be left."""
+        kinds, plan = self._kinds, None
+        if len(kinds) > 1:
+            formats = [kind(_as_written(entries, kind), metadata) for kind in kinds]
+            plan = self._plan(formats)
+            kinds = [kinds[_first_split(plan, formats[0].tensors) is not None]]
+            self._check_metadata_fits(kinds[0])
+        held = []
+        for entry in entries:
+            if why := kinds[0].objection(entry.info, indexed=self._is_folder):
+                refuse(entry.info.name, UnsupportedError(why))
+            else:
+                held.append(entry)
+        format = kinds[0](_as_written(held, kinds[0]), metadata)
+        if plan is None or len(held) < len(entries):
+            plan = self._plan([format])
+        if not format.holds_splits and (name := _first_split(plan, format.tensors)) is not None:
+            assert self._policy is not None
+            raise ValueError(
+                f"{describe_policy(self._policy)} splits {quote(name)}, but format "
+                f"{format.name!r} holds only whole tensors; use format='dcp'"
+            )
+        plan = plan or [[]]
+        names = [format.shard_name(position, len(plan)) for position in range(len(plan))]
+        return Draft(format, list(map(Shard, names, plan, map(format.layout, plan))))
+
+    def _plan(self, formats: Sequence[Format]) -> Plan:
+        tensors = formats[0].tensors
+        if self._policy is None:
+            return [[whole(tensor) for tensor in tensors.values()]]
+        return checked_plan(self._policy, tensors, Cost(*formats))
+
+    def least_size(self, entries: Sequence[Entry]) -> int:
+        """The bytes that any plan will write, known before a policy spends time on them."""
+        if self._kinds[0].shares_tied:
+            entries = list({entry.tie: entry for entry in entries}.values())
+        return sum(entry.info.nbytes for entry in entries)
+
+    def size(self, draft: Draft) -> int:
+        """The bytes of all the files."""
+        index = len(draft.index_content()) if self._is_folder else 0
+        return index + sum(shard.layout.size for shard in draft.shards)
+
+    def stage(self, draft: Draft, stack: ExitStack) -> list[tuple[str, Layout]]:
+        """Where to write each shard. What is not published goes when the stack is closed."""
+        staging = self._place.stage(stack)
+        return [(os.path.join(staging, shard.file), shard.layout) for shard in draft.shards]
+
+    def publish(self, draft: Draft, staged: Sequence[tuple[str, Layout]]) -> list[Path]:
+        """Put the written shards in place. Gives their paths, and then that of the index."""
+        first = staged[0][0]
+        if isinstance(self._place, FileDestination):
+            self._place.publish(first)
+            return [Path(self._path)]
+        names, index = [shard.file for shard in draft.shards], draft.format.index_name
+        self._place.publish(os.path.dirname(first), names, index, draft.index_content)
+        return [Path(self._path, name) for name in (*names, index)]
+
+
+def _checked_metadata(metadata: Any) -> dict[str, str] | None:
+    if metadata is None:
+        return None
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a mapping, not {type(metadata).__name__}")
+    for key, value in metadata.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise TypeError(f"metadata must map str to str, not {key!r} to {value!r}")
+    return dict(metadata)
+
+
+def _as_written(entries: Sequence[Entry], kind: type[Format]) -> dict[str, TensorInfo]:
+    """The tensors by name, with `alias_of` only where the format will share them."""
+    tensors: dict[str, TensorInfo] = {}
+    firsts: dict[Hashable, str] = {}
+    for info, tie in entries:
+        first = firsts.setdefault(tie, info.name)
+        shared = kind.shares_tied and first != info.name
+        tensors[info.name] = dataclasses.replace(info, alias_of=first) if shared else info
+    return tensors
+
+
+def _first_split(plan: Plan, tensors: Mapping[str, TensorInfo]) -> str | None:
+    pieces = (piece for shard in plan for piece in shard)
+    return next((piece.name for piece in pieces if piece.shape != tensors[piece.name].shape), None)
