@@ -1,5 +1,7 @@
 """The checkpoints that the benchmark reads, written by PyTorch and safetensors."""
 
+import json
+
 import safetensors.torch
 import torch
 
@@ -18,8 +20,8 @@ def language_model(dtype, layers=LAYERS):
     return {name: torch.empty(shape).uniform_(-1, 1).to(dtype) for name, shape in shapes.items()}
 
 
-def small_tensors(count):
-    return {f"blocks.{at}.weight": torch.rand(16, 16) for at in range(count)}
+def small_tensors(count, dtype=torch.float32):
+    return {f"blocks.{at}.weight": torch.rand(16, 16).to(dtype) for at in range(count)}
 
 
 def even_tensors(count):
@@ -31,10 +33,28 @@ CONTENTS = {
     "bfloat16": lambda: language_model(torch.bfloat16),
     "many": lambda: small_tensors(20_000),
     "very_many": lambda: small_tensors(200_000),
+    "many_bfloat16": lambda: small_tensors(20_000, torch.bfloat16),
+    "very_many_bfloat16": lambda: small_tensors(200_000, torch.bfloat16),
     "transposed": lambda: {f"w{at}": torch.rand(4096, 4096).t() for at in range(4)},
     "bytes": lambda: even_tensors(50),
     "more_bytes": lambda: even_tensors(500),
 }
+
+
+def save_shards(tensors, folder, count=20):
+    """As transformers does: shards in order, and an index sorted by name."""
+    folder.mkdir()
+    names, files = list(tensors), {}
+    for at in range(count):
+        own = names[at * len(names) // count : (at + 1) * len(names) // count]
+        file = f"model-{at + 1:05}-of-{count:05}.safetensors"
+        safetensors.torch.save_file({name: tensors[name] for name in own}, folder / file)
+        files |= dict.fromkeys(own, file)
+    index = json.dumps({"weight_map": files}, indent=2, sort_keys=True)
+    (folder / "model.safetensors.index.json").write_text(index)
+
+
+WRITERS = {".pt": torch.save, ".safetensors": safetensors.torch.save_file, ".shards": save_shards}
 
 
 def path(folder, name):
@@ -42,8 +62,7 @@ def path(folder, name):
     file = folder / name
     if not file.exists():
         torch.manual_seed(0)
-        save = torch.save if file.suffix == ".pt" else safetensors.torch.save_file
         partial = file.with_suffix(".partial")
-        save(CONTENTS[file.stem](), partial)
+        WRITERS[file.suffix](CONTENTS[file.stem](), partial)
         partial.rename(file)
     return str(file)

@@ -7,10 +7,8 @@ Words choose the measurements whose titles hold them. Every peer's values are co
 
 import argparse
 import compileall
-import multiprocessing
 import os
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +20,7 @@ import safetensors.numpy
 import torch
 import ztensor
 import ztensor.numpy
+from measure import check_same, timed
 
 import pthrs
 
@@ -97,25 +96,6 @@ RACES = [
         {"torch.load(mmap=True), contiguous()": mapped(torch.Tensor.contiguous)},
     ),
 ]
-
-
-def check_same(ours, theirs):
-    if isinstance(ours, int):
-        assert ours == theirs
-        return
-    assert ours.keys() == theirs.keys()
-    for name, array in ours.items():
-        other = np.asarray(theirs[name])
-        assert array.dtype == other.dtype, name
-        assert np.array_equal(array.view(f"u{array.itemsize}"), other.view(f"u{array.itemsize}")), (
-            name
-        )
-
-
-def timed(work, repeats):
-    """In a process of its own, so that no contender inherits memory that another has touched."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(measure.warm_seconds, work, repeats).result()
 
 
 def race(file, repeats, title, stem, ours, peers):

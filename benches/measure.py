@@ -2,12 +2,15 @@
 
 import gc
 import mmap
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
 
 BLOCK = 2 << 20
 
@@ -68,10 +71,10 @@ def in_new_process(code):
     return float(subprocess.check_output([sys.executable, "-c", code], text=True))
 
 
-def growth(statement, counter="VmHWM", table="status"):
+def growth(statement, counter="VmHWM", table="status", setup=""):
     """How much a statement raises one of Linux's counters, in a process that has just started."""
     return in_new_process(
-        "import pthrs\n"
+        f"import pthrs\n{setup}\n"
         "def count():\n"
         f"    with open('/proc/self/{table}') as file:\n"
         f"        line = next(line for line in file if line.startswith('{counter}:'))\n"
@@ -91,3 +94,22 @@ def import_seconds(repeats):
 
 def command_seconds(arguments, repeats):
     return seconds(lambda: subprocess.check_output([sys.executable, *arguments]), repeats)
+
+
+def timed(work, repeats):
+    """In a process of its own, so that no contender inherits memory that another has touched."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(warm_seconds, work, repeats).result()
+
+
+def check_same(ours, theirs):
+    if isinstance(ours, int):
+        assert ours == theirs
+        return
+    assert ours.keys() == theirs.keys()
+    for name, array in ours.items():
+        other = np.asarray(theirs[name])
+        assert array.dtype == other.dtype, name
+        assert np.array_equal(array.view(f"u{array.itemsize}"), other.view(f"u{array.itemsize}")), (
+            name
+        )

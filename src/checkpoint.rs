@@ -8,7 +8,7 @@ use crate::container::{self, Archive};
 use crate::convert::Conversion;
 use crate::error::{quote, unsupported};
 use crate::limits::Budget;
-use crate::read::{self, Tile, Tuning, Work};
+use crate::read::{self, Check, Tile, Tuning, Work};
 use crate::record::{Header, LOCAL_SIGNATURE};
 use crate::source::{Source, Span, grow};
 use crate::table::Table;
@@ -100,11 +100,14 @@ impl Checkpoint {
         let mut bytes = Vec::new();
         let out = grow(&mut bytes, size)?;
         let tile = Tile::contiguous(out, conversion, place.offset, &tensor.shape, &tensor.strides);
-        let work = Work { record, tiles: tile.into_iter().collect(), check: true };
+        let check = Some(Check::whole(record));
+        let work = Work { source: 0, record, tiles: tile.into_iter().collect(), check };
         let heap = Span::whole(&self.table.graph.arena.heap);
         let source: &dyn Source =
             if record.header == Header::Inline { &heap } else { &*self.source };
-        let failures = read::execute(source, vec![work], &Tuning::default(), &mut |_| Ok(()))?;
-        failures.into_iter().next().map_or(Ok(bytes), |(_, error)| Err(error))
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(16);
+        let sources = [(source, Tuning::default())];
+        let report = read::execute(&sources, &mut [work], threads, &mut |_| Ok(()))?;
+        report.failures.into_iter().next().map_or(Ok(bytes), |(_, error)| Err(error))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use crate::container::{self, Archive};
 use crate::convert::Conversion;
 use crate::limits::Parsing;
-use crate::read::{self, Tile, Tuning, Work};
+use crate::read::{self, Check, Tile, Tuning, Work};
 use crate::record::{Header, Record};
 use crate::source::{Source, Span, little_endian};
 use crate::table::Table;
@@ -109,7 +109,7 @@ fn check_views(source: &dyn Source, record: &Record, views: &[View]) {
     // The choices follow from the input, so that a finding repeats.
     let choice = views.iter().fold(0, |sum, view| sum + elements(&view.shape)) as usize;
     let block = [16, 100, 1000, 1 << 16][choice % 4];
-    let tuning = Tuning { threads: 1, block, gap: [0, 7, 4096][choice % 3] };
+    let tuning = Tuning { block, gap: [0, 7, 4096][choice % 3], serial: choice % 5 == 0 };
     let prepare = |view: &View| {
         let to = |to| Conversion::new(view.place.dtype, to, view.place.big_endian).ok();
         let converted = TARGETS.get(choice % 7).copied().and_then(to);
@@ -120,10 +120,11 @@ fn check_views(source: &dyn Source, record: &Record, views: &[View]) {
     let tiles = outputs.iter_mut().zip(views).filter_map(|((conversion, out), view)| {
         Tile::contiguous(out, *conversion, view.place.offset, &view.shape, &view.strides)
     });
-    let work = Work { record, tiles: tiles.collect(), check: true };
+    let work =
+        Work { source: 0, record, tiles: tiles.collect(), check: Some(Check::whole(record)) };
     let any = !work.tiles.is_empty();
-    let failures = read::execute(source, vec![work], &tuning, &mut |_| Ok(()));
-    let failures = failures.expect("a record's fault stays local");
+    let report = read::execute(&[(source, tuning)], &mut [work], 1, &mut |_| Ok(()));
+    let failures = report.expect("a record's fault stays local").failures;
 
     let Ok(content) = record.content(source) else {
         // Without a CRC, the engine need not inflate what follows the last view.

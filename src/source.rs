@@ -9,6 +9,11 @@ pub(crate) trait Source: Sync {
     /// Fill the buffer completely, or fail.
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
 
+    /// A source that keeps nothing open gives a thread another, to read from while it needs it.
+    fn lease(&self) -> Result<Option<Box<dyn Source>>> {
+        Ok(None)
+    }
+
     /// The caller has checked the length against the source's size.
     fn read_vec(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();

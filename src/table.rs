@@ -1,11 +1,14 @@
 //! What parsing a checkpoint gives: its named tensors, and the graph that they came from.
 
+use std::borrow::Cow;
+
 use crate::Result;
+use crate::error::{collected, filled};
 use crate::limits::Parsing;
 use crate::names::{self, Names};
-use crate::pickle::Value;
+use crate::pickle::{Item, Value};
 use crate::tensor::Tensor;
-use crate::torch::{Graph, Interpreter};
+use crate::torch::{Graph, Interpreter, Meaning};
 
 pub(crate) struct Table {
     pub format: &'static str,
@@ -37,14 +40,47 @@ impl Table {
         self.graph.tensor(self.names.rows[row].leaf.tensor)
     }
 
-    /// For each row, whether no other row uses its record.
-    pub fn alone(&self) -> Vec<bool> {
-        let record = |row| self.tensor(row).place.as_ref().ok().map(|place| place.record as usize);
-        let mut users = vec![0_u8; self.graph.records.len()];
-        let rows = 0..self.names.rows.len();
-        for record in rows.clone().filter_map(record) {
-            users[record] = users[record].saturating_add(1);
+    /// The indices of the tensors in the saved structure, named or not, in order. The graph has
+    /// others, such as the storages that these were made from.
+    pub fn saved_tensors(&self) -> Result<Vec<u32>> {
+        let Graph { arena, tensors, sparse, .. } = &self.graph;
+        let mut saved = filled(tensors.len(), false)?;
+        let (mut nodes, mut calls) =
+            (filled(arena.nodes.len(), false)?, filled(arena.calls.len(), false)?);
+        self.names.rows.iter().for_each(|row| saved[row.leaf.tensor as usize] = true);
+        let tops = [self.root, self.constants];
+        let mut pending = vec![Cow::Borrowed(&tops[..])];
+        while let Some(values) = pending.pop() {
+            for &value in values.iter() {
+                let (seen, value) = match self.graph.meaning(value) {
+                    Meaning::Value(value @ Value::Node(at)) => (&mut nodes[at as usize], value),
+                    Meaning::Value(value @ Value::Call(at)) => (&mut calls[at as usize], value),
+                    Meaning::Value(_) => continue,
+                    Meaning::Tensor(index) => (&mut saved[index as usize], Value::None),
+                    Meaning::Sparse(index) => {
+                        let parts = sparse[index as usize].parts.iter();
+                        parts.for_each(|&(_, part)| saved[part as usize] = true);
+                        continue;
+                    }
+                };
+                if std::mem::replace(seen, true) {
+                    continue;
+                }
+                pending.try_reserve(3)?;
+                match arena.get(value) {
+                    Item::Tuple(items)
+                    | Item::List(items)
+                    | Item::Dict(items)
+                    | Item::Set { items, .. } => pending.push(items.into()),
+                    Item::Call(call) => pending.extend([
+                        call.items().into(),
+                        call.entries().into(),
+                        vec![call.args, call.state()].into(),
+                    ]),
+                    _ => {}
+                }
+            }
         }
-        rows.map(|row| record(row).is_some_and(|record| users[record] == 1)).collect()
+        collected((0..).zip(saved).filter_map(|(index, saved)| saved.then_some(index)))
     }
 }

@@ -21,6 +21,16 @@ from ._model.nodes import Global
 from ._structure.objects import Object
 from ._structure.sparse import SparseTensor
 
+
+def _public(value: object) -> object:
+    """Have pickles name it by its public path."""
+    value.__module__ = __name__
+    return value
+
+
+for _value in (build_info, load, load_object, members, open):
+    _public(_value)
+
 if _TYPE_CHECKING:
     from ._write.converting import convert
     from ._write.plan import Piece
@@ -40,7 +50,7 @@ else:
         if name not in _WRITING:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = _importlib.import_module(f"._write.{_WRITING[name]}", __name__)
-        return globals().setdefault(name, getattr(module, name))
+        return globals().setdefault(name, _public(getattr(module, name)))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_WRITING})

@@ -4,52 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import closing
-from typing import Any, TypeVar, Unpack, cast
+from typing import Any
 
 from . import _backends, _loading
 from ._base.dtypes import Array
 from ._base.errors import Within
 from ._base.limits import Limits
+from ._base.progress import ProgressOption
 from ._base.version import VERSION
-from ._checkpoint import BaseCheckpoint, Checkpoint, OpenKeywords, SourceKeywords, new_context
+from ._checkpoint import Checkpoint, new_context
 from ._formats import locations
 from ._formats.locations import Location
-from ._read.options import ReadKeywords, read_options
+from ._read.options import Cast, Errors, Verify, read_options
 from ._selection import Names, Rename
 
-T = TypeVar("T")
 
-
-class LoadKeywords(OpenKeywords, ReadKeywords, total=False):
-    """The keywords of `load`."""
-
-    names: Names | None
-    exclude: Names | None
-    rename: Rename | None
-
-
-class ObjectKeywords(SourceKeywords, ReadKeywords, total=False):
-    """The keywords of `load_object`."""
-
-
-def split_keywords(keywords: Mapping[str, Any], accepted: Any) -> tuple[OpenKeywords, Any]:
-    """A call's keywords for opening, and the rest. `accepted` is the TypedDict of them all."""
-    for name in keywords.keys() - accepted.__optional_keys__:
-        raise TypeError(f"unexpected keyword argument {name!r}")
-    opening = {name: keywords[name] for name in keywords.keys() & OpenKeywords.__optional_keys__}
-    rest = {name: value for name, value in keywords.items() if name not in opening}
-    return cast(OpenKeywords, opening), rest
-
-
-def load_as(
-    kind: type[BaseCheckpoint[T]], source: Location, keywords: LoadKeywords
-) -> dict[str, T]:
-    opening, reading = split_keywords(keywords, LoadKeywords)
-    with kind(source, **opening) as checkpoint:
-        return checkpoint.load(**reading)
-
-
-def load(source: Location, **keywords: Unpack[LoadKeywords]) -> dict[str, Array]:
+def load(
+    source: Location,
+    *,
+    names: Names | None = None,
+    exclude: Names | None = None,
+    rename: Rename | None = None,
+    root: str | None = None,
+    member: str | None = None,
+    limits: Limits | None = None,
+    backend: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    cast: Cast = "floats",
+    mmap: bool = False,
+    verify: Verify = "auto",
+    errors: Errors = "raise",
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> dict[str, Array]:
     """Read a checkpoint's tensors into NumPy arrays, by dotted name. Nothing in the file is run.
 
     Args:
@@ -73,24 +61,56 @@ def load(source: Location, **keywords: Unpack[LoadKeywords]) -> dict[str, Array]
             a limit.
         KeyError: A name, pattern, root or member matches nothing.
     """
-    return load_as(Checkpoint, source, keywords)
+    options = Checkpoint._options(dtype, cast, mmap, verify, errors, threads, progress)
+    with Checkpoint(
+        source,
+        root=root,
+        member=member,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+    ) as checkpoint:
+        return checkpoint._load(options, checkpoint._select(names, exclude), rename)
 
 
-def load_object(source: Location, **keywords: Unpack[ObjectKeywords]) -> Any:
+def load_object(
+    source: Location,
+    *,
+    member: str | None = None,
+    limits: Limits | None = None,
+    backend: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    cast: Cast = "floats",
+    mmap: bool = False,
+    verify: Verify = "auto",
+    errors: Errors = "raise",
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> Any:
     """Read the whole saved structure, with arrays for tensors and inert values for objects.
 
     Takes the keywords of `load`, except `root` and those that select by name.
     """
-    opening, reading = split_keywords(keywords, ObjectKeywords)
-    options = read_options(reading)
-    with Checkpoint(source, **opening) as checkpoint, Within(checkpoint.source):
-        context, catalogue = checkpoint._context, checkpoint._catalogue
-        saved = _loading.structure(context, catalogue, options)
-        _loading.warn_of_file(context, catalogue, tensors_expected=False)
+    options = read_options(dtype, cast, mmap, verify, errors, threads, progress)
+    checkpoint = open(
+        source, member=member, limits=limits, backend=backend, storage_options=storage_options
+    )
+    with checkpoint, Within(checkpoint.source):
+        saved = _loading.structure(checkpoint._context, checkpoint._catalogue, options)
+        _loading.warn_of_file(checkpoint._catalogue, tensors_expected=False)
         return saved
 
 
-def open(source: Location, **keywords: Unpack[OpenKeywords]) -> Checkpoint:
+def open(
+    source: Location,
+    *,
+    root: str | None = None,
+    member: str | None = None,
+    limits: Limits | None = None,
+    backend: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Checkpoint:
     """Open a checkpoint, reading only its metadata.
 
     Args:
@@ -101,7 +121,14 @@ def open(source: Location, **keywords: Unpack[OpenKeywords]) -> Checkpoint:
         backend: `"rust"` or `"python"`. By default `PTHRS_BACKEND`, else the best installed.
         storage_options: Passed to fsspec, for a URL.
     """
-    return Checkpoint(source, **keywords)
+    return Checkpoint(
+        source,
+        root=root,
+        member=member,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+    )
 
 
 def members(
@@ -112,7 +139,7 @@ def members(
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """The checkpoints in a bundle, as `member=` names them. A plain checkpoint has none."""
-    context = new_context(source, {"limits": limits, "backend": backend})
+    context = new_context(source, limits, backend)
     with closing(context), Within(context.label):
         return list(locations.examine(context, source, storage_options).members)
 

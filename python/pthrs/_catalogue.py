@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
+import numpy as np
+
+from ._base.dtypes import Array
 from ._base.errors import listing, missing, quote, warn
 from ._model.info import TensorInfo, describe
-from ._model.records import Tensor, sameness
+from ._model.records import Tensor
 from ._model.table import Table
+from ._model.vectors import vector
 from ._model.walk import settle
 
 #: The keys that `root="auto"` enters, in order of preference.
@@ -30,11 +34,10 @@ class Catalogue(Mapping[str, TensorInfo]):
     def __init__(self, label: str, table: Table, root: str | None) -> None:
         self.label, self.table = label, table
         self.root = root or None
-        #: Whether the names are exactly the table's.
-        self.is_whole = self.root is None
+        self._is_whole = not root
         # Not `cached_property`: on Python 3.11 its lock can be inherited, held, through a fork.
         self._rows: dict[str, int] | None = None
-        self._first_names: dict[Hashable, str] | None = None
+        self._aliases: dict[str, str] | None = None
         if root == "auto":
             self.root = ".".join(table.root) or None
             self._rows = _without_wrappers(table)
@@ -59,27 +62,35 @@ class Catalogue(Mapping[str, TensorInfo]):
     def rows(self) -> dict[str, int]:
         """Each name's row in the table."""
         if self._rows is None:
-            self._rows = dict(zip(self.table.names(), range(len(self.table)), strict=True))
+            self._rows = dict(zip(self.table.names(), range(self.table.length), strict=True))
         return self._rows
 
+    def names(self) -> list[str]:
+        """All of them, in a list that is not to be changed."""
+        return self.table.names() if self._is_whole else list(self.rows)
+
+    def rows_of(self, names: list[str]) -> Array:
+        if self._is_whole and names is self.table.names():
+            return np.arange(len(names))
+        return vector(map(self.rows.__getitem__, names))
+
     def tensor(self, name: str) -> Tensor:
+        return self.table.tensor(self.row(name))
+
+    def row(self, name: str) -> int:
         if name not in self.rows:
             if not isinstance(name, str):
                 raise KeyError(name)
             raise missing(f"{self.label}: no tensor {quote(name)}", name, self.rows)
-        return self.table.tensor(self.rows[name])
-
-    def _first_name(self, tensor: Tensor) -> str:
-        if self._first_names is None:
-            self._first_names = {sameness(self.tensor(name)): name for name in reversed(self.rows)}
-        return self._first_names[sameness(tensor)]
-
-    def describe(self, name: str, tensor: Tensor) -> TensorInfo:
-        first = None if self.table.is_alone(self.rows[name]) else self._first_name(tensor)
-        return describe(name, tensor, None if first == name else first)
+        return self.rows[name]
 
     def __getitem__(self, name: str) -> TensorInfo:
-        return self.describe(name, self.tensor(name))
+        if self._aliases is None:
+            names, (tensors, slots, _) = self.names(), self.table.columns()
+            ties = tensors.ties(slots[self.rows_of(names)])
+            firsts = enumerate(() if ties is None else ties.tolist())
+            self._aliases = {names[at]: names[first] for at, first in firsts if at != first}
+        return describe(name, self.tensor(name), self._aliases.get(name))
 
     def get(self, name: str, default: object = None) -> object:  # type: ignore[override]
         return self[name] if name in self.rows else default
@@ -88,10 +99,10 @@ class Catalogue(Mapping[str, TensorInfo]):
         return name in self.rows
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.rows)
+        return iter(self.names())
 
     def __len__(self) -> int:
-        return len(self.table) if self.is_whole else len(self.rows)
+        return self.table.length if self._rows is None else len(self._rows)
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors: {listing(self.rows)}>"
@@ -105,4 +116,4 @@ def _without_wrappers(table: Table) -> dict[str, int]:
     while paths and all(len(path) > skipped + 1 and path[skipped] == "module" for path in paths):
         skipped += 1
     rows = ((".".join(path[skipped:]), row) for row, path in enumerate(paths))
-    return settle(rows, lambda row: table.tensor(row).identity)
+    return settle(rows, lambda row: table.columns().slots[row])

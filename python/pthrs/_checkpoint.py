@@ -2,78 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+import typing
+from collections.abc import Iterator, Mapping
+from itertools import repeat
+from typing import Any, Self, TypeVar
 
 from . import _backends, _loading
 from ._base.dtypes import Array
-from ._base.errors import CorruptCheckpointError, Within, prefixed, quote
+from ._base.errors import CorruptCheckpointError, Within, listing, prefixed, quote
 from ._base.limits import Limits
 from ._base.progress import ProgressOption
 from ._catalogue import AUTO_ROOTS, Catalogue
 from ._formats import locations
 from ._formats.locations import Location
 from ._model.info import TensorInfo
+from ._model.records import INLINE
 from ._model.slices import Index
-from ._read.buffers import Buffer, as_buffer
+from ._read.buffers import ABSENT, Buffers, as_array
 from ._read.context import Context
-from ._read.options import ReadKeywords, ReadOptions, read_options
-from ._read.reader import Reader, Request
+from ._read.options import Cast, Errors, ReadOptions, Verify, read_options
 from ._selection import Names, Rename, renamed, select
 
 T = TypeVar("T")
 
 _DEFAULT_LIMITS = Limits()
 _ROWS_FINGERPRINTED = 64
+_OPENING = "root", "member", "limits", "backend", "storage_options"
 
 
-class SourceKeywords(TypedDict, total=False):
-    """The keywords that say how to open a source."""
-
-    member: str | None
-    limits: Limits | None
-    backend: str | None
-    storage_options: Mapping[str, Any] | None
-
-
-class OpenKeywords(SourceKeywords, total=False):
-    """The keywords of `open`."""
-
-    root: str | None
-
-
-def new_context(source: Location, keywords: SourceKeywords) -> Context:
+def new_context(source: Location, limits: Limits | None, backend: str | None) -> Context:
     """A context that owns no source yet."""
-    limits = keywords.get("limits")
     limits = _DEFAULT_LIMITS if limits is None else limits
     if not isinstance(limits, Limits):
         raise TypeError(f"limits must be a pthrs.Limits, not {type(limits).__name__}")
-    return Context(locations.label(source), _backends.choose(keywords.get("backend")), limits)
+    return Context(locations.label(source), _backends.choose(backend), limits)
 
 
 class BaseCheckpoint(Mapping[str, T]):
     """All of a checkpoint that does not depend on the type of its arrays."""
 
-    def __init__(self, source: Location, **keywords: Unpack[OpenKeywords]) -> None:
-        for name in keywords.keys() - OpenKeywords.__optional_keys__:
-            raise TypeError(f"unexpected keyword argument {name!r}")
-        root = keywords.get("root")
+    def __init__(
+        self,
+        source: Location,
+        *,
+        root: str | None = None,
+        member: str | None = None,
+        limits: Limits | None = None,
+        backend: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         if not isinstance(root, str | None):
             raise TypeError(f"root must be a str or None, not {root!r}")
-        self._keywords = keywords
-        self._digest: tuple[int, int] | None = None
+        opening = root, member, limits, backend, storage_options
+        self._keywords: dict[str, Any] = dict(zip(_OPENING, opening, strict=True))
+        self._digest: tuple[Any, ...] | None = None
+        self._lookups: _loading.Lookups | None = None
         self._reference = locations.reference(source)
-        self._context = context = new_context(source, keywords)
+        self._context = context = new_context(source, limits, backend)
         try:
             with Within(context.label):
-                contents = locations.examine(context, source, keywords.get("storage_options"))
-                table = contents.open(
-                    context.label, keywords.get("member"), AUTO_ROOTS if root == "auto" else ()
-                )
-                if table.has_ragged():
-                    from ._formats.ragged import Splitter, expanded
+                contents = locations.examine(context, source, storage_options)
+                table = contents.open(context.label, member, AUTO_ROOTS if root == "auto" else ())
+                if table.ragged:
+                    from ._formats.ragged import expanded
 
-                    table = expanded(Splitter(context), table)
+                    table = expanded(context, table)
             self._catalogue = Catalogue(context.label, table, root)
         except BaseException:
             context.close()
@@ -119,19 +112,36 @@ class BaseCheckpoint(Mapping[str, T]):
     # Reading
 
     def read(
-        self, name: str, *, index: Index = None, out: Any = None, **options: Unpack[ReadKeywords]
+        self,
+        name: str,
+        *,
+        index: Index = None,
+        out: Any = None,
+        dtype: Any = None,
+        cast: Cast = "floats",
+        mmap: bool = False,
+        verify: Verify = "auto",
+        errors: Errors = "raise",
+        threads: int | None = None,
+        progress: ProgressOption = None,
     ) -> T:
         """One tensor or a basic slice of it, touching only the bytes that it needs.
 
         Given `out`, a writable array of the result's shape, it converts to that array's dtype,
         fills it and returns it. With nothing else to return, it raises even if `errors="skip"`.
         """
-        problem = self._catalogue.tensor(name).problem
-        if problem:
+        tensors, slots, _ = self._catalogue.table.columns()
+        slot = slots[self._catalogue.row(name)]
+        if tensors.special[slot] and (problem := tensors.tensor(slot).problem):
             raise prefixed(f"{self.source}: tensor {quote(name)}", problem.error())
-        settings = self._options(options)._replace(skip=False)
-        indices = {} if index is None else {name: index}
-        return self._load([name], None, indices, {} if out is None else {name: out}, settings)[name]
+        options = self._options(dtype, cast, mmap, verify, errors, threads, progress)._replace(
+            skip=False
+        )
+        usual = index is None and out is None and options == self._options()
+        if usual and (found := self._prepared().read(name)) is not None:
+            return typing.cast(T, found)
+        indices, buffers = ({} if given is None else {name: given} for given in (index, out))
+        return self._load(options, [name], None, indices, buffers)[name]
 
     def load(
         self,
@@ -141,24 +151,40 @@ class BaseCheckpoint(Mapping[str, T]):
         rename: Rename | None = None,
         index: Mapping[str, Index] | None = None,
         out: Mapping[str, Any] | None = None,
-        **options: Unpack[ReadKeywords],
+        dtype: Any = None,
+        cast: Cast = "floats",
+        mmap: bool = False,
+        verify: Verify = "auto",
+        errors: Errors = "raise",
+        threads: int | None = None,
+        progress: ProgressOption = None,
     ) -> dict[str, T]:
         """Many tensors in one parallel pass.
 
         `index` and `out` map names, before any renaming, to slices and to buffers. With `out`
-        and no `names`, its keys are the names.
+        and no `names`, its keys are the names, and with both, each of its keys must be selected.
         """
         for keyword, given in (("index", index), ("out", out)):
             if not isinstance(given, Mapping | None):
                 raise TypeError(
                     f"{keyword} must map names to values, not be a {type(given).__name__}"
                 )
-            select(self.source, self._catalogue, list(given or ()), None)
-        if names is None and out is not None:
-            names = list(out)
-        everything = names is None and exclude is None and self._catalogue.is_whole
-        chosen = None if everything else select(self.source, self._catalogue.rows, names, exclude)
-        return self._load(chosen, rename, index or {}, out or {}, self._options(options))
+        if index:
+            self._select(index.keys(), None)
+        buffered = self._select(out.keys(), None) if out is not None else None
+        chosen = self._select(buffered if names is None else names, None)
+        if buffered and names is not None and (unfilled := set(buffered).difference(chosen)):
+            raise ValueError(
+                f"out has buffers that names does not select: {listing(sorted(unfilled))}"
+            )
+        chosen = chosen if exclude is None else self._select(chosen, exclude)
+        return self._load(
+            self._options(dtype, cast, mmap, verify, errors, threads, progress),
+            chosen,
+            rename,
+            index,
+            out,
+        )
 
     def stream(
         self,
@@ -166,67 +192,76 @@ class BaseCheckpoint(Mapping[str, T]):
         names: Names | None = None,
         exclude: Names | None = None,
         rename: Rename | None = None,
-        **options: Unpack[ReadKeywords],
+        dtype: Any = None,
+        cast: Cast = "floats",
+        mmap: bool = False,
+        verify: Verify = "auto",
+        errors: Errors = "raise",
+        threads: int | None = None,
+        progress: ProgressOption = None,
     ) -> Iterator[tuple[str, T]]:
         """`(name, array)` pairs in file order, reading ahead in bounded memory."""
-        chosen = select(self.source, self._catalogue.rows, names, exclude)
-        requests = [Request(name, self._catalogue.tensor(name)) for name in chosen]
+        chosen, options = (
+            self._select(names, exclude),
+            self._options(dtype, cast, mmap, verify, errors, threads, progress),
+        )
         with Within(self.source):
-            reader = Reader(self._context, self._options(options))
-            pairs = _loading.stream(reader, requests, renamed(chosen, rename), self._wrap())
-        _loading.warn_of_file(self._context, self._catalogue)
-        return pairs
+            return _loading.stream(
+                self._context, options, self._catalogue, chosen, renamed(chosen, rename)
+            )
 
     def verify(self, *, threads: int | None = None, progress: ProgressOption = None) -> None:
         """Check every CRC and every view's bounds. Raises one error that lists what is wrong."""
-        options = read_options({"threads": threads, "progress": progress})
+        from ._read.verifying import verify
+
         with Within(self.source):
-            _loading.verify(Reader(self._context, options), self._catalogue)
+            verify(
+                self._context,
+                read_options(threads=threads, progress=progress),
+                self._catalogue.table,
+            )
 
-    def _wrap(self) -> _loading.Wrap | None:
-        return None
+    _options = staticmethod(read_options)
+    _as_array = staticmethod(as_array)
 
-    def _options(self, keywords: ReadKeywords) -> ReadOptions:
-        return read_options(keywords)
+    def _select(self, names: Names | None, exclude: Names | None) -> list[str]:
+        if names is None and exclude is None:
+            return self._catalogue.names()
+        return select(self.source, self._catalogue.rows, names, exclude)
 
-    def _buffer(self, out: Any) -> Buffer:
-        return as_buffer(out)
-
-    def _overwriting(self, out: Any) -> None:
-        """Called for each of the caller's buffers that a read is about to fill."""
+    def _prepared(self) -> _loading.Lookups:
+        if self._lookups is None:
+            self._lookups = _loading.Lookups(self._context, self._options(), self._catalogue)
+        return self._lookups
 
     def _load(
         self,
-        names: list[str] | None,
-        rename: Rename | None,
-        index: Mapping[str, Index],
-        out: Mapping[str, Any],
         options: ReadOptions,
+        names: list[str],
+        rename: Rename | None = None,
+        index: Mapping[str, Index] | None = None,
+        out: Mapping[str, Any] | None = None,
     ) -> dict[str, T]:
-        listed = self._catalogue.table.names() if names is None else names
-        keys = renamed(listed, rename)
-        given = {name: out[name] for name in listed if name in out} if out else {}
-        buffers = {name: self._buffer(buffer) for name, buffer in given.items()}
-        for buffer in given.values():
-            self._overwriting(buffer)
+        keys, context = renamed(names, rename), self._context
+        indices = list(map(index.get, names)) if index else None
+        given = list(map(out.get, names, repeat(ABSENT))) if out else None
+        buffers = Buffers.of(context.backend, given, self._as_array) if given else None
         with Within(self.source):
-            reader = Reader(self._context, options)
-            results = _loading.load(reader, self._catalogue, names, index, buffers, self._wrap())
-        if out:
+            results, omitted = _loading.load(
+                context, options, self._catalogue, names, indices, buffers
+            )
+        if given:
             results = [
-                r if r is None else out.get(n, r) for n, r in zip(listed, results, strict=True)
+                r if r is None or g is ABSENT else g for r, g in zip(results, given, strict=True)
             ]
         loaded = dict(zip(keys, results, strict=True))
-        if reader.left_out:
-            loaded = {key: result for key, result in loaded.items() if result is not None}
-        _loading.warn_of_file(self._context, self._catalogue)
-        reader.warn()
-        return loaded
+        return {key: r for key, r in loaded.items() if r is not None} if omitted else loaded
 
     # The protocols
 
     def __getitem__(self, name: str) -> T:
-        return self.read(name)
+        found: T | None = (self._lookups or self._prepared()).read(name)
+        return self.read(name) if found is None else found
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.read(name) if name in self else default
@@ -258,30 +293,43 @@ class BaseCheckpoint(Mapping[str, T]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Callable[..., Self], tuple[Any, ...]]:
+    def __getstate__(self) -> tuple[Any, ...]:
         if self._reference is None:
             raise TypeError("only a checkpoint opened from a path or a URL can be pickled")
-        return _reopen, (type(self), self._reference, self._keywords, self._fingerprint())
+        return self._reference, self._keywords, self._fingerprint()
 
-    def _fingerprint(self) -> tuple[int, int]:
-        """Enough to notice that a path now holds another checkpoint, with no tensor read."""
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        reference, keywords, fingerprint = state
+        type(self).__init__(self, reference, **keywords)
+        if self._fingerprint()[: len(fingerprint)] != fingerprint:
+            self.close()
+            raise CorruptCheckpointError(f"{self.source}: it changed after it was pickled")
+
+    def _fingerprint(self) -> tuple[Any, ...]:
+        """Enough to notice that a path now holds another checkpoint, with no tensor read.
+
+        CRCs tell a copy from a change. Where a tensor has none, only the files' versions can.
+        """
         if self._digest is None:
             table = self._catalogue.table
-            names, step = table.names(), len(table) // _ROWS_FINGERPRINTED + 1
-            rows = [(names[row], table.tensor(row)) for row in range(0, len(table), step)]
+            names, step = table.names(), table.length // _ROWS_FINGERPRINTED + 1
+            rows = [(names[row], table.tensor(row)) for row in range(0, table.length, step)]
+            crcs, tensors = table.records().crc.tolist(), table.columns().tensors
             facts = (
                 [(name, t.dtype, t.shape, t.view and t.view.record.crc) for name, t in rows],
-                [record.crc for record in table.records()],
+                crcs,
             )
-            self._digest = len(table), self._context.backend.crc32(ascii(facts).encode())
+            bare = (tensors.crc == 0) & (tensors.size > 0) & (tensors.header != INLINE)
+            summed = any(crcs) and not (bare.any() or tensors.piece_count.any())
+            digest = self._context.backend.crc32(ascii(facts).encode())
+            self._digest = table.length, digest, None if summed else self._context.versions()
         return self._digest
 
 
-def _reopen(kind: Any, reference: str, keywords: OpenKeywords, fingerprint: object) -> Any:
-    checkpoint = kind(reference, **keywords)
-    if checkpoint._fingerprint() != fingerprint:
-        checkpoint.close()
-        raise CorruptCheckpointError(f"{checkpoint.source}: it changed after it was pickled")
+def _reopen(kind: Any, *state: Any) -> Any:
+    """What the pickles of earlier releases call."""
+    checkpoint = kind.__new__(kind)
+    checkpoint.__setstate__(state)
     return checkpoint
 
 

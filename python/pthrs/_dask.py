@@ -5,38 +5,20 @@ from __future__ import annotations
 import pickle
 import uuid
 import weakref
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 from ._base.dtypes import Array
-from ._base.errors import CorruptCheckpointError, Within
+from ._base.errors import Within
 from ._base.extras import require
 from ._model.info import TensorInfo
+from ._model.slices import chunk_shapes
+from ._model.vectors import padded
+from ._reference import reopened
 
 #: `pthrs.Checkpoint`, whose module imports this one.
 Checkpoint: TypeAlias = Any
 
-_CHECKPOINTS_KEPT = 4
-
-# For each checkpoint: a token that a later opening of its path will not share, and its versions.
-_openings: weakref.WeakKeyDictionary[Checkpoint, tuple[str, object]] = weakref.WeakKeyDictionary()
-
-
-def _versions(checkpoint: Checkpoint) -> object:
-    """What tells a file from its replacement where no CRC does. Chunks must not mix the two."""
-    if any(record.crc for record in checkpoint._catalogue.table.records()):
-        return None
-    return checkpoint._context.versions()
-
-
-@lru_cache(_CHECKPOINTS_KEPT)
-def _reopened(opening: tuple[str, object], reference: bytes) -> Checkpoint:
-    """A worker parses a checkpoint once, not once for each chunk."""
-    checkpoint: Checkpoint = pickle.loads(reference)
-    if _versions(checkpoint) != opening[1]:
-        checkpoint.close()
-        raise CorruptCheckpointError(f"{checkpoint.source}: it changed after to_dask was called")
-    return checkpoint
+_openings: weakref.WeakKeyDictionary[Checkpoint, str] = weakref.WeakKeyDictionary()
 
 
 class _Slices:
@@ -58,19 +40,10 @@ class _Slices:
     def __getitem__(self, index: Any) -> Array:
         held = self._checkpoint
         if isinstance(held, bytes) or (held._context.closed and held._reference is not None):
-            held = _reopened(self._opening, self._reference())
+            held = reopened(self._opening, self._reference())
         # Dask already runs a task on each core.
         chunk: Array = held.read(self._name, index=index, threads=1)
         return chunk
-
-
-def _chunk_shape(info: TensorInfo, most: int) -> tuple[int, ...]:
-    """At most this many elements, cut along the slowest axes so that each is one run of bytes."""
-    chunk = list(info.shape)
-    for axis in sorted(range(len(chunk)), key=lambda axis: (info.strides[axis], -axis)):
-        chunk[axis] = max(1, min(chunk[axis], most))
-        most //= chunk[axis]
-    return info.shape if not info.numel else tuple(chunk)
 
 
 def to_dask(checkpoint: Checkpoint, name: str) -> Any:
@@ -82,13 +55,14 @@ def to_dask(checkpoint: Checkpoint, name: str) -> Any:
     with Within(checkpoint.source):
         # A stride of 0 can declare more chunks than a graph could hold.
         checkpoint._context.output_budget().spend(info.numel * sample.itemsize)
-        if checkpoint not in _openings:
-            _openings[checkpoint] = uuid.uuid4().hex, _versions(checkpoint)
+    opening = _openings.setdefault(checkpoint, uuid.uuid4().hex)
     most = dask.utils.parse_bytes(dask.config.get("array.chunk-size")) // sample.itemsize
+    shape, strides = padded([info.shape], 1)[0], padded([info.strides], 0)[0]
+    chunk = chunk_shapes(shape, strides, most)[: len(info.shape), 0]
     return arrays.from_array(
         _Slices(checkpoint, info, sample),
-        chunks=_chunk_shape(info, most),
-        name=f"pthrs-{_openings[checkpoint][0]}{checkpoint._catalogue.rows[name]:x}",
+        chunks=tuple(chunk.tolist()) if info.numel else info.shape,
+        name=f"pthrs-{opening}{checkpoint._catalogue.rows[name]:x}",
         fancy=False,
         meta=sample,
     )

@@ -2,226 +2,216 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import cache
+from itertools import compress, pairwise
 from typing import Any
 
-from ._base.dtypes import DTYPES, Array
-from ._base.errors import CheckpointError, UnsupportedError, Within, abridge, prefixed, quote, warn
+import numpy as np
+
+from ._base.dtypes import NAMES, WIDTHS, Array
+from ._base.errors import CheckpointError, Within, listing, warn
 from ._base.limits import Budget
 from ._base.progress import Progress
 from ._catalogue import Catalogue
-from ._io.sources import Source
+from ._model.columns import Tensors
 from ._model.info import describe
-from ._model.records import PerChannel, Record, Tensor
+from ._model.records import DEFLATED, INT64_MAX
 from ._model.slices import Index
-from ._model.table import SHARDING_INFO, Batch
-from ._read.buffers import Buffer
+from ._model.table import SHARDING_INFO, Table
+from ._model.vectors import firsts, vector
+from ._read import planner
+from ._read.buffers import Buffers
 from ._read.context import Context
 from ._read.options import ReadOptions
-from ._read.reader import Item, Reader, Request
+from ._read.reader import in_rounds
+from ._read.request import Request
 
-#: Turns an array and the dtype that it holds into what the caller gets. The item, which only a
-#: batch's arrays lack, has the rest of a result that stays quantized.
-Wrap = Callable[[Array, str, Item | None], Any]
+_ODDITIES = (
+    "it was saved under skip_data, so its tensors hold zeros, not their values",
+    "further saves follow in the same file; only the first was read",
+    "it is one rank's shard, so may hold only parts of tensors; open its folder",
+    "it holds no tensors; pthrs.load_object gives what it does hold",
+)
 
 
-def warn_of_file(context: Context, catalogue: Catalogue, *, tensors_expected: bool = True) -> None:
+def _oddities(table: Table, tensors_expected: bool = True) -> list[str]:
+    empty = tensors_expected and not table.length
+    found = table.skip_data, table.continues, SHARDING_INFO in table.metadata, empty
+    return list(compress(_ODDITIES, found))
+
+
+def warn_of_file(catalogue: Catalogue, *, tensors_expected: bool = True) -> None:
     """Say what is odd about the file as a whole."""
-    label, table = context.label, catalogue.table
-    if table.skip_data:
-        warn(f"{label}: it was saved under skip_data, so its tensors hold zeros, not their values")
-    if table.continues:
-        warn(f"{label}: further saves follow in the same file; only the first was read")
-    if SHARDING_INFO in table.metadata:
-        warn(f"{label}: it is one rank's shard, so may hold only parts of tensors; open its folder")
-    if tensors_expected and not len(table):
-        warn(f"{label}: it holds no tensors; pthrs.load_object gives what it does hold")
+    for text in _oddities(catalogue.table, tensors_expected):
+        warn(f"{catalogue.label}: {text}")
 
 
-def _batch(reader: Reader, catalogue: Catalogue, rows: list[int] | None) -> Batch | None:
-    """The backend's shortcut, for the dtypes whose results NumPy has."""
-    if reader.options.mmap and reader.options.copy_on_write:
-        return None
-    targets = {
-        name: target
-        for name, dtype in DTYPES.items()
-        if dtype.kind != "quantized" and DTYPES[target := reader.target(name)].carrier == target
-    }
-    return catalogue.table.batch(rows, targets)
+def warn_of_parts(catalogue: Catalogue, names: Sequence[str], rows: Array) -> None:
+    if np.count_nonzero(partial := catalogue.table.columns().partial[rows]):
+        warn(
+            f"{catalogue.label}: the file holds only one rank's part of each DTensor: "
+            f"{listing(compress(names, partial))}; "
+            "save with torch.distributed.checkpoint to keep all"
+        )
 
 
 def load(
-    reader: Reader,
+    context: Context,
+    options: ReadOptions,
     catalogue: Catalogue,
-    names: list[str] | None,
-    index: Mapping[str, Index],
-    out: Mapping[str, Buffer],
-    wrap: Wrap | None,
-) -> list[Any]:
-    """The tensors with these names, or all, in order. `None` stands for each one left out."""
-    table = catalogue.table
-    rows = None if names is None else [catalogue.rows[name] for name in names]
-    names = table.names() if names is None else names
-    batch = None if index or out else _batch(reader, catalogue, rows)
-    rest: Sequence[int] = batch.rest if batch else range(len(names))
-    items = reader.plan(
-        Request(
-            name, table.tensor(at if rows is None else rows[at]), index.get(name), out.get(name)
-        )
-        for at in rest
-        for name in [names[at]]
+    names: list[str],
+    index: list[Index] | None,
+    out: Buffers | None,
+) -> tuple[list[Any], bool]:
+    """The tensors with these names, and whether `None` stands for any that is left out."""
+    (tensors, slots, _), rows = catalogue.table.columns(), catalogue.rows_of(names)
+    request = Request(
+        context, options, tensors, slots[rows], names.__getitem__, index=index, out=out
     )
-    total = sum(item.nbytes for item in items)
-    if batch:
-        reader.charge(batch.nbytes + batch.inflated)
-        total += batch.nbytes
+    results, omitted = request.load(), request.omissions.valueless or request.omissions.skipped
+    warn_of_file(catalogue)
+    warn_of_parts(catalogue, names, rows)
+    request.omissions.warn(context.label)
+    return results, bool(omitted)
 
-    with Progress(reader.options.progress, total, "Loading") as progress:
-        results = (
-            _run_batch(reader, batch, items, names, progress) if batch else [None] * len(names)
+
+class Lookups:
+    """One plan with an output for each tensor, so that reading one by name need not plan again.
+
+    It leaves out the tensors whose reading takes more than the engine, or comes with a warning.
+    """
+
+    def __init__(self, context: Context, options: ReadOptions, catalogue: Catalogue) -> None:
+        (tensors, slots, partial), names = catalogue.table.columns(), catalogue.names()
+        rows = catalogue.rows_of(names)
+        each = tensors.take(slots[rows])
+        # Each is a call of its own: it is held to the limit, and has its CRC checked, by itself.
+        each.record[:] = np.arange(len(each))
+        width = WIDTHS[planner.targets(options.dtype, options.cast, options.raw)[each.dtype]]
+        produced = each.shape.prod(axis=0, dtype=float) * width + each.size * (
+            each.method == DEFLATED
         )
-        if wrap:
-            # A batch takes no tied weights, so each of its arrays appears once.
-            results = [a if a is None else wrap(a, a.dtype.name, None) for a in results]
-        for item, array in zip(items, reader.run(items, progress), strict=True):
-            result = _result(reader, item, array, wrap)
-            for key in item.keys:
-                results[rest[key]] = result
-    return results
+        ready = (produced <= min(context.max_bytes, INT64_MAX // (2 * len(each) + 1))) & ~partial[
+            rows
+        ]
+        ready &= (each.special + each.piece_count == 0) & (each.ndim <= planner.NUMPY_AXES)
+        ready &= np.array([not source.remote for source in tensors.sources] or [True])[each.source]
+        ready &= not _oddities(catalogue.table)
+        budget, chosen = Budget("max_bytes", INT64_MAX, ""), np.flatnonzero(ready)
+        self._plan = planner.plan(context.backend, budget, options, each, chosen).plan
+        self._outputs = dict(zip(compress(names, ready.tolist()), range(len(chosen)), strict=True))
+        self._context, self._execute = context, context.backend.execute
+        self._threads, self._wrap = options.threads, options.wrap
+
+    def read(self, name: str) -> Any:
+        """The tensor, or `None` if it takes a call of its own to read it or say what is wrong."""
+        at = self._outputs.get(name)
+        if at is None or self._context.closed:
+            return None
+        arrays, failures, sources = self._execute(
+            self._plan, at, at + 1, None, None, self._threads, None
+        )
+        try:
+            sources[0].check_unchanged()
+            if self._wrap:
+                arrays = self._wrap(NAMES[self._plan.outputs[0, at]], arrays, [None])
+        except CheckpointError:
+            return None
+        return None if failures else arrays[0]
 
 
-def _result(reader: Reader, item: Item, array: Array | None, wrap: Wrap | None) -> Any:
-    """What the caller gets for an item, or `None` if it is skipped."""
-    if wrap is None or array is None or item.out is not None:
-        return array
-    try:
-        return wrap(array, item.target, item)
-    except UnsupportedError as error:
-        for name in item.names:
-            reader.fail(name, error)
-        return None
-
-
-def _run_batch(
-    reader: Reader, batch: Batch, others: list[Item], names: list[str], progress: Progress
-) -> list[Any]:
-    source, options = batch.source, reader.options
-    mapping = (
-        source.map(reader.context.backend.map_file, 0, source.size, False) if options.mmap else None
-    )
-    tuning = source.tuning(options.threads, batch.nbytes)
-    tuning = tuning._replace(progress=progress.partial(batch.nbytes))
-    arrays, failures = batch.run(options.verify, mapping, tuning)
-    source.check_unchanged()
-    for at, error in sorted(failures, key=lambda failure: failure[0]):
-        if not options.skip:
-            # The first tensor's fault is the one raised, whether or not it is in the batch.
-            reader.run([item for item in others if batch.rest[item.keys[0]] < at])
-        reader.fail(names[at], error)
-    progress.advance(batch.nbytes)
-    return arrays
+def in_file_order(tensors: Tensors, slots: Array) -> Array:
+    """The order of some tensors by where their bytes start, a file at a time."""
+    leading = np.where(tensors.piece_count[slots], tensors.first_piece[slots], slots)
+    files = firsts(tensors.file[leading], tensors.source[leading])
+    return np.lexsort((tensors.offset[leading], tensors.start[leading], files))
 
 
 def stream(
-    reader: Reader, requests: list[Request], names: list[str], wrap: Wrap | None
+    context: Context, options: ReadOptions, catalogue: Catalogue, names: list[str], keys: list[str]
 ) -> Iterator[tuple[str, Any]]:
-    """Plan now, so that a bad call fails now, and give the pairs as they are asked for."""
-    from ._read.streaming import in_file_order, read_ahead
+    """Plan now, so that a bad call fails now, and give each key and result as it is asked for."""
+    from ._read.streaming import read_ahead
 
-    items = in_file_order(reader.plan(requests))
+    (tensors, slots, _), rows = catalogue.table.columns(), catalogue.rows_of(names)
+    order = in_file_order(tensors, slots[rows])
+    request = Request(
+        context,
+        options,
+        tensors,
+        slots[rows[order]],
+        lambda at: names[order[at]],
+        deliveries=lambda plan: in_rounds(plan.nbytes()),
+    )
+    # Tied names follow one another.
+    ranked, bounds = request.outputs.argsort(kind="stable"), in_rounds(request.nbytes)
+    outputs, positions = request.outputs[ranked], order[request.asked[ranked]]
 
     def pairs() -> Iterator[tuple[str, Any]]:
-        total = sum(item.nbytes for item in items)
         with (
-            Within(reader.context.label),
-            Progress(reader.options.progress, total, "Loading") as progress,
-            closing(read_ahead(reader, items)) as arrays,
+            Within(context.label),
+            Progress(options.progress, int(request.nbytes.sum()), "Loading") as progress,
+            closing(read_ahead(request.run, bounds)) as rounds,
         ):
-            for item, array in arrays:
-                progress.advance(item.nbytes)
-                result = _result(reader, item, array, wrap)
-                for key in () if result is None else item.keys:
-                    yield names[key], result
-                del array, result
-        reader.warn()
+            for first, last in pairwise(bounds):
+                own = slice(*outputs.searchsorted([first, last]))
+                results = request.deliver(first, next(rounds))
+                ready = list(map(results.__getitem__, (outputs[own][::-1] - first).tolist()))
+                del results
+                progress.advance(int(request.nbytes[first:last].sum()))
+                for key in map(keys.__getitem__, positions[own].tolist()):
+                    if ready[-1] is None:
+                        del ready[-1]
+                    else:
+                        yield key, ready.pop()
+        request.omissions.warn(context.label)
 
-    reader.warn(skipped=False)
+    warn_of_parts(catalogue, names, rows)
+    request.omissions.warn(context.label, skipped=False)
+    warn_of_file(catalogue)
     return pairs()
 
 
 def structure(context: Context, catalogue: Catalogue, options: ReadOptions | None) -> Any:
     """The saved object: with arrays, or given no options, with descriptions."""
-    from ._formats.ragged import Splitter
-    from ._structure.builder import Builder, tensors_in
+    from ._structure.builder import Builder
 
-    graph, splitter = catalogue.table.graph(), Splitter(context)
-    names = {catalogue.tensor(name).identity: name for name in reversed(catalogue.rows)}
-    found = {t.identity: splitter.split(t) if t.ragged else t for t in tensors_in(graph)}
-    tensors = [
-        t for parts in found.values() for t in (parts if isinstance(parts, list) else [parts])
-    ]
+    graph, (tensors, named, _) = catalogue.table.graph(), catalogue.table.columns()
+    slots, places = graph.slots.tolist(), {}
+    if components := catalogue.table.components:
+        for at, parts in [(at, components[s]) for at, s in enumerate(slots) if s in components]:
+            if isinstance(parts, range):
+                places[at] = slice(len(slots), len(slots) + len(parts))
+                slots += parts
+            else:
+                slots[at] = parts
 
-    values: dict[Hashable, Any] = {}
+    @cache
+    def names() -> dict[int, str]:
+        listed = catalogue.names()
+        return dict(zip(named[catalogue.rows_of(listed)][::-1].tolist(), listed[::-1], strict=True))
+
+    values, wanted = [None] * len(slots), np.delete(np.arange(len(slots)), list(places))
     if options is not None:
-        reader = Reader(context, options)
-        items = reader.plan(Request(names.get(t.identity, "<unnamed>"), t) for t in tensors)
-        with Progress(options.progress, sum(item.nbytes for item in items), "Loading") as progress:
-            for item, array in zip(items, reader.run(items, progress), strict=True):
-                if array is not None:
-                    values.update((tensors[key].identity, array) for key in item.keys)
-        reader.warn()
-    for tensor in tensors:
-        if tensor.identity not in values:
-            name = names.get(tensor.identity)
-            values[tensor.identity] = describe("", tensor) if name is None else catalogue[name]
-    for identity, parts in found.items():
-        if isinstance(parts, list):
-            values[identity] = [values[part.identity] for part in parts]
+        read = vector(slots)[wanted]
+        request = Request(
+            context, options, tensors, read, lambda at: names().get(read[at], "<unnamed>")
+        )
+        for at, array in zip(wanted.tolist(), request.load(), strict=True):
+            values[at] = array
+        request.omissions.warn(context.label)
 
+    @cache
+    def described(slot: int) -> Any:
+        return catalogue[names()[slot]] if slot in names() else describe("", tensors.tensor(slot))
+
+    values = [
+        described(s) if value is None else value for s, value in zip(slots, values, strict=True)
+    ]
+    for at, place in places.items():
+        values[at] = values[place]  # type: ignore[call-overload]
     steps = Budget("max_objects", context.limits.max_objects, "hashing the structure's keys")
-    return Builder(lambda t: values[t.identity], steps, context.output_budget()).build(graph)
-
-
-def _stored_records(tensor: Tensor) -> Iterator[tuple[Record, str | None]]:
-    """The records that hold a tensor, each with its shard. Raises its problem, or a piece's."""
-    pieces: list[tuple[Tensor, str | None]] = [(p.resolve(), p.file) for p in tensor.pieces]
-    for stored, file in pieces or [(tensor, None)]:
-        if stored.problem and stored.problem.kind != "valueless":
-            raise stored.problem.error()
-        if stored.view:
-            yield stored.view.record, file
-        if isinstance(scheme := stored.quantization, PerChannel):
-            yield from ((scheme.scales.record, file), (scheme.zero_points.record, file))
-
-
-def verify(reader: Reader, catalogue: Catalogue) -> None:
-    """Check every tensor in the file, named or not, and raise one error that lists the faults."""
-    from ._structure.builder import tensors_in
-
-    table = catalogue.table
-    named = {tensor.identity: (name, tensor) for name, tensor in reversed(table.rows())}
-    unnamed = [("<unnamed>", t) for t in tensors_in(table.graph()) if t.identity not in named]
-    faults: list[CheckpointError] = []
-    owners: dict[Record, str] = {}
-    for name, tensor in [*reversed(named.values()), *unnamed]:
-        try:
-            for record, file in _stored_records(tensor):
-                shard = f": file {quote(file)}" if file else ""
-                owners.setdefault(record, f"tensor {quote(name)}{shard}")
-        except CheckpointError as error:
-            faults.append(prefixed(f"tensor {quote(name)}", error))
-    for record in table.records():
-        owners.setdefault(record, "the archive")
-
-    by_source: defaultdict[Source, list[Record]] = defaultdict(list)
-    for record in owners:
-        by_source[record.source].append(record)
-    reader.charge(sum(record.size for record in owners if record.size != record.packed))
-    with Progress(reader.options.progress, sum(r.size for r in owners), "Verifying") as progress:
-        for source, records in by_source.items():
-            failed = reader.execute(source, [], records, progress, sum(r.size for r in records))
-            faults += [prefixed(owners[record], error) for record, error in failed]
-    if faults:
-        raise type(faults[0])(abridge([str(fault) for fault in faults], "; "))
+    output = Budget("max_bytes", context.max_bytes, "the bytes to produce")
+    return Builder(graph.leaves, values, steps, output).build(graph)

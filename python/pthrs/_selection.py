@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Callable, Collection, Iterable, Mapping
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import filterfalse
 from typing import TypeAlias
 
 from ._base.errors import missing, quote
@@ -12,26 +16,50 @@ Names: TypeAlias = Iterable[str] | str | Callable[[str], bool]
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
 
 
+_PATTERNS_WITHOUT_INDEX = 8
+
+
 def _matching(label: str, available: Collection[str], names: Names) -> list[str]:
     if isinstance(names, str):
-        # A name may itself hold the characters of a pattern.
-        matched = [names] if names in available else _globbed(available, names)
-        if not matched:
+        if not (matched := next(globbed(available, [names]))):
             raise missing(f"{label}: no tensor matches {quote(names)}", names, available)
         return matched
     if callable(names):
-        return [name for name in available if names(name)]
+        return list(filter(names, available))
     wanted = list(dict.fromkeys(names))
-    for name in wanted:
+    for name in filterfalse(available.__contains__, wanted):
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be a str, not {name!r}")
-        if name not in available:
-            raise missing(f"{label}: no tensor {quote(name)}", name, available)
+        raise missing(f"{label}: no tensor {quote(name)}", name, available)
     return wanted
 
 
-def _globbed(available: Iterable[str], pattern: str) -> list[str]:
-    return [name for name in available if fnmatch.fnmatchcase(name, pattern)]
+def globbed(available: Collection[str], patterns: Sequence[str]) -> Iterator[list[str]]:
+    """The names that each pattern matches. A name may itself hold the characters of a pattern.
+
+    Many patterns share an index, so that each tries only the names with its start or a step of it.
+    """
+    ordered: list[str] = []
+    by_step: defaultdict[str, list[str]] = defaultdict(list)
+    if sum(pattern not in available for pattern in patterns) > _PATTERNS_WITHOUT_INDEX:
+        for name in (ordered := sorted(available)):
+            for step in set(name.split(".")):
+                by_step[step].append(name)
+    for pattern in patterns:
+        if pattern in available:
+            yield [pattern]
+            continue
+        pools: list[Collection[str]] = [available]
+        if ordered:
+            # What follows a bracket may be inside it, so counts as a wildcard.
+            plain = re.sub(r"(?s)\[.*", "*", pattern).replace("?", "*")
+            pools += [by_step.get(step, ()) for step in plain.split(".") if "*" not in step]
+            start = plain.partition("*")[0]
+            low = bisect_left(ordered, start)
+            high = bisect_left(ordered, True, low, key=lambda name: not name.startswith(start))
+            pools += [ordered[low:high]] if high - low < min(map(len, pools)) else []
+        pool = min(pools, key=len)
+        yield list(filter(re.compile(fnmatch.translate(pattern)).match, pool))
 
 
 def select(

@@ -1,7 +1,8 @@
-//! torch's formats: which records hold the pickles, and where those find their storages.
+//! The formats: which records hold torch's pickles and storages, and safetensors' header.
 
 mod archive;
 mod legacy;
+pub(crate) mod safetensors;
 
 pub(crate) use archive::{parse_package, parse_tar, parse_zip, roots};
 pub(crate) use legacy::parse_stream;

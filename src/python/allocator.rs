@@ -9,6 +9,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr::null_mut;
 
 use super::arrays::HUGE_PAGE;
+use super::reserve;
 
 /// From here on, clearing a whole huge page costs less than the small pages' faults.
 const LARGE: usize = 384 << 10;
@@ -28,13 +29,14 @@ fn or_null(address: *mut libc::c_void) -> *mut u8 {
     if address == libc::MAP_FAILED { null_mut() } else { address.cast() }
 }
 
-// SAFETY: a layout alone decides who serves it, so each buffer returns to where it came from. A
-// mapping is page-aligned, at least as long as its layout, and shared with nothing.
+// SAFETY: a buffer's layout and address tell who served it, so each returns to where it came from.
+// A mapping is page-aligned, at least as long as its layout, and shared with nothing.
 unsafe impl GlobalAlloc for HugePages {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let Some(length) = mapped(layout.size(), layout.align()) else {
             // SAFETY: the caller's promises are passed on.
-            return unsafe { System.alloc(layout) };
+            let start = unsafe { System.alloc(layout) };
+            return if start.is_null() { reserve::take(layout) } else { start };
         };
         let (access, kind) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
@@ -52,29 +54,37 @@ unsafe impl GlobalAlloc for HugePages {
         match mapped(layout.size(), layout.align()) {
             // SAFETY: with this layout, the buffer is a mapping of this length.
             Some(length) => _ = unsafe { libc::munmap(start.cast(), length) },
-            // SAFETY: with this layout, the buffer is the system's.
+            // SAFETY: the buffer is the reserve's, and the caller has done with it.
+            None if reserve::holds(start) => unsafe { reserve::give_back() },
+            // SAFETY: with this layout and address, the buffer is the system's.
             None => unsafe { System.dealloc(start, layout) },
         }
     }
 
     unsafe fn realloc(&self, start: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        match (mapped(layout.size(), layout.align()), mapped(size, layout.align())) {
-            // SAFETY: the buffer is the system's, and stays so.
-            (None, None) => unsafe { System.realloc(start, layout, size) },
+        let mut moved = match (mapped(layout.size(), layout.align()), mapped(size, layout.align()))
+        {
+            // SAFETY: the buffer is the system's, and a failure leaves it as it is.
+            (None, None) if !reserve::holds(start) => unsafe {
+                System.realloc(start, layout, size)
+            },
             (Some(old), Some(new)) if old == new => start,
             (Some(old), Some(new)) => {
                 // SAFETY: the buffer is a mapping of the old length, which a failure leaves as is.
                 or_null(unsafe { libc::mremap(start.cast(), old, new, libc::MREMAP_MAYMOVE) })
             }
+            _ => null_mut(),
+        };
+        if moved.is_null() {
             // SAFETY: the caller vouches for the new size, and both buffers hold what is copied.
-            _ => unsafe {
-                let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+            unsafe {
+                moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
                 if !moved.is_null() {
                     moved.copy_from_nonoverlapping(start, layout.size().min(size));
                     self.dealloc(start, layout);
                 }
-                moved
-            },
+            }
         }
+        moved
     }
 }

@@ -11,14 +11,17 @@ use numpy::prelude::*;
 use numpy::{PyArrayDescr, PyUntypedArray};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use smallvec::SmallVec;
 
+use super::columns::Matrix;
 use super::sources::OpenFile;
 use super::tables::Table;
 use crate::Error;
 use crate::convert::Conversion;
+use crate::error::collected;
 use crate::read::Tile;
-use crate::tensor::{elements, reach};
+use crate::tensor::elements;
 
 pub(super) type Array<'py> = Bound<'py, PyUntypedArray>;
 
@@ -50,13 +53,11 @@ pub(super) struct Owned<'py> {
     owner: Bound<'py, PyAny>,
     data: *mut u8,
     writable: bool,
-    /// In bytes. None are given for a row-major array.
-    strides: SmallVec<[npy_intp; 4]>,
 }
 
 impl<'py> Owned<'py> {
     pub fn new(owner: Bound<'py, PyAny>, data: *mut u8, writable: bool) -> Self {
-        Self { owner, data, writable, strides: SmallVec::new() }
+        Self { owner, data, writable }
     }
 }
 
@@ -68,7 +69,7 @@ impl<'py> Owned<'py> {
 pub(super) unsafe fn new_array<'py>(
     shape: &[i64],
     dtype: &Bound<'py, PyArrayDescr>,
-    mut memory: Option<Owned<'py>>,
+    memory: Option<Owned<'py>>,
 ) -> PyResult<Array<'py>> {
     let py = dtype.py();
     let dims = shape.iter().map(|&length| npy_intp::try_from(length));
@@ -77,10 +78,6 @@ pub(super) unsafe fn new_array<'py>(
     let data = memory.as_ref().map_or(null_mut(), |memory| memory.data);
     let flags =
         if memory.as_ref().is_some_and(|memory| memory.writable) { NPY_ARRAY_WRITEABLE } else { 0 };
-    let strides = match &mut memory {
-        Some(Owned { strides, .. }) if strides.len() == dims.len() => strides.as_mut_ptr(),
-        _ => null_mut(),
-    };
     // SAFETY: the first call takes the new reference to the dtype and copies the sizes, and the
     // second takes the reference to the owner. The caller vouches for the memory.
     unsafe {
@@ -90,7 +87,7 @@ pub(super) unsafe fn new_array<'py>(
             dtype.clone().into_dtype_ptr(),
             dims.len() as _,
             dims.as_mut_ptr(),
-            strides,
+            null_mut(),
             data.cast(),
             flags,
             null_mut(),
@@ -191,30 +188,79 @@ pub(super) fn heap<'py>(table: &Bound<'py, Table>) -> PyResult<Array<'py>> {
     unsafe { new_array(&[heap.len() as i64], &numpy::dtype::<u8>(table.py()), Some(memory)) }
 }
 
-/// A read-only view within an array of bytes, unless it is empty, misaligned or out of bounds.
-pub(super) fn view<'py>(
-    bytes: &Array<'py>,
-    start: u64,
-    shape: &[i64],
-    strides: &[i64],
-    dtype: &Bound<'py, PyArrayDescr>,
-) -> PyResult<Option<Array<'py>>> {
-    let width = dtype.itemsize() as u64;
-    let extent = reach(shape, strides).saturating_mul(width);
-    let inside = bytes.is_c_contiguous() && start.saturating_add(extent) <= bytes.len() as u64;
-    let data = fields(bytes).0.wrapping_add(start as usize);
-    if extent == 0 || !inside || !data.addr().is_multiple_of(dtype.alignment()) {
-        return Ok(None);
+/// A new matrix of 64-bit integers, which starts as zeros and is filled by rows of `width`.
+pub(super) fn matrix<'py>(
+    py: Python<'py>,
+    (height, width): (usize, usize),
+    fill: impl FnOnce(&mut [i64]),
+) -> PyResult<Array<'py>> {
+    let array = allocate(&[height as i64, width as i64], &numpy::dtype::<i64>(py))?;
+    let (data, length) = (fields(&array).0.cast::<i64>(), height * width);
+    // SAFETY: the array is new, aligned and of this many integers, and nothing else has it yet.
+    fill(unsafe {
+        data.write_bytes(0, length);
+        std::slice::from_raw_parts_mut(data, length)
+    });
+    Ok(array)
+}
+
+impl<'py> FromPyObject<'_, 'py> for Matrix<'py> {
+    type Error = PyErr;
+
+    /// From a matrix of 64-bit integers, or from a vector, which is a matrix of one row.
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let array = object.cast::<PyUntypedArray>()?.to_owned();
+        let (size, steps) = match (array.shape(), array.strides()) {
+            (&[width], &[step]) => ([1, width], [0, step]),
+            (&[height, width], &[down, across]) => ([height, width], [down, across]),
+            _ => return Err(PyValueError::new_err("a matrix has one axis or two")),
+        };
+        let dtype = array.dtype();
+        if dtype.kind() != b'i' || dtype.itemsize() != 8 {
+            return Err(PyValueError::new_err("a matrix holds 64-bit integers"));
+        }
+        Ok(Self { size, cells: Cells { data: fields(&array).0, size, steps, _owner: array } })
     }
-    // An axis of length 1 keeps its stride too, unless that is absurd.
-    let step = |(&length, &stride): (&i64, &i64)| {
-        let kept = length > 1 || (0..1 << 40).contains(&stride);
-        if kept { (stride * width as i64) as npy_intp } else { 0 }
-    };
-    let strides = shape.iter().zip(strides).map(step).collect();
-    let memory = Owned { strides, ..Owned::new(bytes.clone().into_any(), data, false) };
-    // SAFETY: the view's extent was just found to lie within the array that owns it.
-    unsafe { new_array(shape, dtype, Some(memory)) }.map(Some)
+}
+
+/// The integers of an array, which are read one at a time and never borrowed.
+pub(super) struct Cells<'py> {
+    data: *const u8,
+    size: [usize; 2],
+    steps: [isize; 2],
+    _owner: Array<'py>,
+}
+
+impl Cells<'_> {
+    #[inline]
+    pub fn get(&self, row: usize, column: usize) -> i64 {
+        assert!(row < self.size[0] && column < self.size[1]);
+        let offset = row as isize * self.steps[0] + column as isize * self.steps[1];
+        // SAFETY: this is an element of the array, which is alive and holds 64-bit integers.
+        unsafe { self.data.offset(offset).cast::<i64>().read_unaligned() }
+    }
+}
+
+/// A column for each array: its address, whether it is writable, its number of axes, and then
+/// its sizes and its strides, each padded to the most axes.
+#[pyfunction]
+pub(super) fn layouts<'py>(arrays: &Bound<'py, PyList>) -> PyResult<Array<'py>> {
+    let (py, count) = (arrays.py(), arrays.len());
+    let arrays = collected(arrays.iter().take(count))?;
+    let axes = arrays.iter().try_fold(1, |most, array| {
+        PyResult::Ok(array.cast::<PyUntypedArray>()?.ndim().max(most))
+    })?;
+    matrix(py, (3 + 2 * axes, count), |cells| {
+        for (at, array) in arrays.iter().flat_map(Bound::cast::<PyUntypedArray>).enumerate() {
+            let (data, writable) = fields(array);
+            let head = [data.addr() as i64, writable.into(), array.ndim() as i64];
+            let shape = (0..axes).map(|axis| array.shape().get(axis).map_or(1, |&n| n as i64));
+            let strides = (0..axes).map(|axis| array.strides().get(axis).map_or(0, |&n| n as i64));
+            for (row, value) in head.into_iter().chain(shape).chain(strides).enumerate() {
+                cells[row * count + at] = value;
+            }
+        }
+    })
 }
 
 /// An array's first byte, and whether it may be written.
@@ -224,27 +270,39 @@ fn fields(array: &Array) -> (*mut u8, bool) {
     (fields.data.cast(), fields.flags & NPY_ARRAY_WRITEABLE != 0)
 }
 
-/// The tile that fills an array from a view of the same shape.
-pub(super) fn output<'a>(
+/// The tile that fills a box of an array, from `corner` on, with a view of the box's shape.
+///
+/// # Safety
+///
+/// The box's elements must be distinct, and used by nothing else during `'a`. What they held is
+/// lost.
+pub(super) unsafe fn output<'a>(
     array: &'a Array<'_>,
+    corner: &[i64],
     conversion: Conversion,
     offset: u64,
     shape: &[i64],
     strides: &[i64],
 ) -> PyResult<Option<Tile<'a>>> {
-    let (data, writable) = fields(array);
+    let (mut data, writable) = fields(array);
     let dtype = array.dtype();
-    let fits = array.shape().iter().map(|&length| length as i64).eq(shape.iter().copied())
-        && strides.len() == shape.len()
+    let mut fits = [corner, shape, strides].iter().all(|axes| axes.len() == array.ndim())
         && dtype.itemsize() == conversion.to.width()
         && !dtype.has_object();
+    let axes = array.shape().iter().zip(array.strides());
+    for ((&start, &length), (&whole, &step)) in corner.iter().zip(shape).zip(axes) {
+        fits &= start >= 0 && length >= 0 && start as u64 + length as u64 <= whole as u64;
+        data = data.wrapping_offset((start as isize).wrapping_mul(step));
+    }
     if !fits || !writable {
         return Err(PyValueError::new_err("an output does not fit its view, or is read-only"));
     }
-    // SAFETY: these are the array's own elements, which are writable and live during `'a`. The
-    // package has checked that no two of a call's outputs share any. As with every NumPy function
-    // that releases the interpreter, its caller must leave them alone until it returns.
+    // SAFETY: the box was just found to lie in the array, which is writable and lives during `'a`.
+    // NumPy leaves new memory uninitialized, and a tile's must not be. To the compiler the empty
+    // assembly is code that has written arbitrary bytes to the box, which costs no pass over it.
+    // The caller vouches for the rest.
     Ok(unsafe {
+        std::arch::asm!("/* {} */", in(reg) data, options(nostack, preserves_flags));
         Tile::new(data, array.strides().iter().copied(), conversion, offset, shape, strides)
     })
 }

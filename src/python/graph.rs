@@ -4,8 +4,12 @@ use foldhash::HashMap;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyDict, PyInt, PyList, PyTuple};
+use smallvec::SmallVec;
 
-use super::text;
+use super::calls::call;
+use super::columns::malformed;
+use super::{list, text};
+use crate::error::filled;
 use crate::pickle::{Item, Value};
 use crate::torch::{Graph, Meaning};
 
@@ -14,23 +18,25 @@ type Object<'py> = Bound<'py, PyAny>;
 struct Exporter<'a, 'py> {
     graph: &'a Graph,
     nodes: Bound<'py, PyModule>,
-    global: Object<'py>,
-    tensor: &'a Object<'py>,
-    made: HashMap<Meaning, Object<'py>>,
+    /// What stands for each saved tensor.
+    leaves: &'a [Option<Object<'py>>],
+    /// The arena's nodes, and then all else that has been made.
+    numbered: Vec<Option<Object<'py>>>,
+    others: HashMap<Meaning, Object<'py>>,
     /// Mutable nodes start empty, which is how cycles close.
     unfilled: Vec<(Value, Object<'py>)>,
 }
 
 pub(super) fn export<'py>(
+    py: Python<'py>,
     graph: &Graph,
     roots: [Value; 2],
-    tensor: &Object<'py>,
+    leaves: &[Option<Object<'py>>],
 ) -> PyResult<[Object<'py>; 2]> {
-    let py = tensor.py();
-    let (nodes, global) =
-        (py.import("pthrs._model.nodes")?, py.import("pthrs._model.nodes")?.getattr("Global")?);
-    let mut exporter =
-        Exporter { graph, nodes, global, tensor, made: HashMap::default(), unfilled: Vec::new() };
+    let (nodes, numbered) =
+        (py.import("pthrs._model.nodes")?, filled(graph.arena.nodes.len(), None)?);
+    let (others, unfilled) = Default::default();
+    let mut exporter = Exporter { graph, nodes, leaves, numbered, others, unfilled };
     let roots = [exporter.object(roots[0])?, exporter.object(roots[1])?];
     while let Some((value, shell)) = exporter.unfilled.pop() {
         exporter.fill(value, &shell)?;
@@ -39,47 +45,59 @@ pub(super) fn export<'py>(
 }
 
 impl<'py> Exporter<'_, 'py> {
+    fn made(&self, meaning: Meaning) -> Option<&Object<'py>> {
+        match meaning {
+            Meaning::Tensor(index) if self.leaves[index as usize].is_some() => {
+                self.leaves[index as usize].as_ref()
+            }
+            Meaning::Value(Value::Node(index)) => self.numbered[index as usize].as_ref(),
+            _ => self.others.get(&meaning),
+        }
+    }
+
+    fn known(&self, meaning: Meaning) -> PyResult<Object<'py>> {
+        self.made(meaning).cloned().ok_or_else(malformed)
+    }
+
     fn object(&mut self, value: Value) -> PyResult<Object<'py>> {
         let (graph, wanted) = (self.graph, self.graph.meaning(value));
         // A tuple is made after its items. It can hold only older tuples, so this ends.
-        let mut pending = vec![(wanted, 0)];
+        let mut pending = SmallVec::<[_; 4]>::from_slice(&[(wanted, 0)]);
         while let Some((meaning, next)) = pending.pop() {
-            if self.made.contains_key(&meaning) {
+            if self.made(meaning).is_some() {
                 continue;
             }
             let items =
                 if let Meaning::Value(value) = meaning { graph.arena.items(value) } else { &[] };
             if let Some(&item) = items.get(next) {
                 pending.extend([(meaning, next + 1), (graph.meaning(item), 0)]);
+            } else if let Meaning::Value(Value::Node(index)) = meaning {
+                self.numbered[index as usize] = Some(self.make(meaning)?);
             } else {
                 let object = self.make(meaning)?;
-                self.made.insert(meaning, object);
+                self.others.insert(meaning, object);
             }
         }
-        Ok(self.made[&wanted].clone())
+        self.known(wanted)
     }
 
     fn list(&mut self, values: &[Value]) -> PyResult<Bound<'py, PyList>> {
-        PyList::new(
-            self.nodes.py(),
-            values.iter().map(|&value| self.object(value)).collect::<PyResult<Vec<_>>>()?,
-        )
+        list(self.nodes.py(), values.iter().map(|&value| self.object(value)))
     }
 
     fn make(&mut self, meaning: Meaning) -> PyResult<Object<'py>> {
         let (graph, py) = (self.graph, self.nodes.py());
         let value = match meaning {
             Meaning::Value(value) => value,
-            Meaning::Tensor(index) => return self.tensor.call1((index,)),
+            // One that is only called, or passed to what is, is no part of the structure.
+            Meaning::Tensor(_) => return py.get_type::<PyAny>().call0(),
             Meaning::Sparse(index) => {
                 let sparse = &graph.sparse[index as usize];
-                let parts = sparse
-                    .parts
-                    .iter()
-                    .map(|&(name, part)| Ok((name, self.tensor.call1((part,))?)));
-                let parts = PyTuple::new(py, parts.collect::<PyResult<Vec<_>>>()?)?;
-                return self.nodes.call_method1(
-                    "Sparse",
+                let parts =
+                    sparse.parts.iter().map(|&(name, part)| (name, &self.leaves[part as usize]));
+                let parts = PyTuple::new(py, parts)?;
+                return call(
+                    &self.nodes.getattr("Sparse")?,
                     (sparse.layout, PyTuple::new(py, &sparse.shape)?, parts),
                 );
             }
@@ -100,26 +118,29 @@ impl<'py> Exporter<'_, 'py> {
                 );
             }
             Item::Text(bytes) => return Ok(text(py, bytes)?.into_any()),
-            Item::OldText(bytes) => return self.nodes.call_method1("OldText", (bytes,)),
+            Item::OldText(bytes) => return call(&self.nodes.getattr("OldText")?, (bytes,)),
             Item::Bytes(bytes) => return bytes.into_bound_py_any(py),
             Item::ByteArray(bytes) => return Ok(PyByteArray::new(py, bytes).into_any()),
             Item::Global([module, name]) => {
-                return self.global.call1((
-                    text(py, graph.arena.bytes(module))?,
-                    text(py, graph.arena.bytes(name))?,
-                ));
+                return call(
+                    &self.nodes.getattr("Global")?,
+                    (text(py, graph.arena.bytes(module))?, text(py, graph.arena.bytes(name))?),
+                );
             }
             Item::Tuple(items) => {
                 return Ok(PyTuple::new(
                     py,
-                    items.iter().map(|&item| &self.made[&graph.meaning(item)]),
+                    items
+                        .iter()
+                        .map(|&item| self.known(graph.meaning(item)))
+                        .collect::<PyResult<Vec<_>>>()?,
                 )?
                 .into_any());
             }
             Item::List(_) => PyList::empty(py).into_any(),
-            Item::Dict(_) => self.nodes.call_method1("Dict", (py.None(),))?,
-            Item::Set { frozen, .. } => self.nodes.call_method1("Set", (py.None(), frozen))?,
-            Item::Call(_) => self.nodes.call_method1("Call", (py.None(), py.None()))?,
+            Item::Dict(_) => call(&self.nodes.getattr("Dict")?, (py.None(),))?,
+            Item::Set { frozen, .. } => call(&self.nodes.getattr("Set")?, (py.None(), frozen))?,
+            Item::Call(_) => call(&self.nodes.getattr("Call")?, (py.None(), py.None()))?,
         };
         self.unfilled.push((value, shell.clone()));
         Ok(shell)

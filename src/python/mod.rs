@@ -4,19 +4,23 @@
 #[cfg(target_os = "linux")]
 mod allocator;
 mod arrays;
+mod calls;
+mod columns;
 mod graph;
 mod reading;
+#[cfg(target_os = "linux")]
+mod reserve;
 #[cfg(target_os = "linux")]
 mod slabs;
 mod sources;
 mod tables;
 
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyString};
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyBytes, PyList, PyString};
 
+use crate::Error;
 use crate::convert::Kernel;
-use crate::{DType, Error};
 
 pyo3::import_exception!(pthrs._base.errors, NotACheckpointError);
 pyo3::import_exception!(pthrs._base.errors, CorruptCheckpointError);
@@ -28,10 +32,10 @@ impl From<Error> for PyErr {
             Error::NotACheckpoint(text) => NotACheckpointError::new_err(text),
             Error::Corrupt(text) => CorruptCheckpointError::new_err(text),
             Error::Unsupported(text) => UnsupportedError::new_err(text),
-            Error::Limit { field, limit, what } => Python::attach(|py| {
+            Error::Limit { field, limit, what } => calls::attach(|py| {
                 let made = py
                     .import("pthrs._base.limits")
-                    .and_then(|m| m.call_method1("exceeded", (field, limit, what)));
+                    .and_then(|m| calls::call(&m.getattr("exceeded")?, (field, limit, what)));
                 made.map_or_else(|error| error, PyErr::from_value)
             }),
             Error::Io(error) => match error.raw_os_error() {
@@ -54,20 +58,51 @@ fn exception(py: Python<'_>, error: Error) -> Py<PyAny> {
     PyErr::from(error).into_value(py).into_any()
 }
 
-fn dtype_named(name: &str) -> PyResult<DType> {
-    DType::from_name(name).ok_or_else(|| PyValueError::new_err(format!("unknown dtype {name}")))
+/// The attributes that every read asks for.
+#[derive(Clone, Copy)]
+enum Name {
+    Data,
+    Handle,
+    Native,
+    Sources,
+    Text,
+    Tuning,
+}
+
+fn name(py: Python<'_>, name: Name) -> &Bound<'_, PyString> {
+    static NAMES: PyOnceLock<[Py<PyString>; 6]> = PyOnceLock::new();
+    let names = ["data", "handle", "native", "sources", "text", "tuning"];
+    NAMES.get_or_init(py, || names.map(|name| PyString::intern(py, name).unbind()))[name as usize]
+        .bind(py)
+}
+
+/// As `PyBytes::new`, but running out of memory is an error.
+fn bytes<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
+    PyBytes::new_with(py, bytes.len(), |copy| {
+        copy.copy_from_slice(bytes);
+        Ok(())
+    })
+}
+
+/// As `PyList::new`, but running out of memory is an error.
+fn list<'py, T: IntoPyObject<'py>>(
+    py: Python<'py>,
+    mut items: impl Iterator<Item = PyResult<T>>,
+) -> PyResult<Bound<'py, PyList>> {
+    let list = PyList::empty(py);
+    items.try_for_each(|item| list.append(item?))?;
+    Ok(list)
 }
 
 /// Text in which lone surrogates are allowed.
 fn text<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyString>> {
-    match std::str::from_utf8(bytes) {
-        Ok(text) => Ok(PyString::new(py, text)),
-        Err(_) => PyString::from_encoded_object(
-            &PyBytes::new(py, bytes),
+    PyString::from_bytes(py, bytes).or_else(|_| {
+        PyString::from_encoded_object(
+            &self::bytes(py, bytes)?.into_any(),
             Some(c"utf-8"),
             Some(c"surrogatepass"),
-        ),
-    }
+        )
+    })
 }
 
 /// Set up all that would otherwise be set up on first use, behind a lock. A child forked while
@@ -81,6 +116,7 @@ fn initialize(py: Python<'_>) -> PyResult<()> {
     #[cfg(target_os = "linux")]
     py.get_type::<slabs::Slab>();
     arrays::allocate(&[0], &numpy::dtype::<u8>(py))?;
+    name(py, Name::Handle);
     foldhash::SharedSeed::global_random();
     crate::convert::initialize();
     Ok(())
@@ -91,9 +127,11 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::arrays::{empty, map_file};
+    use super::arrays::{empty, layouts, map_file};
     #[pymodule_export]
-    use super::reading::{Batch, crc32, execute, locate};
+    use super::columns::safetensors_header;
+    #[pymodule_export]
+    use super::reading::{crc32, execute, locate};
     #[pymodule_export]
     use super::tables::{Archive, Table, listed_archive, parse_stream, tar_archive, zip_archive};
 

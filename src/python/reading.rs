@@ -1,139 +1,277 @@
-//! Read plans, from Python's description of them or straight from a table.
+//! Running a plan that is given as columns.
 
-use std::collections::HashMap;
+#![allow(unsafe_code)]
 
-use numpy::PyArrayDescr;
-use pyo3::exceptions::PyValueError;
+use std::ops::Range;
+
+use numpy::{PyArrayDescr, PyUntypedArrayMethods};
 use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList};
 use smallvec::SmallVec;
 
 use super::arrays::{self, Array};
-use super::sources::{Lent, PySource};
-use super::tables::Table;
-use super::{dtype_named, exception, passing_through};
+use super::calls::{attach, call};
+use super::columns::{Field, Matrix, Tensors, dtype_coded, malformed};
+use super::sources::{self, Handle, Lent};
+use super::{exception, list, passing_through};
+use crate::Error;
 use crate::convert::Conversion;
-use crate::read::{self, Tile, Tuning, Work};
-use crate::record::{Header, Name, Record, STORED};
-use crate::tensor::{Place, Tensor, check_shape, elements};
-use crate::{DType, Result};
+use crate::error::{collected, filled};
+use crate::read::{self, Check, Tile, Work};
+use crate::record::{DEFLATED, Record};
+use crate::source::Source;
+use crate::tensor::{Dims, MAX_AXES, check_shape};
 
 /// Below this, releasing the interpreter costs more than a CRC does.
 const LONG_CRC: usize = 64 << 10;
-/// NumPy 1 has no more axes than this; the package words the error for more.
-const PORTABLE_AXES: usize = 32;
 
-type Failures = Vec<(usize, Py<PyAny>)>;
+type List<'py> = Bound<'py, PyList>;
+/// The CRCs under way, by record: how far each has got, and its value.
+type Sums<'py> = Bound<'py, PyDict>;
 
-impl<'py> FromPyObject<'_, 'py> for Record {
+/// `pthrs._model.plan.Plan`.
+pub(super) struct Plan<'py> {
+    outputs: Matrix<'py>,
+    dtypes: List<'py>,
+    copies: Tensors<'py>,
+    output: Matrix<'py>,
+    check: Matrix<'py>,
+}
+
+impl<'py> FromPyObject<'_, 'py> for Plan<'py> {
     type Error = PyErr;
 
-    /// From `pthrs._records.Record`, whose source the caller passes apart.
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        type Fields<'py> =
-            (Bound<'py, PyAny>, Bound<'py, PyAny>, u64, u64, u64, u64, u8, u16, u32, u64);
-        let (_, name, start, end, size, packed, header, method, crc, count): Fields<'py> =
-            object.extract()?;
-        let header = match header {
-            1 => Header::Zip,
-            2 => Header::Count(count),
-            3 => Header::Inline,
-            _ => Header::Bare,
-        };
-        if start > end {
-            return Err(PyValueError::new_err("a record ends before it starts"));
-        }
-        Ok(Self {
-            name: Name::from_slice(name.extract()?),
-            start,
-            end,
-            size,
-            packed,
-            header,
-            method,
-            crc,
-        })
+        let (outputs, dtypes, copies, output, check) = object.extract()?;
+        Ok(Self { outputs, dtypes, copies, output, check })
     }
 }
 
-/// `pthrs._backend.Tuning`.
-#[derive(FromPyObject)]
-pub(super) struct Settings(usize, u64, u64, Option<Py<PyAny>>);
+/// Where a copy's record is: its source, its start and its number. Then the copy's position.
+type Key = (i64, i64, i64, usize);
 
-fn run<'a>(
-    py: Python<'_>,
-    source: &'a PySource,
-    works: Vec<Work<'a>>,
-    settings: Settings,
-) -> PyResult<Failures> {
-    let Settings(threads, block, gap, progress) = settings;
-    let tuning = Tuning { threads, block: block.clamp(1, 1 << 30), gap };
+impl<'py> Plan<'py> {
+    fn shape(&self, output: usize) -> Dims {
+        self.outputs.dims(2, (self.outputs.cells.get(1, output) as usize).min(MAX_AXES), output)
+    }
+
+    fn dtype(&self, output: usize) -> PyResult<Bound<'py, PyArrayDescr>> {
+        Ok(self.dtypes.get_item(self.outputs.cells.get(0, output) as usize)?.cast_into()?)
+    }
+
+    /// The first copy that is for this output or a later one.
+    fn first_copy(&self, output: usize) -> usize {
+        let is_earlier = |at| self.output.cells.get(0, at) < output as i64;
+        let (mut low, mut high) = (0, self.copies.len());
+        // Most plans have one copy for each output.
+        if (1..high).contains(&output) && is_earlier(output - 1) && !is_earlier(output) {
+            return output;
+        }
+        while low < high {
+            let middle = low.midpoint(high);
+            (low, high) = if is_earlier(middle) { (middle + 1, high) } else { (low, middle) };
+        }
+        low
+    }
+
+    /// The arrays given, and new ones for the rest.
+    fn arrays(&self, outputs: Range<usize>, given: Option<List<'py>>) -> PyResult<Vec<Array<'py>>> {
+        let given = |at| {
+            given
+                .as_ref()
+                .map_or(Ok(None), |given| given.get_item(at)?.extract().map_err(PyErr::from))
+        };
+        #[cfg(target_os = "linux")]
+        let mut slabs = if outputs.len() > 1 {
+            let mut sizes = filled(outputs.len(), 0)?;
+            for (at, output) in outputs.clone().enumerate() {
+                if given(at)?.is_none() {
+                    sizes[at] = arrays::byte_size(&self.shape(output), &self.dtype(output)?)?;
+                }
+            }
+            super::slabs::Slabs::new(sizes.into_iter())
+        } else {
+            None
+        };
+        let mut arrays = Vec::new();
+        arrays.try_reserve_exact(outputs.len()).map_err(Error::from)?;
+        for (at, output) in outputs.enumerate() {
+            let mut array: Option<Array> = given(at)?;
+            if array.is_none() {
+                let (shape, dtype) = (self.shape(output), self.dtype(output)?);
+                #[cfg(target_os = "linux")]
+                if let Some(slabs) = &mut slabs {
+                    array = slabs.take(&shape, &dtype)?;
+                }
+                array = Some(array.map_or_else(|| arrays::allocate(&shape, &dtype), Ok)?);
+            }
+            arrays.extend(array);
+        }
+        Ok(arrays)
+    }
+
+    /// The stretch of a record's CRC that its copies ask for, beyond what is done.
+    fn check(&self, keys: &[Key], record: &Record, sums: Option<&Sums>) -> PyResult<Option<Check>> {
+        let furthest = keys.iter().map(|key| self.check.cells.get(0, key.3)).max();
+        let Some(end @ 0..) = furthest else { return Ok(None) };
+        let sum = sums.filter(|sums| !sums.is_empty()).map(|sums| sums.get_item(keys[0].2));
+        let (start, crc) = sum.transpose()?.flatten().map_or(Ok((0, 0)), |sum| sum.extract())?;
+        if record.method == DEFLATED {
+            return Ok(Some(Check::whole(record)));
+        }
+        let end = (end as u64).max(start).min(record.size);
+        Ok(Some(Check { start: start.min(end), end, crc }))
+    }
+
+    /// A copy's tile, unless it has no elements.
+    ///
+    /// # Safety
+    ///
+    /// The elements that it fills must be distinct, and used by nothing else during `'a`.
+    unsafe fn tile<'a>(
+        &self,
+        at: usize,
+        array: &'a Array,
+        size: u64,
+    ) -> PyResult<Option<Tile<'a>>> {
+        let get = |field| self.copies.get(field, at);
+        let [shape, strides, corner] = self.copies.axes(get(Field::Axes) as usize, at)?;
+        if shape.contains(&0) {
+            return Ok(None);
+        }
+        let target = self.outputs.cells.get(0, self.output.cells.get(0, at) as usize);
+        let (from, to) = (dtype_coded(get(Field::DType))?, dtype_coded(target)?.unquantized());
+        check_shape(&shape, &strides)?;
+        // With the product of the sizes checked, these sums cannot overflow.
+        let moves = || shape.iter().zip(&strides).map(|(&n, &s)| i128::from(n - 1) * i128::from(s));
+        let (back, ahead) =
+            (moves().map(|n| n.min(0)).sum(), moves().map(|n| n.max(0)).sum::<i128>());
+        let byte = |element: i128| {
+            element.saturating_mul(from.width() as i128).saturating_add(get(Field::Offset).into())
+        };
+        if byte(back) < 0 || byte(ahead + 1) > size.into() || array.ndim() != shape.len() {
+            return Err(malformed());
+        }
+        let conversion = Conversion::new(from, to, get(Field::BigEndian) != 0)?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            arrays::output(array, &corner, conversion, get(Field::Offset) as u64, &shape, &strides)
+        }
+    }
+}
+
+/// Fails once the system has refused memory, before the reserve is used up too.
+fn memory_watch() -> impl Fn() -> crate::Result<()> {
+    #[cfg(target_os = "linux")]
+    let rescues = super::reserve::rescues;
+    #[cfg(not(target_os = "linux"))]
+    let rescues = || 0;
+    let before = rescues();
+    move || if rescues() == before { Ok(()) } else { Err(Error::out_of_memory()) }
+}
+
+/// `pthrs._backends.protocol.Backend.execute`.
+///
+/// # Safety
+///
+/// No two copies may fill the same memory, nor any fill a source's, and the elements of an array
+/// that is given must be distinct. As with every NumPy function that releases the interpreter,
+/// other threads must leave those arrays alone until it returns.
+#[pyfunction]
+pub(super) unsafe fn execute<'py>(
+    plan: Plan<'py>,
+    first: usize,
+    last: usize,
+    given: Option<List<'py>>,
+    sums: Option<Sums<'py>>,
+    threads: usize,
+    progress: Option<Py<PyAny>>,
+) -> PyResult<(List<'py>, List<'py>, List<'py>)> {
+    let (py, watch) = (plan.dtypes.py(), memory_watch());
+    let arrays = plan.arrays(first..last, given)?;
+    let mut keys: Vec<Key> =
+        collected((plan.first_copy(first)..plan.first_copy(last)).map(|at| {
+            let get = |field| plan.copies.get(field, at);
+            (get(Field::Source), get(Field::Start), get(Field::Record), at)
+        }))?;
+    keys.sort_unstable();
+    let groups = collected(keys.chunk_by(|a, b| (a.0, a.1, a.2) == (b.0, b.1, b.2)))?;
+    let (mut records, mut works, mut handles) = (Vec::new(), Vec::new(), Vec::new());
+    records.try_reserve_exact(groups.len()).map_err(Error::from)?;
+    works.try_reserve_exact(groups.len()).map_err(Error::from)?;
+    for keys in &groups {
+        records.push(plan.copies.record(keys[0].3)?);
+        watch()?;
+    }
+
+    let (touched, mut in_hand) = (PyList::empty(py), None);
+    for (keys, record) in groups.iter().zip(&records) {
+        if in_hand.replace(keys[0].0) != Some(keys[0].0) {
+            let source = plan.copies.sources.get_item(keys[0].0 as usize)?;
+            handles.try_reserve(1).map_err(Error::from)?;
+            handles.push(sources::for_engine(&source)?);
+            touched.append(source)?;
+        }
+        let mut tiles = SmallVec::new();
+        tiles.try_reserve(keys.len()).map_err(|_| Error::out_of_memory())?;
+        for &(.., at) in *keys {
+            let output = (plan.output.cells.get(0, at) as usize).wrapping_sub(first);
+            // SAFETY: the caller's promise, and each copy is met once.
+            tiles.extend(unsafe {
+                plan.tile(at, arrays.get(output).ok_or_else(malformed)?, record.size)
+            }?);
+            watch()?;
+        }
+        let check = plan.check(keys, record, sums.as_ref())?;
+        works.push(Work { source: handles.len() - 1, record, tiles, check });
+    }
+
     let mut observe = |fraction: f64| {
-        Python::attach(|py| {
+        attach(|py| {
             py.check_signals()?;
-            progress.as_ref().map_or(Ok(()), |progress| progress.call1(py, (fraction,)).map(drop))
+            progress.as_ref().map_or(Ok(()), |report| call(report.bind(py), (fraction,)).map(drop))
         })
         .map_err(passing_through)
     };
-    let failures = py.detach(|| read::execute(source, works, &tuning, &mut observe))?;
-    Ok(failures.into_iter().map(|(position, error)| (position, exception(py, error))).collect())
-}
-
-/// A record's position, then a view of it, the target dtype and the output.
-#[derive(FromPyObject)]
-pub(super) struct Job<'py>(u32, String, u64, Vec<i64>, Vec<i64>, bool, String, Array<'py>);
-
-/// Gives the positions of the records that failed, each with its error.
-#[pyfunction]
-pub(super) fn execute(
-    py: Python<'_>,
-    source: PySource,
-    records: Vec<(Record, bool)>,
-    jobs: Vec<Job>,
-    settings: Settings,
-) -> PyResult<Failures> {
-    let mut works: Vec<_> = records
-        .iter()
-        .map(|(record, check)| Work { record, tiles: SmallVec::new(), check: *check })
-        .collect();
-    for Job(record, dtype, offset, shape, strides, big_endian, target, out) in &jobs {
-        let work = works
-            .get_mut(*record as usize)
-            .ok_or_else(|| PyValueError::new_err("no such record"))?;
-        let place = Place {
-            record: *record,
-            dtype: dtype_named(dtype)?,
-            big_endian: *big_endian,
-            offset: *offset,
-        };
-        check_shape(shape, strides)?;
-        place.checked(work.record.size.saturating_sub(*offset), place.dtype, 0, shape, strides)?;
-        let conversion = Conversion::new(place.dtype, dtype_named(target)?, *big_endian)?;
-        work.tiles.extend(arrays::output(out, conversion, *offset, shape, strides)?);
+    let sources =
+        collected(handles.iter().map(|(source, tuning)| (&**source as &dyn Source, *tuning)))?;
+    let report = py.detach(|| read::execute(&sources, &mut works, threads, &mut observe))?;
+    for (position, crc) in report.sums {
+        let reached = works[position].check.map(|check| check.end);
+        sums.as_ref().ok_or_else(malformed)?.set_item(groups[position][0].2, (reached, crc))?;
     }
-    run(py, &source, works, settings)
+    let failures = report.failures.into_iter();
+    let failures =
+        failures.map(|(position, error)| Ok((groups[position][0].2, exception(py, error))));
+    Ok((list(py, arrays.iter().map(Ok))?, list(py, failures)?, touched))
 }
 
-/// Where each record's content starts, or the error in its header.
+/// `pthrs._backends.protocol.Backend.locate`.
 #[pyfunction]
-pub(super) fn locate(
-    py: Python<'_>,
-    source: PySource,
-    records: Vec<Record>,
-) -> PyResult<Vec<Py<PyAny>>> {
-    let starts: Result<Vec<_>> = py.detach(|| {
-        let located = records.iter().map(|record| match record.content_start(&source) {
-            Err(error) if !error.is_local() => Err(error),
-            outcome => Ok(outcome),
-        });
-        located.collect()
-    });
-    let convert = |start: Result<u64>| {
-        start.map_or_else(
-            |error| Ok(exception(py, error)),
-            |start| pyo3::IntoPyObjectExt::into_py_any(start, py),
-        )
-    };
-    starts?.into_iter().map(convert).collect()
+pub(super) fn locate<'py>(
+    source: Handle,
+    tensors: Tensors<'py>,
+) -> PyResult<(Array<'py>, List<'py>)> {
+    let py = tensors.sources.py();
+    let mut records = Vec::new();
+    records.try_reserve_exact(tensors.len()).map_err(Error::from)?;
+    for at in 0..tensors.len() {
+        records.push(tensors.record(at)?);
+    }
+    let (mut starts, mut errors) = (filled(records.len(), -1)?, Vec::new());
+    py.detach(|| {
+        records.iter().zip(&mut starts).try_for_each(|(record, start)| {
+            match record.content_start(&source) {
+                Ok(found) => *start = found as i64,
+                Err(error) if error.is_local() => errors.push(error),
+                Err(error) => return Err(error),
+            }
+            Ok(())
+        })
+    })?;
+    let starts = arrays::matrix(py, (1, starts.len()), |cells| cells.copy_from_slice(&starts))?;
+    let errors = list(py, errors.into_iter().map(|error| Ok(exception(py, error))))?;
+    Ok((starts.get_item(0)?.cast_into()?, errors))
 }
 
 #[pyfunction]
@@ -145,150 +283,4 @@ pub(super) fn crc32(py: Python<'_>, data: Lent, value: u32) -> u32 {
         py.detach(|| crc.update(bytes))
     }
     crc.finalize()
-}
-
-struct Taken {
-    position: usize,
-    row: usize,
-    place: Place,
-    conversion: Conversion,
-}
-
-impl Taken {
-    /// Where in the source its elements start, if the stored bytes are the result. A fault in the
-    /// record is left for the copy to report.
-    fn mappable_at(&self, table: &crate::table::Table, source: &PySource) -> Option<u64> {
-        let record = &table.graph.records[self.place.record];
-        let same = self.conversion.is_copy() && record.method == STORED;
-        Some(same.then(|| record.content_start(source))?.ok()? + self.place.offset)
-    }
-}
-
-/// Whole, plain tensors that are alone in their records, read with no Python work for each.
-#[pyclass(frozen, module = "pthrs._native")]
-pub(super) struct Batch {
-    table: Py<Table>,
-    taken: Vec<Taken>,
-    /// The positions, among the rows asked for, that are left to the caller.
-    #[pyo3(get)]
-    rest: Vec<usize>,
-    #[pyo3(get)]
-    nbytes: u128,
-    #[pyo3(get)]
-    inflated: u128,
-}
-
-#[cfg(target_os = "linux")]
-impl Batch {
-    fn slabs<'py>(&self) -> Option<super::slabs::Slabs<'py>> {
-        let table = &self.table.get().0;
-        super::slabs::Slabs::new(self.taken.iter().map(|taken| {
-            let count = usize::try_from(elements(&table.tensor(taken.row).shape));
-            count.unwrap_or(usize::MAX).saturating_mul(taken.conversion.to.width())
-        }))
-    }
-}
-
-#[pymethods]
-impl Batch {
-    #[new]
-    fn new(
-        table: Py<Table>,
-        rows: Option<Vec<usize>>,
-        targets: HashMap<String, String>,
-    ) -> PyResult<Self> {
-        let target =
-            |dtype: &DType| targets.get(dtype.name()).map(|name| dtype_named(name)).transpose();
-        let targets = DType::ALL.iter().map(target).collect::<PyResult<Vec<_>>>()?;
-        let (parsed, alone) = (&table.get().0, table.get().alone());
-        let rows = rows.unwrap_or_else(|| (0..alone.len()).collect());
-        let (mut taken, mut rest, mut nbytes, mut inflated) =
-            (Vec::with_capacity(rows.len()), Vec::new(), 0, 0);
-        for (position, row) in rows.into_iter().enumerate() {
-            let plain = || {
-                let tensor = alone.get(row)?.then(|| parsed.tensor(row))?;
-                let place = tensor.plain()?;
-                let conversion =
-                    Conversion::new(place.dtype, targets[place.dtype as usize]?, place.big_endian)
-                        .ok()?;
-                let in_source = parsed.graph.records[place.record].header != Header::Inline;
-                let usual =
-                    tensor.shape.len() <= PORTABLE_AXES && !parsed.names.rows[row].leaf.partial;
-                (in_source && usual).then_some(Taken { position, row, place, conversion })
-            };
-            let Some(entry) = plain() else {
-                rest.push(position);
-                continue;
-            };
-            nbytes += u128::from(elements(&parsed.tensor(row).shape))
-                * entry.conversion.to.width() as u128;
-            inflated += u128::from(parsed.graph.records[entry.place.record].inflated());
-            taken.push(entry);
-        }
-        Ok(Self { table, taken, rest, nbytes, inflated })
-    }
-
-    /// An array or `None` for each position, and the positions that failed. Given a `mapping` of
-    /// the whole source, the arrays are views of it where they can be.
-    fn run<'py>(
-        &self,
-        py: Python<'py>,
-        source: PySource,
-        verify: Option<bool>,
-        mapping: Option<Array<'py>>,
-        settings: Settings,
-    ) -> PyResult<(Vec<Option<Array<'py>>>, Failures)> {
-        let table = &self.table.get().0;
-        let starts = match mapping {
-            Some(_) => py.detach(|| {
-                self.taken.iter().map(|taken| taken.mappable_at(table, &source)).collect()
-            }),
-            None => Vec::new(),
-        };
-        let mut dtypes = vec![None; DType::ALL.len()];
-        let mut results = vec![None; self.taken.len() + self.rest.len()];
-        let mut mapped = vec![false; self.taken.len()];
-        #[cfg(target_os = "linux")]
-        let mut slabs = mapping.is_none().then(|| self.slabs()).flatten();
-        for (index, Taken { position, row, conversion, .. }) in self.taken.iter().enumerate() {
-            let dtype = match &mut dtypes[conversion.to as usize] {
-                Some(known) => known,
-                slot => slot.insert(PyArrayDescr::new(py, conversion.to.name())?),
-            };
-            let Tensor { shape, strides, .. } = table.tensor(*row);
-            let view = match (&mapping, starts.get(index)) {
-                (Some(mapping), Some(&Some(start))) => {
-                    arrays::view(mapping, start, shape, strides, dtype)?
-                }
-                _ => None,
-            };
-            mapped[index] = view.is_some();
-            #[cfg(target_os = "linux")]
-            let view = slabs.as_mut().map_or(Ok(view), |slabs| slabs.take(shape, dtype))?;
-            results[*position] = Some(view.map_or_else(|| arrays::allocate(shape, dtype), Ok)?);
-        }
-
-        let (mut works, mut positions) = (Vec::with_capacity(self.taken.len()), Vec::new());
-        for ((taken, out), mapped) in self.taken.iter().zip(results.iter().flatten()).zip(mapped) {
-            let Taken { position, row, place, conversion } = *taken;
-            let (tensor, record) = (table.tensor(row), &table.graph.records[place.record]);
-            let tile = match (mapped, verify) {
-                (true, Some(true)) => None,
-                (true, _) => continue,
-                (false, _) => {
-                    arrays::output(out, conversion, place.offset, &tensor.shape, &tensor.strides)?
-                }
-            };
-            let check =
-                verify.unwrap_or_else(|| tile.as_ref().map_or(0, Tile::coverage) >= record.size);
-            works.push(Work { record, tiles: tile.into_iter().collect(), check });
-            positions.push(position);
-        }
-        let mut failures = run(py, &source, works, settings)?;
-        for (index, _) in &mut failures {
-            *index = positions[*index];
-            results[*index] = None;
-        }
-        Ok((results, failures))
-    }
 }

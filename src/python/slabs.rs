@@ -68,6 +68,7 @@ impl<'py> Slabs<'py> {
         for size in sizes.filter(|&size| is_small(size)) {
             if at > start && at - start + size > SLAB && at.next_multiple_of(page) - at < size {
                 start = at.next_multiple_of(page);
+                ends.try_reserve(2).ok()?;
                 ends.push(start);
                 at = start;
             }

@@ -8,9 +8,11 @@ use std::mem::ManuallyDrop;
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyInt};
+use pyo3::types::PyBytes;
 
-use super::{CorruptCheckpointError, passing_through};
+use super::calls::{Held, attach, call};
+use super::{CorruptCheckpointError, Name, name, passing_through};
+use crate::read::Tuning;
 use crate::source::{Source, Span};
 use crate::{Error, Result};
 
@@ -63,33 +65,37 @@ impl Lent {
     }
 }
 
-pub(super) enum PySource {
-    File(OpenFile),
+/// What a source's `handle()` gives.
+pub(super) enum Handle {
+    File(OpenFile, #[expect(dead_code, reason = "it keeps the file open")] Held),
     Buffer(Lent),
     /// An object whose `read(offset, length)` gives bytes.
-    Reader(Py<PyAny>),
+    Reader(Held),
 }
 
-impl FromPyObject<'_, '_> for PySource {
+impl FromPyObject<'_, '_> for Handle {
     type Error = PyErr;
 
-    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        Ok(if object.is_instance_of::<PyInt>() {
-            Self::File(object.extract()?)
-        } else if object.is_instance_of::<numpy::PyUntypedArray>() {
-            Self::Buffer(object.extract()?)
-        } else {
-            Self::Reader(object.to_owned().unbind())
+    /// From a `Source`.
+    fn extract(source: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let py = source.py();
+        let handle = call(&source.getattr(name(py, Name::Handle))?, ())?;
+        if handle.is_instance_of::<numpy::PyUntypedArray>() {
+            return handle.extract().map(Self::Buffer);
+        }
+        Ok(match handle.getattr(name(py, Name::Native))?.extract()? {
+            Some(file) => Self::File(file, Held::new(handle)),
+            None => Self::Reader(Held::new(handle)),
         })
     }
 }
 
-impl Source for PySource {
+impl Source for Handle {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         match self {
-            Self::File(file) => file.0.read_at(offset, buffer),
+            Self::File(file, _) => file.0.read_at(offset, buffer),
             Self::Buffer(lent) => Span::whole(lent.bytes()).read_at(offset, buffer),
-            Self::Reader(reader) => Python::attach(|py| {
+            Self::Reader(reader) => attach(|py| {
                 read_through(reader.bind(py), offset, buffer).map_err(|error| {
                     if error.is_instance_of::<CorruptCheckpointError>(py) {
                         Error::Corrupt(error.value(py).to_string())
@@ -102,9 +108,39 @@ impl Source for PySource {
     }
 }
 
+/// A source whose handle is taken only while a thread is reading from it.
+struct Transient(Held);
+
+impl Transient {
+    fn handle(&self) -> Result<Handle> {
+        attach(|py| self.0.bind(py).extract()).map_err(passing_through)
+    }
+}
+
+impl Source for Transient {
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.handle()?.read_at(offset, buffer)
+    }
+
+    fn lease(&self) -> Result<Option<Box<dyn Source>>> {
+        Ok(Some(Box::new(self.handle()?)))
+    }
+}
+
+/// A `Source`, as the engine takes it.
+pub(super) fn for_engine(source: &Bound<'_, PyAny>) -> PyResult<(Box<dyn Source + Send>, Tuning)> {
+    let tuning = source.getattr(name(source.py(), Name::Tuning))?;
+    let (block, gap, serial, transient): (u64, u64, bool, bool) = tuning.extract()?;
+    let tuning = Tuning { block: block.clamp(1, 1 << 30), gap: gap.min(1 << 30), serial };
+    if transient {
+        return Ok((Box::new(Transient(Held::new(source.clone()))), tuning));
+    }
+    Ok((Box::new(source.extract::<Handle>()?), tuning))
+}
+
 /// By a copy, since Python could keep a view of the buffer for longer than it lives.
 fn read_through(reader: &Bound<'_, PyAny>, offset: u64, buffer: &mut [u8]) -> PyResult<()> {
-    let data = reader.call_method1("read", (offset, buffer.len()))?;
+    let data = call(&reader.getattr("read")?, (offset, buffer.len()))?;
     let bytes = data.cast::<PyBytes>()?.as_bytes();
     if bytes.len() != buffer.len() {
         return Err(PyOSError::new_err(

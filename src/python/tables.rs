@@ -1,6 +1,4 @@
-//! Archives and tables. Their rows become plain tuples, and only when asked for.
-
-use std::sync::OnceLock;
+//! Archives and tables. They stay in Rust, and become columns when asked for.
 
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyIndexError;
@@ -8,10 +6,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyString, PyTuple};
 
 use super::arrays::{self, Array};
-use super::sources::PySource;
-use super::{graph, text};
+use super::sources::Handle;
+use super::{columns, graph, list, text};
+use crate::error::{collected, filled};
 use crate::limits::Parsing;
-use crate::record::{Header, Record};
+use crate::record::Record;
 use crate::tensor::{Device, Encoding, Problem, View};
 use crate::{Result, container, formats, table};
 
@@ -26,15 +25,10 @@ impl FromPyObject<'_, '_> for Parsing {
     }
 }
 
-/// The fields of `pthrs._records.Record` after its source.
+/// The fields of `pthrs._model.records.Record` after its source.
 fn record_fields<'py>(py: Python<'py>, record: &Record) -> Object<'py> {
     let Record { start, end, size, packed, method, crc, .. } = *record;
-    let (header, count) = match record.header {
-        Header::Bare => (0, 0),
-        Header::Zip => (1, 0),
-        Header::Count(count) => (2, count),
-        Header::Inline => (3, 0),
-    };
+    let (header, count) = columns::header_fields(record.header);
     (PyBytes::new(py, &record.name), start, end, size, packed, header, method, crc, count)
         .into_bound_py_any(py)
 }
@@ -65,13 +59,13 @@ fn encoding_fields<'py>(py: Python<'py>, encoding: &Encoding) -> Object<'py> {
 }
 
 fn parsed(py: Python<'_>, parse: impl FnOnce() -> Result<table::Table> + Send) -> PyResult<Table> {
-    Ok(Table(py.detach(parse)?, OnceLock::new()))
+    Ok(Table(py.detach(parse)?))
 }
 
 #[pyfunction]
 pub(super) fn parse_stream(
     py: Python<'_>,
-    source: PySource,
+    source: Handle,
     start: u64,
     end: u64,
     parsing: Parsing,
@@ -82,7 +76,7 @@ pub(super) fn parse_stream(
 #[pyfunction]
 pub(super) fn zip_archive(
     py: Python<'_>,
-    source: PySource,
+    source: Handle,
     start: u64,
     end: u64,
 ) -> PyResult<Archive> {
@@ -92,7 +86,7 @@ pub(super) fn zip_archive(
 #[pyfunction]
 pub(super) fn tar_archive(
     py: Python<'_>,
-    source: PySource,
+    source: Handle,
     start: u64,
     end: u64,
 ) -> PyResult<Archive> {
@@ -100,7 +94,8 @@ pub(super) fn tar_archive(
 }
 
 #[pyfunction]
-pub(super) fn listed_archive(records: Vec<Record>) -> PyResult<Archive> {
+pub(super) fn listed_archive(records: columns::Tensors) -> PyResult<Archive> {
+    let records = (0..records.len()).map(|at| records.record(at)).collect::<PyResult<_>>()?;
     Ok(Archive(container::Archive::new(records)?))
 }
 
@@ -109,8 +104,8 @@ pub(super) struct Archive(container::Archive);
 
 #[pymethods]
 impl Archive {
-    fn records<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        self.0.records().iter().map(|record| record_fields(py, record)).collect()
+    fn records<'py>(&self, py: Python<'py>) -> PyResult<(Array<'py>, Bound<'py, PyBytes>)> {
+        columns::of_records(py, self.0.records())
     }
 
     fn find<'py>(&self, py: Python<'py>, name: &[u8]) -> PyResult<Option<Bound<'py, PyAny>>> {
@@ -127,7 +122,7 @@ impl Archive {
     fn parse(
         &self,
         py: Python<'_>,
-        source: PySource,
+        source: Handle,
         root: &[u8],
         parsing: Parsing,
     ) -> PyResult<Table> {
@@ -137,7 +132,7 @@ impl Archive {
     fn parse_package(
         &self,
         py: Python<'_>,
-        source: PySource,
+        source: Handle,
         root: &[u8],
         pickle: &[u8],
         parsing: Parsing,
@@ -145,19 +140,13 @@ impl Archive {
         parsed(py, || formats::parse_package(&self.0, &source, root, pickle, &parsing))
     }
 
-    fn parse_tar(&self, py: Python<'_>, source: PySource, parsing: Parsing) -> PyResult<Table> {
+    fn parse_tar(&self, py: Python<'_>, source: Handle, parsing: Parsing) -> PyResult<Table> {
         parsed(py, || formats::parse_tar(&self.0, &source, &parsing))
     }
 }
 
 #[pyclass(frozen, module = "pthrs._native")]
-pub(super) struct Table(pub table::Table, OnceLock<Vec<bool>>);
-
-impl Table {
-    pub fn alone(&self) -> &[bool] {
-        self.1.get_or_init(|| self.0.alone())
-    }
-}
+pub(super) struct Table(pub table::Table);
 
 fn out_of_range() -> PyErr {
     PyIndexError::new_err("no such row, tensor or record")
@@ -169,31 +158,34 @@ impl Table {
         self.0.names.rows.len()
     }
 
-    /// Its format, its root, the root's rivals, and whether it has no data or is followed by more.
-    fn summary(&self) -> (&str, &[String], &[String], bool, bool) {
+    /// Its format, its root, the root's rivals, and whether it has no data, is followed by more,
+    /// and has nested tensors.
+    fn summary(&self) -> (&str, &[String], &[String], bool, bool, bool) {
         let table = &self.0;
-        (table.format, &table.names.root, &table.names.rivals, table.skip_data, table.continues)
+        let (names, ragged) = (&table.names, table.graph.tensors.iter().any(|t| t.is_ragged()));
+        (table.format, &names.root, &names.rivals, table.skip_data, table.continues, ragged)
     }
 
     fn names<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        PyList::new(
-            py,
-            self.0.names.iter().map(|name| text(py, name)).collect::<PyResult<Vec<_>>>()?,
-        )
+        list(py, self.0.names.iter().map(|name| text(py, name)))
     }
 
-    /// A row's tensor, and whether it is one rank's part.
-    fn leaf(&self, row: usize) -> PyResult<(u32, bool)> {
-        let leaf = self.0.names.rows.get(row).ok_or_else(out_of_range)?.leaf;
-        Ok((leaf.tensor, leaf.partial))
-    }
-
-    fn is_alone(&self, row: usize) -> bool {
-        self.alone().get(row) == Some(&true)
-    }
-
-    fn has_ragged(&self) -> bool {
-        (0..self.__len__()).any(|row| self.0.tensor(row).is_ragged())
+    /// The saved tensors as `columns::of_tensors` gives them, and each one's index. Then, for each
+    /// name, its tensor's position among those, and whether it is one rank's part.
+    fn columns<'py>(&self, py: Python<'py>) -> Object<'py> {
+        let (indices, rows) = (self.0.saved_tensors()?, &self.0.names.rows);
+        let mut positions = filled(self.0.graph.tensors.len(), 0)?;
+        (0..).zip(&indices).for_each(|(position, &index)| positions[index as usize] = position);
+        let named = arrays::matrix(py, (2, rows.len()), |cells| {
+            for (at, row) in rows.iter().enumerate() {
+                cells[at] = positions[row.leaf.tensor as usize];
+                cells[rows.len() + at] = row.leaf.partial.into();
+            }
+        })?;
+        let saved = arrays::matrix(py, (1, indices.len()), |cells| {
+            cells.iter_mut().zip(&indices).for_each(|(cell, &index)| *cell = index.into());
+        })?;
+        (columns::of_tensors(py, &self.0, &indices)?, saved, named).into_bound_py_any(py)
     }
 
     fn tensor<'py>(&self, py: Python<'py>, index: usize) -> Object<'py> {
@@ -241,8 +233,18 @@ impl Table {
         names.map(|name| text(py, &name)).collect()
     }
 
-    /// The saved object and the constants, as `pthrs._nodes`. `tensor` makes one from its index.
-    fn graph<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<[Bound<'py, PyAny>; 2]> {
-        graph::export(&self.0.graph, [self.0.root, self.0.constants], tensor)
+    /// The saved object and the constants, as `pthrs._model.nodes`, and the bare object that
+    /// stands there for each saved tensor.
+    fn graph<'py>(&self, py: Python<'py>) -> Object<'py> {
+        let (indices, bare) = (self.0.saved_tensors()?, py.get_type::<PyAny>());
+        let leaves = list(py, indices.iter().map(|_| bare.call0()))?;
+        let mut by_index = collected(self.0.graph.tensors.iter().map(|_| None))?;
+        indices
+            .iter()
+            .zip(&leaves)
+            .for_each(|(&index, leaf)| by_index[index as usize] = Some(leaf));
+        let [root, constants] =
+            graph::export(py, &self.0.graph, [self.0.root, self.0.constants], &by_index)?;
+        (root, constants, leaves).into_bound_py_any(py)
     }
 }

@@ -40,7 +40,7 @@ impl Tile<'_> {
     }
 
     /// At most how many different bytes of the record it holds.
-    pub(crate) fn coverage(&self) -> u64 {
+    pub(super) fn coverage(&self) -> u64 {
         reach(self.axes()).min(count(self.axes())) * self.width()
     }
 

@@ -11,12 +11,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
+use crc32fast::Hasher;
 use smallvec::SmallVec;
 
 use crate::record::Record;
 use crate::source::Source;
 use crate::{Error, Result};
-use plan::{Plan, Task};
+use plan::{Large, Plan, Task};
 pub(crate) use tile::Tile;
 use worker::{Outcome, Worker};
 
@@ -24,42 +25,69 @@ use worker::{Outcome, Worker};
 const CACHE_BLOCK: u64 = 256 << 10;
 /// A thread takes about as long to start as this many bytes take to copy from the page cache.
 const BYTES_PER_THREAD: u64 = 512 << 10;
+/// More address space than a thread takes for its stack and its buffers.
+const ROOM_PER_THREAD: usize = 8 << 20;
 const REPORT_INTERVAL: Duration = Duration::from_millis(25);
 
 /// All that is wanted of one record.
 pub(crate) struct Work<'a> {
+    /// The position of its source among the call's.
+    pub source: usize,
     pub record: &'a Record,
     pub tiles: SmallVec<[Tile<'a>; 1]>,
-    /// Check its CRC, if it has one.
-    pub check: bool,
+    pub check: Option<Check>,
 }
 
+/// A stretch of a record's content to add to its CRC, which is compared if that reaches the end.
+/// A deflated record's stretch is all of it.
+#[derive(Clone, Copy)]
+pub(crate) struct Check {
+    pub start: u64,
+    pub end: u64,
+    /// The CRC of all before `start`.
+    pub crc: u32,
+}
+
+impl Check {
+    pub fn whole(record: &Record) -> Self {
+        Self { start: 0, end: record.size, crc: 0 }
+    }
+}
+
+/// How a source is best read.
 #[derive(Clone, Copy)]
 pub(crate) struct Tuning {
-    pub threads: usize,
     /// The most to read at once, and the widest gap worth reading through.
     pub block: u64,
     pub gap: u64,
+    /// It is read by one thread, from start to end.
+    pub serial: bool,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { threads: cores.min(16), block: CACHE_BLOCK, gap: 4 << 10 }
+        Self { block: CACHE_BLOCK, gap: 4 << 10, serial: false }
     }
 }
+
+pub(crate) type Sources<'s> = &'s [(&'s dyn Source, Tuning)];
 
 /// Told the fraction done, now and then, on the caller's thread. An error stops the work.
 type Observer<'a> = &'a mut dyn FnMut(f64) -> Result<()>;
 
+/// What became of the records, by their positions in the work.
+#[derive(Default)]
+pub(crate) struct Report {
+    /// In order. Their outputs hold nothing of use.
+    pub failures: Vec<(usize, Error)>,
+    /// The CRCs so far, of checks that stop short of the end.
+    pub sums: Vec<(usize, u32)>,
+}
+
 /// What the threads of one call share.
-struct Shared<'a> {
-    source: &'a dyn Source,
-    tuning: Tuning,
-    /// A stretch of the plan for each thread, which helps with the others when its own is done.
-    /// Threads that took turns at one stretch would look random to the kernel's read-ahead.
-    lanes: Vec<Mutex<std::vec::IntoIter<Task<'a>>>>,
-    large: Vec<plan::Large<'a>>,
+struct Shared<'s> {
+    sources: Sources<'s>,
+    large: &'s [Large<'s>],
     done: AtomicU64,
     total: u64,
     stopped: AtomicBool,
@@ -79,33 +107,59 @@ impl Shared<'_> {
     }
 }
 
-/// Do the work, and give the positions in it of the records that failed, in order.
+/// Do the work, which is quickest in the order of its sources and of its records within them.
 ///
-/// The outputs of a record that failed hold nothing of use. After an error, none does.
-pub(crate) fn execute<'a>(
-    source: &'a dyn Source,
-    works: Vec<Work<'a>>,
-    tuning: &Tuning,
+/// After an error, no output holds anything of use.
+pub(crate) fn execute(
+    sources: Sources,
+    works: &mut [Work],
+    threads: usize,
     observer: Observer,
-) -> Result<Vec<(usize, Error)>> {
-    let Plan { tasks, large, total } = plan::plan(works, tuning)?;
+) -> Result<Report> {
+    let Plan { mut tasks, large, total } = plan::plan(works, sources)?;
     // A source that asks for large blocks is slow enough to repay a thread for any task.
-    let worthwhile = if tuning.block > CACHE_BLOCK { u64::MAX } else { total / BYTES_PER_THREAD };
-    let threads = tuning.threads.min(tasks.len()).min(worthwhile.try_into().unwrap_or(usize::MAX));
-    let (lanes, (done, stopped, fatal)) = (divided(tasks, threads.max(1)), Default::default());
-    let shared = Shared { source, tuning: *tuning, lanes, large, done, total, stopped, fatal };
+    let slow = sources.iter().any(|(_, tuning)| tuning.block > CACHE_BLOCK);
+    let worthwhile = if slow { u64::MAX } else { total / BYTES_PER_THREAD };
+    let threads = threads.min(tasks.len()).min(worthwhile.try_into().unwrap_or(usize::MAX));
+    let (done, stopped, fatal) = Default::default();
+    let shared = Shared { sources, large: &large, done, total, stopped, fatal };
+    let outcome = if threads > 1 && has_room(threads) {
+        in_parallel(&shared, &mut tasks, threads, observer)
+    } else {
+        Worker::new(&shared, Some(observer)).drain(tasks.iter_mut())
+    };
+    shared.fatal.into_inner().map_or_else(|| Ok(report(&large, outcome)), Err)
+}
 
-    let mut outcome = std::thread::scope(|scope| {
+/// The C library ends the process if a new thread finds no memory to set itself up in.
+fn has_room(threads: usize) -> bool {
+    let mut probe = Vec::<u8>::new();
+    let outcome = probe.try_reserve_exact(threads.saturating_mul(ROOM_PER_THREAD));
+    std::hint::black_box(&mut probe);
+    outcome.is_ok()
+}
+
+/// Each thread has a stretch of the plan, and helps with the others when its own is done.
+/// Threads that took turns at one stretch would look random to the kernel's read-ahead.
+fn in_parallel(shared: &Shared, tasks: &mut [Task], threads: usize, observer: Observer) -> Outcome {
+    let stretches = tasks.chunks_mut(tasks.len().div_ceil(threads));
+    let lanes: Vec<_> = stretches.map(|stretch| Mutex::new(stretch.iter_mut())).collect();
+    let tasks_from = |lane: usize| {
+        let (earlier, own_and_later) = lanes.split_at(lane % lanes.len());
+        let lanes = own_and_later.iter().chain(earlier);
+        lanes.flat_map(|lane| std::iter::from_fn(|| lane.lock().ok()?.next()))
+    };
+    std::thread::scope(|scope| {
         let (sender, receiver) = mpsc::channel();
         for lane in 1..threads {
-            let (sender, shared) = (sender.clone(), &shared);
+            let sender = sender.clone();
             // If no more threads can be had, those that there are do all the work.
             _ = std::thread::Builder::new().spawn_scoped(scope, move || {
-                sender.send(Worker::new(shared, None).drain(lane)).is_ok()
+                sender.send(Worker::new(shared, None).drain(tasks_from(lane))).is_ok()
             });
         }
         drop(sender);
-        let mut outcome = Worker::new(&shared, Some(&mut *observer)).drain(0);
+        let mut outcome = Worker::new(shared, Some(&mut *observer)).drain(tasks_from(0));
         loop {
             match receiver.recv_timeout(REPORT_INTERVAL) {
                 Ok(other) => outcome.merge(other),
@@ -114,35 +168,30 @@ pub(crate) fn execute<'a>(
                 Err(_) => observer(shared.fraction()).unwrap_or_else(|error| shared.stop(error)),
             }
         }
-    });
-    if let Some(error) = shared.fatal.into_inner() {
-        return Err(error);
-    }
-    check_crcs(&shared.large, &mut outcome);
-    outcome.failures.sort_by_key(|(position, _)| *position);
-    outcome.failures.dedup_by_key(|(position, _)| *position);
-    Ok(outcome.failures)
-}
-
-fn divided(mut tasks: Vec<Task>, count: usize) -> Vec<Mutex<std::vec::IntoIter<Task>>> {
-    let total = tasks.len();
-    let starts = (0..count).rev().map(|lane| total * lane / count);
-    let mut lanes: Vec<_> =
-        starts.map(|start| Mutex::new(tasks.split_off(start).into_iter())).collect();
-    lanes.reverse();
-    lanes
+    })
 }
 
 /// Join the CRCs of each large record's parts.
-fn check_crcs(large: &[plan::Large], outcome: &mut Outcome) {
-    outcome.crcs.sort_by_key(|part| (part.large, part.offset));
-    for parts in outcome.crcs.chunk_by(|one, other| one.large == other.large) {
-        let (whole, mut crc) = (&large[parts[0].large], crc32fast::Hasher::new());
-        parts.iter().for_each(|part| crc.combine(&part.crc));
-        if whole.check
-            && let Err(error) = whole.record.check_crc(crc.finalize())
-        {
-            outcome.failures.push((whole.position, error));
+fn report(large: &[Large], Outcome { mut failures, mut crcs }: Outcome) -> Report {
+    crcs.sort_unstable_by_key(|part| (part.large, part.offset));
+    let (mut parts, mut sums) = (crcs.iter().peekable(), Vec::new());
+    for (index, whole) in large.iter().enumerate() {
+        let mut crc = Hasher::new_with_initial(whole.check.map_or(0, |check| check.crc));
+        while let Some(part) = parts.next_if(|part| part.large == index) {
+            crc.combine(&part.crc);
+        }
+        match whole.check {
+            Some(check) if check.end < whole.record.size => {
+                sums.push((whole.position, crc.finalize()));
+            }
+            Some(_) => {
+                let verdict = whole.record.check_crc(crc.finalize());
+                failures.extend(verdict.err().map(|error| (whole.position, error)));
+            }
+            None => {}
         }
     }
+    failures.sort_by_key(|(position, _)| *position);
+    failures.dedup_by_key(|(position, _)| *position);
+    Report { failures, sums }
 }

@@ -1,19 +1,25 @@
-//! From what is wanted of each record to tasks of even size, in the source's order.
+//! From what is wanted of each record to tasks of even size, in the sources' order.
 
 use std::sync::Mutex;
 
 use super::cutting::Bounds;
-use super::{Tile, Tuning, Work};
+use super::{Check, Sources, Tile, Tuning, Work};
 use crate::Result;
 use crate::record::{DEFLATED, Record};
 
 /// The output of one task: whole huge pages, so that only one thread touches each.
 const TASK_BYTES: u64 = 4 << 20;
 
-pub(super) enum Task<'a> {
-    /// Small neighbouring records, read at once, each with its position in the work.
-    Run(Vec<(usize, Work<'a>)>),
-    Inflate(usize, Box<Work<'a>>),
+/// What one thread does with one source. It is taken when it is begun.
+pub(super) struct Task<'w, 'a> {
+    pub source: usize,
+    pub step: Option<Step<'w, 'a>>,
+}
+
+pub(super) enum Step<'w, 'a> {
+    /// Small neighbouring records, read at once, and the position of the first in the work.
+    Run(usize, &'w mut [Work<'a>]),
+    Inflate(usize, &'w mut Work<'a>),
     /// Part of a large record. A `checked` part is dense, and contributes to the record's CRC.
     Part {
         large: usize,
@@ -26,20 +32,22 @@ pub(super) enum Task<'a> {
         offset: u64,
         length: u64,
     },
+    /// All the steps of a serial source.
+    Series(Vec<Step<'w, 'a>>),
 }
 
 /// A record that is read in parts.
 pub(super) struct Large<'a> {
     pub position: usize,
     pub record: &'a Record,
-    pub check: bool,
+    pub check: Option<Check>,
     /// Where its content starts, once a task has found out.
     pub start: Mutex<Option<u64>>,
 }
 
 #[derive(Default)]
-pub(super) struct Plan<'a> {
-    pub tasks: Vec<Task<'a>>,
+pub(super) struct Plan<'w, 'a> {
+    pub tasks: Vec<Task<'w, 'a>>,
     pub large: Vec<Large<'a>>,
     /// The bytes to write, and to read only for a check.
     pub total: u64,
@@ -54,84 +62,113 @@ impl Work<'_> {
         if self.tiles.is_empty() { self.record.size } else { self.output_size() }
     }
 
-    fn is_small_and_whole(&self, tuning: &Tuning) -> bool {
+    /// Whether it is small, and what is not wanted of it is no more than a gap.
+    fn is_read_whole(&self, tuning: &Tuning) -> bool {
         let Record { start, end, size, .. } = *self.record;
-        let whole = self.check || self.tiles.iter().map(Tile::coverage).sum::<u64>() >= size;
+        let whole = match self.check {
+            Some(check) => check.start == 0 && check.end == size,
+            None => self.tiles.iter().map(Tile::coverage).sum::<u64>() + tuning.gap >= size,
+        };
         whole
             && end - start <= tuning.block
             && self.output_size() <= TASK_BYTES.max(tuning.block * 8)
     }
 }
 
-pub(super) fn plan<'a>(mut works: Vec<Work<'a>>, tuning: &Tuning) -> Result<Plan<'a>> {
-    let mut order: Vec<_> = works.iter().map(|work| work.record.start).zip(0..).collect();
-    order.sort_unstable();
-    let mut plan = Plan::default();
-    for (_, position) in order {
-        let work = &mut works[position];
-        let work = Work { tiles: std::mem::take(&mut work.tiles), ..*work };
-        if work.is_small_and_whole(tuning) {
-            plan.total += work.weight();
-            plan.add_small(position, work, tuning);
-        } else if work.record.method == DEFLATED {
-            plan.total += work.weight();
-            plan.tasks.push(Task::Inflate(position, Box::new(work)));
+/// How many of the first records one read can serve.
+fn run_length(works: &[Work], tuning: &Tuning) -> usize {
+    let (first, mut end) = (&works[0], works[0].record.start);
+    let joins = |work: &&Work| {
+        let gap = work.record.start.checked_sub(std::mem::replace(&mut end, work.record.end));
+        work.source == first.source
+            && gap.is_some_and(|gap| gap <= tuning.gap)
+            && work.record.end - first.record.start <= tuning.block
+            && work.is_read_whole(tuning)
+    };
+    works.iter().take_while(joins).count()
+}
+
+pub(super) fn plan<'w, 'a>(
+    mut works: &'w mut [Work<'a>],
+    sources: Sources,
+) -> Result<Plan<'w, 'a>> {
+    let (mut plan, mut position) = (Plan::default(), 0);
+    while let Some(&Work { source, record, .. }) = works.first() {
+        let tuning = &sources[source].1;
+        let length = run_length(works, tuning);
+        let taken;
+        (taken, works) = works.split_at_mut(length.max(1));
+        if length > 0 {
+            plan.total += taken.iter().map(Work::weight).sum::<u64>();
+            plan.add(source, tuning, Step::Run(position, taken))?;
+        } else if record.method == DEFLATED {
+            plan.total = plan.total.saturating_add(taken[0].weight());
+            plan.add(source, tuning, Step::Inflate(position, &mut taken[0]))?;
         } else {
-            plan.add_large(position, work, tuning)?;
+            plan.add_large(position, &mut taken[0], tuning)?;
         }
+        position += length.max(1);
     }
     Ok(plan)
 }
 
-impl<'a> Plan<'a> {
-    fn add_small(&mut self, position: usize, work: Work<'a>, tuning: &Tuning) {
-        if let Some(Task::Run(run)) = self.tasks.last_mut()
-            && let (Some((_, first)), Some((_, last))) = (run.first(), run.last())
-            && work.record.start.checked_sub(last.record.end).is_some_and(|gap| gap <= tuning.gap)
-            && work.record.end - first.record.start <= tuning.block
+impl<'w, 'a> Plan<'w, 'a> {
+    fn add(&mut self, source: usize, tuning: &Tuning, step: Step<'w, 'a>) -> Result<()> {
+        if let Some(Task { source: last, step: Some(Step::Series(steps)) }) = self.tasks.last_mut()
+            && *last == source
         {
-            run.push((position, work));
+            steps.try_reserve(1)?;
+            steps.push(step);
         } else {
-            self.tasks.push(Task::Run(vec![(position, work)]));
+            let step = Some(if tuning.serial { Step::Series(vec![step]) } else { step });
+            self.tasks.try_reserve(1)?;
+            self.tasks.push(Task { source, step });
         }
+        Ok(())
     }
 
-    fn add_large(&mut self, position: usize, mut work: Work<'a>, tuning: &Tuning) -> Result<()> {
-        let (large, record) = (self.large.len(), work.record);
-        let check = work.check && record.crc != 0 && record.check_readable().is_ok();
-        let (first_task, mut checked_to) = (self.tasks.len(), 0);
-        work.tiles.sort_by_key(Tile::offset);
-        for tile in work.tiles {
-            let checked = check && tile.is_dense() && tile.offset() >= checked_to;
+    fn add_large(&mut self, position: usize, work: &mut Work<'a>, tuning: &Tuning) -> Result<()> {
+        let (large, source, record) = (self.large.len(), work.source, work.record);
+        let check = work.check.filter(|_| record.check_readable().is_ok());
+        let (total, mut unchecked) = (self.total, check.map_or(0..0, |at| at.start..at.end));
+        work.tiles.sort_unstable_by_key(Tile::offset);
+        for tile in std::mem::take(&mut work.tiles) {
+            let (start, end) = (tile.offset(), tile.offset() + tile.extent());
+            let checked = tile.is_dense() && unchecked.start <= start && end <= unchecked.end;
             if checked {
-                self.add_checks(large, checked_to, tile.offset(), tuning);
-                checked_to = tile.offset() + tile.extent();
+                self.add_checks(source, unchecked.start..start, tuning)?;
+                unchecked.start = end;
             }
             self.total += tile.output_size();
             let (from, to) = (tile.conversion().from.width(), tile.conversion().to.width());
             let elements = (TASK_BYTES / to as u64).max(tuning.block / from as u64);
             tile.cut(Bounds { extent: u64::MAX, gap: u64::MAX, elements }, &mut |tile| {
-                self.tasks.try_reserve(1)?;
-                self.tasks.push(Task::Part { large, tile, checked });
-                Ok(())
+                self.add(source, tuning, Step::Part { large, tile, checked })
             })?;
         }
-        if check {
-            self.add_checks(large, checked_to, record.size, tuning);
-        }
+        self.add_checks(source, unchecked, tuning)?;
         // Even a record of which nothing is read has its header checked.
-        if self.tasks.len() == first_task {
-            self.tasks.push(Task::Check { large, offset: 0, length: 0 });
+        if self.total == total {
+            self.add(source, tuning, Step::Check { large, offset: 0, length: 0 })?;
         }
+        self.large.try_reserve(1)?;
         self.large.push(Large { position, record, check, start: Mutex::new(None) });
         Ok(())
     }
 
-    fn add_checks(&mut self, large: usize, start: u64, end: u64, tuning: &Tuning) {
-        let step = TASK_BYTES.max(tuning.block);
-        self.total += end - start;
-        for offset in (start..end).step_by(step as usize) {
-            self.tasks.push(Task::Check { large, offset, length: step.min(end - offset) });
+    /// For the large record that is being added.
+    fn add_checks(
+        &mut self,
+        source: usize,
+        bytes: std::ops::Range<u64>,
+        tuning: &Tuning,
+    ) -> Result<()> {
+        let (large, step, end) = (self.large.len(), TASK_BYTES.max(tuning.block), bytes.end);
+        for offset in bytes.step_by(step as usize) {
+            let length = step.min(end - offset);
+            self.total += length;
+            self.add(source, tuning, Step::Check { large, offset, length })?;
         }
+        Ok(())
     }
 }

@@ -57,8 +57,10 @@ impl Case {
         let conversion = Conversion::new(self.dtypes.0, self.dtypes.1, false)?;
         let mut out = vec![0xAA; elements(&self.shape) as usize * self.dtypes.1.width()];
         let tile = Tile::contiguous(&mut out, conversion, self.offset, &self.shape, &self.strides);
-        let work = Work { record, tiles: tile.into_iter().collect(), check: true };
-        let mut failures = execute(source, vec![work], &self.tuning, &mut |_| Ok(()))?;
+        let check = Some(Check::whole(record));
+        let work = Work { source: 0, record, tiles: tile.into_iter().collect(), check };
+        let mut failures =
+            execute(&[(source, self.tuning)], &mut [work], 3, &mut |_| Ok(()))?.failures;
         failures.pop().map_or(Ok(out), |(_, error)| Err(error))
     }
 
@@ -91,16 +93,17 @@ proptest! {
         block in prop_oneof![16..600_u64, Just(CACHE_BLOCK)],
         gap in 0..100_u64,
         deflate: bool,
+        serial: bool,
     ) {
         let (shape, strides) = axes.into_iter().unzip();
         let dtypes = if dtype == WIDENED.0 && offset % 2 == 0 { WIDENED } else { (dtype, dtype) };
-        Case { dtypes, offset, shape, strides, tuning: Tuning { threads: 2, block, gap } }.check(deflate);
+        Case { dtypes, offset, shape, strides, tuning: Tuning { block, gap, serial } }.check(deflate);
     }
 }
 
 #[test]
 fn large_views_are_split_across_threads() {
-    let tuning = Tuning { threads: 3, ..Tuning::default() };
+    let tuning = Tuning::default();
     for (strides, deflate) in
         [([1300, 1], false), ([1, 1701], false), ([0, 1], false), ([1400, 1], true)]
     {
@@ -116,4 +119,24 @@ fn a_source_that_ends_early_fails_its_record() {
     let (dtypes, tuning) = ((DType::UInt8, DType::UInt8), Tuning::default());
     let case = Case { dtypes, offset: 0, shape: vec![600_000], strides: vec![1], tuning };
     assert!(case.read(&source, &record).unwrap_err().to_string().contains("truncated"));
+}
+
+#[test]
+fn a_crc_is_carried_from_one_call_to_the_next() {
+    let content = noise(1000);
+    let (source, sound) = stored(&content, false);
+    let damaged = Record { crc: sound.crc ^ 1, ..sound.clone() };
+    let run = |record, start, end, crc| {
+        let work = Work {
+            source: 0,
+            record,
+            tiles: SmallVec::new(),
+            check: Some(Check { start, end, crc }),
+        };
+        execute(&[(&source, Tuning::default())], &mut [work], 1, &mut |_| Ok(())).unwrap()
+    };
+    let crc = crc32fast::hash(&content[..300]);
+    assert_eq!(run(&damaged, 0, 300, 0).sums, [(0, crc)]);
+    assert!(run(&sound, 300, 1000, crc).failures.is_empty());
+    assert_eq!(run(&damaged, 300, 1000, crc).failures.len(), 1);
 }

@@ -57,12 +57,13 @@ impl<'a> Tile<'a> {
     /// # Safety
     ///
     /// `steps` has a stride in bytes for each axis. The elements of the conversion's target that
-    /// they reach from `out` must be writable, distinct, and used by nothing else during `'a`.
+    /// they reach from `out` must be initialized, writable and distinct, and used by nothing else
+    /// during `'a`.
     pub unsafe fn new(
-        out: *mut u8,
+        mut out: *mut u8,
         steps: impl Iterator<Item = isize>,
         conversion: Conversion,
-        offset: u64,
+        mut offset: u64,
         shape: &[i64],
         strides: &[i64],
     ) -> Option<Self> {
@@ -70,9 +71,15 @@ impl<'a> Tile<'a> {
             return None;
         }
         let given = shape.iter().zip(strides).zip(steps).filter(|((len, _), _)| **len > 1);
-        let mut sorted: SmallVec<[_; 8]> = given
-            .map(|((&len, &from), to)| Axis { len: len as usize, from: from as u64, to })
-            .collect();
+        let mut sorted = SmallVec::<[_; 8]>::new();
+        for ((&len, &from), mut to) in given {
+            // An axis that runs backwards is read from its other end, and written backwards.
+            if from < 0 {
+                offset -= (len as u64 - 1) * from.unsigned_abs() * conversion.from.width() as u64;
+                (out, to) = (out.wrapping_offset((len as isize - 1) * to), -to);
+            }
+            sorted.push(Axis { len: len as usize, from: from.unsigned_abs(), to });
+        }
         sorted.sort_by_key(|axis| std::cmp::Reverse(axis.from));
         let mut axes = SmallVec::<[Axis; 1]>::new();
         for axis in sorted {

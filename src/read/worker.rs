@@ -7,8 +7,8 @@ use std::time::Instant;
 use crc32fast::Hasher;
 
 use super::cutting::Bounds;
-use super::plan::Task;
-use super::{CACHE_BLOCK, Observer, REPORT_INTERVAL, Shared, Tile, Work};
+use super::plan::{Step, Task};
+use super::{CACHE_BLOCK, Observer, REPORT_INTERVAL, Shared, Tile, Tuning, Work};
 use crate::record::{DEFLATED, Inflater};
 use crate::source::{Source, Span, grow};
 use crate::{Error, Result};
@@ -49,38 +49,38 @@ impl Scratch {
     }
 }
 
-pub(super) struct Worker<'s, 'a, 'o> {
-    shared: &'s Shared<'a>,
+pub(super) struct Worker<'s, 'o> {
+    shared: &'s Shared<'s>,
     observer: Option<(Observer<'o>, Instant)>,
+    /// That of the source in hand.
+    tuning: Tuning,
     raw: Scratch,
     converted: Scratch,
     outcome: Outcome,
 }
 
-impl<'s, 'a, 'o> Worker<'s, 'a, 'o> {
-    pub fn new(shared: &'s Shared<'a>, observer: Option<Observer<'o>>) -> Self {
-        let (raw, converted, outcome) = Default::default();
-        Self {
-            shared,
-            observer: observer.map(|observer| (observer, Instant::now())),
-            raw,
-            converted,
-            outcome,
-        }
+impl<'s, 'o> Worker<'s, 'o> {
+    pub fn new(shared: &'s Shared<'s>, observer: Option<Observer<'o>>) -> Self {
+        let (tuning, raw, converted, outcome) = Default::default();
+        let observer = observer.map(|observer| (observer, Instant::now()));
+        Self { shared, observer, tuning, raw, converted, outcome }
     }
 
-    pub fn drain(mut self, lane: usize) -> Outcome {
-        let shared = self.shared;
-        let (earlier, own_and_later) = shared.lanes.split_at(lane);
-        let tasks = own_and_later.iter().chain(earlier).flat_map(|lane| {
-            std::iter::from_fn(|| lane.lock().unwrap_or_else(PoisonError::into_inner).next())
-        });
-        for task in tasks {
-            if let Err(error) = self.perform(task).and_then(|()| self.pulse(0)) {
-                shared.stop(error);
-                break;
+    pub fn drain<'t, 'w: 't, 'a: 'w>(
+        mut self,
+        mut tasks: impl Iterator<Item = &'t mut Task<'w, 'a>>,
+    ) -> Outcome {
+        let (sources, mut in_hand, mut lease) = (self.shared.sources, None, None);
+        let outcome = tasks.try_for_each(|task| {
+            let (source, tuning) = sources[task.source];
+            if in_hand.replace(task.source) != Some(task.source) {
+                drop(lease.take());
+                (lease, self.tuning) = (source.lease()?, tuning);
             }
-        }
+            let source = lease.as_deref().unwrap_or(source);
+            task.step.take().map_or(Ok(()), |step| self.perform(source, step))
+        });
+        outcome.unwrap_or_else(|error| self.shared.stop(error));
         self.outcome
     }
 
@@ -108,19 +108,22 @@ impl<'s, 'a, 'o> Worker<'s, 'a, 'o> {
         Ok(())
     }
 
-    fn perform(&mut self, task: Task<'a>) -> Result<()> {
-        let source = self.shared.source;
-        let (position, result) = match task {
-            Task::Run(run) => return self.run(run),
-            Task::Inflate(position, work) => (position, self.inflate(source, *work)),
-            Task::Part { large, tile, checked } => {
-                (self.shared.large[large].position, self.part(large, tile, checked))
+    fn perform(&mut self, source: &dyn Source, step: Step) -> Result<()> {
+        let (position, result) = match step {
+            Step::Series(steps) => {
+                return steps.into_iter().try_for_each(|step| self.perform(source, step));
             }
-            Task::Check { large, offset, length } => {
-                (self.shared.large[large].position, self.check(large, offset, length))
+            Step::Run(position, run) => return self.run(source, position, run),
+            Step::Inflate(position, work) => (position, self.inflate(source, work)),
+            Step::Part { large, tile, checked } => {
+                (self.shared.large[large].position, self.part(source, large, tile, checked))
+            }
+            Step::Check { large, offset, length } => {
+                (self.shared.large[large].position, self.check(source, large, offset, length))
             }
         };
-        self.note(position, result)
+        self.note(position, result)?;
+        self.pulse(0)
     }
 
     /// Lend the scratch buffer to work that needs the rest of the worker too.
@@ -131,21 +134,21 @@ impl<'s, 'a, 'o> Worker<'s, 'a, 'o> {
         result
     }
 
-    fn run(&mut self, run: Vec<(usize, Work<'a>)>) -> Result<()> {
-        let (start, end) = (run[0].1.record.start, run[run.len() - 1].1.record.end);
+    fn run(&mut self, source: &dyn Source, first: usize, run: &mut [Work]) -> Result<()> {
+        let (start, end) = (run[0].record.start, run[run.len() - 1].record.end);
         self.with_raw(|worker, raw| {
             let bytes = raw.get(end - start)?;
-            match worker.shared.source.read_at(start, bytes) {
+            match source.read_at(start, bytes) {
                 Err(Error::Corrupt(why)) => {
-                    let failures =
-                        run.iter().map(|(position, _)| (*position, Error::Corrupt(why.clone())));
+                    let failures = (first..first + run.len())
+                        .map(|position| (position, Error::Corrupt(why.clone())));
                     worker.outcome.failures.extend(failures);
                     return Ok(());
                 }
                 other => other?,
             }
             let (span, mut done) = (Span { start, bytes }, 0);
-            for (position, work) in run {
+            for (position, work) in (first..).zip(run) {
                 let result = if work.record.method == DEFLATED {
                     worker.inflate(&span, work)
                 } else {
@@ -158,21 +161,21 @@ impl<'s, 'a, 'o> Worker<'s, 'a, 'o> {
         })
     }
 
-    fn small(&mut self, span: Span, work: Work) -> Result<()> {
+    fn small(&mut self, span: Span, work: &mut Work) -> Result<()> {
         let content = span.slice(work.record.content_start(&span)?, work.record.size)?;
-        if work.check && work.record.crc != 0 {
+        if work.check.is_some() {
             work.record.check_crc(crc32fast::hash(content))?;
         }
-        work.tiles.into_iter().try_for_each(|tile| self.fill(Span::whole(content), tile))
+        work.tiles.drain(..).try_for_each(|tile| self.fill(Span::whole(content), tile))
     }
 
-    fn inflate(&mut self, source: &dyn Source, mut work: Work) -> Result<()> {
+    fn inflate(&mut self, source: &dyn Source, work: &mut Work) -> Result<()> {
         let (record, weight) = (work.record, work.weight());
         let mut inflater =
-            Inflater::new(source, record, record.content_start(source)?, self.shared.tuning.block);
+            Inflater::new(source, record, record.content_start(source)?, self.tuning.block);
         if work.tiles.len() > 1 || !work.tiles.iter().all(Tile::is_forward) {
             let content = inflater.read_all(|| self.pulse(0))?;
-            work.tiles.into_iter().try_for_each(|tile| self.fill(Span::whole(&content), tile))?;
+            work.tiles.drain(..).try_for_each(|tile| self.fill(Span::whole(&content), tile))?;
             self.pulse(weight)?;
         } else if let Some(tile) = work.tiles.pop() {
             self.stream(tile, CACHE_BLOCK, |worker, offset, buffer| {
@@ -183,20 +186,20 @@ impl<'s, 'a, 'o> Worker<'s, 'a, 'o> {
             self.pulse(weight)?;
         }
         let crc = inflater.finish(|| self.pulse(0))?;
-        if work.check { record.check_crc(crc) } else { Ok(()) }
+        if work.check.is_some() { record.check_crc(crc) } else { Ok(()) }
     }
 
-    fn content_start(&self, large: usize) -> Result<u64> {
+    fn content_start(&self, source: &dyn Source, large: usize) -> Result<u64> {
         let large = &self.shared.large[large];
         let mut known = large.start.lock().unwrap_or_else(PoisonError::into_inner);
-        let start = known.map_or_else(|| large.record.content_start(self.shared.source), Ok)?;
+        let start = known.map_or_else(|| large.record.content_start(source), Ok)?;
         Ok(*known.insert(start))
     }
 
-    fn part(&mut self, large: usize, tile: Tile, checked: bool) -> Result<()> {
-        let (start, source) = (self.content_start(large)?, self.shared.source);
+    fn part(&mut self, source: &dyn Source, large: usize, tile: Tile, checked: bool) -> Result<()> {
+        let start = self.content_start(source, large)?;
         let (offset, mut crc) = (tile.offset(), Hasher::new());
-        self.stream(tile, self.shared.tuning.block, |_, offset, buffer| {
+        self.stream(tile, self.tuning.block, |_, offset, buffer| {
             source.read_at(start + offset, buffer)?;
             crc.update(if checked { buffer } else { &[] });
             Ok(())
@@ -205,12 +208,12 @@ impl<'s, 'a, 'o> Worker<'s, 'a, 'o> {
         Ok(())
     }
 
-    fn check(&mut self, large: usize, offset: u64, length: u64) -> Result<()> {
-        let (start, block) = (self.content_start(large)? + offset, self.shared.tuning.block);
+    fn check(&mut self, source: &dyn Source, large: usize, offset: u64, length: u64) -> Result<()> {
+        let (start, block) = (self.content_start(source, large)? + offset, self.tuning.block);
         let mut crc = Hasher::new();
         for at in (0..length).step_by(block as usize) {
             let buffer = self.raw.get(block.min(length - at))?;
-            self.shared.source.read_at(start + at, buffer)?;
+            source.read_at(start + at, buffer)?;
             crc.update(buffer);
             self.pulse(block.min(length - at))?;
         }
@@ -226,8 +229,7 @@ impl<'s, 'a, 'o> Worker<'s, 'a, 'o> {
         mut read: impl FnMut(&mut Self, u64, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
         let extent = if tile.is_transposed() { block.max(TRANSPOSED_BLOCK) } else { block };
-        let bounds =
-            Bounds { extent, gap: self.shared.tuning.gap, elements: extent.max(MOST_ELEMENTS) };
+        let bounds = Bounds { extent, gap: self.tuning.gap, elements: extent.max(MOST_ELEMENTS) };
         self.with_raw(|worker, raw| {
             tile.cut(bounds, &mut |mut piece| {
                 let (start, size, is_copy) =

@@ -48,9 +48,9 @@ def test_children_read_while_the_parents_threads_do(backend, tmp_path):
 def test_a_stream_under_way_stays_with_the_parent(backend, tmp_path):
     script = """
         import signal, warnings
-        from pthrs._read import streaming
+        from pthrs._read import reader
         warnings.simplefilter("ignore", DeprecationWarning)
-        streaming._ROUND_BYTES = 1
+        reader.ROUND_BYTES = 1
         pairs = pthrs.open(sys.argv[1]).stream()
         next(pairs)
         if not os.fork():

@@ -9,7 +9,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from pthrs._cli import blocks
+from pthrs._inspect import blocks
 from support import cli, fixtures, forge
 
 INF, NAN = math.inf, math.nan

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pthrs
-from pthrs._read import streaming
+from pthrs._read import reader
 from support import fixtures, forge, serving
 
 WEIGHTS = serving.weights(6, (64, 256))
@@ -17,7 +17,7 @@ MIB = 1 << 20
 @pytest.fixture
 def small_rounds(monkeypatch):
     """Each tensor is a round of its own, as large ones are."""
-    monkeypatch.setattr(streaming, "_ROUND_BYTES", 1)
+    monkeypatch.setattr(reader, "ROUND_BYTES", 1)
 
 
 @pytest.mark.parametrize("sample", fixtures.COMPLETE)

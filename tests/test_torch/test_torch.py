@@ -130,12 +130,19 @@ def test_a_dtype_that_this_torch_lacks_is_unsupported(torch, pt, monkeypatch):
 
 def test_tensors_lie_in_the_memory_that_was_read_into(torch, pt, backend, monkeypatch):
     engine, arrays = pthrs._backends.choose(backend), []
-    allocate = engine.empty
-    monkeypatch.setattr(engine, "empty", lambda *a: arrays.append(allocate(*a)) or arrays[-1])
+    execute = engine.execute
+
+    def watched(*arguments):
+        outcome = execute(*arguments)
+        arrays.extend(outcome[0])
+        return outcome
+
+    monkeypatch.setattr(engine, "execute", watched)
     for sample, name in [("model.pth", "layers.0.weight"), ("quantized.pth", "channels")]:
+        arrays.clear()
         with pt.open(fixtures.path(sample)) as checkpoint:
             tensor = checkpoint.read(name, index=...)
-        assert tensor.data_ptr() == arrays[-1].ctypes.data
+        assert tensor.data_ptr() == arrays[0].ctypes.data
 
 
 def tied_model(torch):

@@ -10,8 +10,8 @@ import pytest
 import safetensors.numpy
 
 import pthrs
-from pthrs._read import streaming
-from pthrs._write import chunks
+from pthrs._read import reader
+from pthrs._write import layout
 from support import fixtures, forge, serving
 from support.fixtures import assert_same
 from support.writing import OUTPUTS, arrays, contents, forged, whole, written
@@ -23,13 +23,13 @@ pytestmark = pytest.mark.usefixtures("backend")
 def chunking(request, monkeypatch):
     """Small tensors as they are, and then treated as large ones are."""
     if request.param == "chunked":
-        monkeypatch.setattr(chunks, "CHUNK_BYTES", 512)
-        monkeypatch.setattr(streaming, "_ROUND_BYTES", 2048)
+        monkeypatch.setattr(layout, "CHUNK_BYTES", 512)
+        monkeypatch.setattr(reader, "ROUND_BYTES", 2048)
 
 
 @pytest.mark.parametrize("name", fixtures.COMPLETE)
 def test_every_sample_keeps_pytorchs_values(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 256)
+    monkeypatch.setattr(layout, "CHUNK_BYTES", 256)
     dtype = "float32" if name == "quantized.pth" else None
     (path,) = pthrs.convert(fixtures.path(name), tmp_path / "out.pt", dtype=dtype)
     assert_same(pthrs.load(path), fixtures.expected(name))
@@ -179,8 +179,8 @@ def test_a_storage_that_is_only_partly_used_is_checked_too(tmp_path, deflate):
 
 @pytest.mark.parametrize("dtype", [None, "float16"])
 def test_a_large_storage_is_read_once(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1 << 16)
-    monkeypatch.setattr(streaming, "_ROUND_BYTES", 1 << 17)
+    monkeypatch.setattr(layout, "CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr(reader, "ROUND_BYTES", 1 << 17)
     data = forge.checkpoint({"a": forge.tensor(np.ones(1 << 18))})
     file = serving.WatchedFile(data)
     pthrs.convert(file, tmp_path / "a.pt", dtype=dtype)

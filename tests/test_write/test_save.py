@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 import pthrs
-from pthrs._write import chunks, zip
+from pthrs._write import layout, zip
 from support.fixtures import assert_identical, assert_same
 from support.writing import OUTPUTS, arrays, contents, written
 
@@ -73,7 +73,7 @@ def test_hugging_face_index(tmp_path):
 
 @pytest.mark.parametrize("chunk", [16, 100, 1 << 20])
 def test_any_memory_layout(tmp_path, monkeypatch, chunk):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(layout, "CHUNK_BYTES", chunk)
     base = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
     tensors = {
         "transposed": base.transpose(2, 0, 1),

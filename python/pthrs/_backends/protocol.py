@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,23 +10,42 @@ import numpy as np
 from .._base.dtypes import Array
 from .._base.errors import CheckpointError
 from .._base.limits import Parsing
-from .._io.sources import Source, Tuning
-from .._model.records import Record, Shape, View
+from .._io.sources import Descriptor, Source
+from .._model.columns import Tensors
+from .._model.plan import Plan
+from .._model.records import Record, Shape
 from .._model.table import Table
 
 
-class Job(NamedTuple):
-    """Copy a view into an array of its shape, converting to the `target` dtype."""
+class Header(NamedTuple):
+    """What a safetensors header declares, none of it checked. Names and keys may repeat."""
 
-    view: View
-    target: str
-    out: Array
+    names: list[str]
+    #: The names in UTF-8, end to end.
+    text: bytes
+    #: Each dtype that it mentions. `None` stands for any that is not text.
+    dtypes: list[str | None]
+    #: For each name: where it ends in `text`, its two offsets, its position in `dtypes`, its number
+    #: of axes, and its sizes. A negative offset or number of axes stands for a malformed one.
+    columns: Array
+    #: The members of its metadata, or `None` if that is not an object.
+    metadata: Sequence[tuple[str, object]] | None
+
+
+class Outcome(NamedTuple):
+    """What came of running part of a plan. A plain tuple will do."""
+
+    arrays: list[Array]
+    #: The numbers of the records that failed, each with its error.
+    failures: list[tuple[int, CheckpointError]]
+    #: Those that were read from.
+    sources: list[Source]
 
 
 class Archive(Protocol):
     """Named records: those of a ZIP, of a TAR or of a folder."""
 
-    def records(self) -> list[Record]:
+    def records(self) -> Tensors:
         """The files, in the order listed."""
 
     def find(self, name: bytes) -> Record | None:
@@ -57,28 +76,43 @@ class Backend(Protocol):
 
     def tar_archive(self, source: Source, start: int, end: int) -> Archive: ...
 
-    def archive(self, records: Sequence[Record]) -> Archive:
+    def archive(self, records: Tensors) -> Archive:
         """An archive of bare records, which may lie in different sources."""
 
     def parse_stream(self, source: Source, start: int, end: int, parsing: Parsing) -> Table:
         """A legacy stream or a plain pickle."""
 
-    def locate(self, source: Source, records: Sequence[Record]) -> list[int | CheckpointError]:
-        """Where each record's content starts, or what is wrong with its header."""
+    def safetensors_header(self, text: bytes) -> Header: ...
+
+    def locate(self, source: Source, tensors: Tensors) -> tuple[Array, list[CheckpointError]]:
+        """Where each one's record has its content, or -1; and what is wrong with those that do."""
 
     def execute(
-        self, source: Source, jobs: Sequence[Job], checks: Sequence[Record], tuning: Tuning
-    ) -> list[tuple[Record, CheckpointError]]:
-        """Run the jobs and check the CRCs of `checks`. Returns the records that failed.
+        self,
+        plan: Plan,
+        first: int,
+        last: int,
+        given: list[Array | None] | None,
+        sums: dict[int, tuple[int, int]] | None,
+        threads: int,
+        progress: Callable[[float], None] | None,
+        /,
+    ) -> Outcome:
+        """Produce a range of a plan's outputs, from all their sources together.
 
-        A job's target is its view's dtype, one of `FLOAT_TARGETS` for real numbers, or complex64
-        for complex32. No two jobs' arrays may overlap.
+        An output's dtype is its copies', one of `FLOAT_TARGETS` for real numbers, or complex64 for
+        complex32. Arrays are made for those not `given`, and none that is may overlap another.
+        `sums` has, by record, how far each unfinished CRC has got and its value, and is updated.
+        `progress` gets the fraction done now and then, on this thread. Raising stops the work.
         """
+
+    def layouts(self, arrays: list[Array]) -> Array:
+        """For each: its address, whether it is writable, its number of axes, sizes and strides."""
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         """An uninitialized array that is quick to fill."""
 
-    def map_file(self, descriptor: int, start: int, length: int, private: bool) -> Array:
+    def map_file(self, descriptor: Descriptor, start: int, length: int, private: bool) -> Array:
         """Bytes of a file: read-only, or copy-on-write if `private`."""
 
     def crc32(self, data: Array | bytes | memoryview, value: int = 0, /) -> int:

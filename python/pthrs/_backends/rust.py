@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from .. import _native
-from .._base.dtypes import UNKNOWN, Array
-from .._base.errors import CheckpointError
+from .._base.dtypes import CODES, UNKNOWN, Array
 from .._base.limits import Parsing
-from .._io.sources import BufferSource, Descriptor, Source, Tuning
+from .._io.sources import BufferSource, Descriptor, Source
+from .._model.columns import Tensors
 from .._model.records import (
     INLINE,
     Jagged,
@@ -24,9 +24,9 @@ from .._model.records import (
     Tensor,
     View,
 )
-from .._model.table import Graph, Table
-from .._native import empty, simd
-from .protocol import Job
+from .._model.table import Columns, Graph, Table
+from .._native import empty, execute, layouts, locate, simd
+from .protocol import Header
 
 __all__ = [
     "NAME",
@@ -34,9 +34,11 @@ __all__ = [
     "crc32",
     "empty",
     "execute",
+    "layouts",
     "locate",
     "map_file",
     "parse_stream",
+    "safetensors_header",
     "simd",
     "tar_archive",
     "zip_archive",
@@ -44,7 +46,6 @@ __all__ = [
 
 NAME = "rust"
 
-T = TypeVar("T")
 Fields = tuple[Any, ...]
 
 _UNSIGNED_MAX = (1 << 64) - 1
@@ -56,121 +57,73 @@ _ENCODINGS: dict[str, tuple[str, Any]] = {
 }
 
 
-def _system_handle(descriptor: int) -> int:
-    if sys.platform == "win32":
-        import msvcrt
-
-        return msvcrt.get_osfhandle(descriptor)
-    return descriptor
-
-
-def _with(source: Source, function: Callable[..., T], *args: Any) -> T:
-    """Call a native function on a source, holding its file open meanwhile."""
-    handle = source.handle()
-    return function(
-        _system_handle(handle.number) if isinstance(handle, Descriptor) else handle, *args
-    )
-
-
-def _bounded(parsing: Parsing) -> Parsing:
-    bytes_, objects, tensors, depth = (min(limit, _UNSIGNED_MAX) for limit in parsing[:4])
-    return Parsing(bytes_, objects, tensors, depth, parsing.roots)
-
-
 class _Joined(Source):
-    """Records of many sources, laid end to end so that the extension sees one."""
+    """Bare records of many sources, laid end to end so that the extension sees one."""
 
-    def __init__(self, records: Sequence[Record]) -> None:
-        self.moved: list[Record] = []
-        self._originals: dict[int, Record] = {}
-        self.size = 0
-        for record in records:
-            self.moved.append(record._replace(start=self.size, end=self.size + record.size))
-            self._originals[self.size] = record
-            self.size += record.size + 1  # so that even empty ones start apart
+    def __init__(self, records: Tensors) -> None:
+        self._originals, self.moved = records, records.take(np.arange(len(records)))
+        # With a byte between them, so that even empty ones start apart.
+        self.moved.end[:] = (records.size + 1).cumsum() - 1
+        self.moved.start[:] = self.moved.end - records.size
+        self.size = int(self.moved.end.max(initial=0))
 
-    def original(self, fields: Fields) -> Record:
-        return self._originals[fields[1]]
+    def original(self, start: int) -> Record:
+        at = int(self.moved.start.searchsorted(start))
+        return self._originals.between(at, at + 1).records()[0]
+
+    def restore(self, tensors: Tensors) -> None:
+        """Point columns whose first source is this one at the sources behind it."""
+        own, originals = (tensors.source == 0) & (tensors.special == 0), self._originals
+        at = self.moved.start.searchsorted(tensors.start[own])
+        tensors.source[own] = originals.source[at] + len(tensors.sources)
+        tensors.start[own], tensors.end[own] = originals.start[at], originals.end[at]
+        tensors.sources += originals.sources
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Pickles and other small records are only ever read whole."""
-        record = self._originals[offset]
+        record = self.original(offset)
         record.source.read_into(record.start, buffer)
 
 
 def _record(source: Source, fields: Fields) -> Record:
-    return source.original(fields) if isinstance(source, _Joined) else Record(source, *fields)
+    return source.original(fields[1]) if isinstance(source, _Joined) else Record(source, *fields)
 
 
-class _Batch:
-    def __init__(self, source: Source, native: _native.Batch) -> None:
-        self.source, self._native = source, native
-        self.rest, self.nbytes, self.inflated = native.rest, native.nbytes, native.inflated
-
-    def run(
-        self, verify: bool | None, mapping: Array | None, tuning: Tuning
-    ) -> tuple[list[Array | None], list[tuple[int, CheckpointError]]]:
-        return _with(self.source, self._native.run, verify, mapping, tuning)
+def _tensors(data: Array, sources: list[Source], *rest: Any) -> Tensors:
+    tensors = Tensors(data, sources, *rest)
+    if isinstance(sources[0], _Joined):
+        sources[0].restore(tensors)
+    return tensors
 
 
-class _Table(Table):
-    """A table that stays in Rust, and makes Python objects only for the rows asked for."""
+class _Parsed:
+    """A table that stays in Rust until its columns or its graph are asked for."""
 
     def __init__(self, source: Source, native: _native.Table) -> None:
-        format, root, rivals, skip_data, continues = native.summary()
-        super().__init__(format, globals=native.globals)
-        self.root, self.rivals, self.skip_data, self.continues = root, rivals, skip_data, continues
-        self._source, self._native = source, native
-        self._heap = BufferSource(native.heap())
-        self._names: list[str] | None = None
+        self._source, self._native, self._heap = source, native, BufferSource(native.heap())
 
-    def __len__(self) -> int:
-        return len(self._native)
-
-    def names(self) -> list[str]:
-        if self._names is None:
-            self._names = self._native.names()
-        return self._names
-
-    def tensor(self, row: int) -> Tensor:
-        return self._tensor(*self._native.leaf(row))
-
-    def is_alone(self, row: int) -> bool:
-        return self._native.is_alone(row)
-
-    def has_ragged(self) -> bool:
-        return self._native.has_ragged()
+    def columns(self) -> Columns:
+        (data, text, devices), (indices,), (slots, partial) = self._native.columns()
+        tensors = _tensors(data, [self._source, self._heap], text, ["", *devices])
+        if len(marked := tensors.special.nonzero()[0]):
+            tensors.specials = specials = list(map(self._tensor, indices[marked].tolist()))
+            tensors.special[marked] = range(1, len(marked) + 1)
+            tensors.dtype[marked] = [0 if t.problem else CODES[t.value_dtype()] for t in specials]
+        return Columns(tensors, slots, partial > 0)
 
     def graph(self) -> Graph:
-        return Graph(*self._native.graph(self._tensor))
-
-    def batch(self, rows: Sequence[int] | None, targets: Mapping[str, str]) -> _Batch | None:
-        if isinstance(self._source, _Joined):
-            return None
-        return _Batch(self._source, _native.Batch(self._native, rows, targets))
+        root, constants, leaves = self._native.graph()
+        return Graph(root, constants, leaves, np.arange(len(leaves)))
 
     def _view(self, fields: Fields) -> View:
         record = self._native.record(fields[0])
-        return View(
-            _record(self._heap if record[5] == INLINE else self._source, record), *fields[1:]
-        )
+        source = self._heap if record[5] == INLINE else self._source
+        return View(_record(source, record), *fields[1:])
 
-    def _tensor(self, index: int, partial: bool = False) -> Tensor:
+    def _tensor(self, index: int) -> Tensor:
         dtype, shape, strides, device, view, problem, *signs, encoding = self._native.tensor(index)
         view, problem = view and self._view(view), problem and Problem(*problem)
-        conjugate, negative = signs
-        tensor = Tensor(
-            index,
-            dtype or UNKNOWN,
-            shape,
-            strides,
-            device,
-            view,
-            problem,
-            conjugate,
-            negative,
-            partial,
-        )
+        tensor = Tensor(index, dtype or UNKNOWN, shape, strides, device, view, problem, *signs)
         if encoding is None:
             return tensor
         field, kind = _ENCODINGS[encoding[0]]
@@ -178,15 +131,23 @@ class _Table(Table):
         return tensor._replace(**{field: kind(*parts)})
 
 
+def _parse(
+    source: Source, function: Callable[..., _native.Table], parsing: Parsing, *args: Any
+) -> Table:
+    bounds = (*(min(limit, _UNSIGNED_MAX) for limit in parsing[:4]), parsing.roots)
+    native = function(source, *args, bounds)
+    parsed, (format, *facts) = _Parsed(source, native), native.summary()
+    made = cache(native.names), cache(parsed.columns), parsed.graph, native.globals
+    return Table(format, len(native), *made, Table._field_defaults["records"], *facts)
+
+
 class _Archive:
     def __init__(self, source: Source, native: _native.Archive) -> None:
         self._source, self._native = source, native
-        self._records: list[Record] | None = None
 
-    def records(self) -> list[Record]:
-        if self._records is None:
-            self._records = [_record(self._source, fields) for fields in self._native.records()]
-        return self._records
+    def records(self) -> Tensors:
+        data, text = self._native.records()
+        return _tensors(data, [self._source], text)
 
     def find(self, name: bytes) -> Record | None:
         fields = self._native.find(name)
@@ -205,21 +166,15 @@ class _Archive:
         return _parse(self._source, self._native.parse_tar, parsing)
 
 
-def _parse(
-    source: Source, function: Callable[..., _native.Table], parsing: Parsing, *args: Any
-) -> Table:
-    return _Table(source, _with(source, function, *args, _bounded(parsing)))
-
-
 def zip_archive(source: Source, start: int, end: int) -> _Archive:
-    return _Archive(source, _with(source, _native.zip_archive, start, end))
+    return _Archive(source, _native.zip_archive(source, start, end))
 
 
 def tar_archive(source: Source, start: int, end: int) -> _Archive:
-    return _Archive(source, _with(source, _native.tar_archive, start, end))
+    return _Archive(source, _native.tar_archive(source, start, end))
 
 
-def archive(records: Sequence[Record]) -> _Archive:
+def archive(records: Tensors) -> _Archive:
     joined = _Joined(records)
     return _Archive(joined, _native.listed_archive(joined.moved))
 
@@ -228,26 +183,17 @@ def parse_stream(source: Source, start: int, end: int, parsing: Parsing) -> Tabl
     return _parse(source, _native.parse_stream, parsing, start, end)
 
 
-def locate(source: Source, records: Sequence[Record]) -> list[int | CheckpointError]:
-    return _with(source, _native.locate, records)
+def safetensors_header(text: bytes) -> Header:
+    if fields := _native.safetensors_header(text):
+        return Header(*fields)
+    # JSON parsers differ at the edges, so an unusual header is judged by Python's alone.
+    from .python import safetensors_header
+
+    return safetensors_header(text)
 
 
-def execute(
-    source: Source, jobs: Sequence[Job], checks: Sequence[Record], tuning: Tuning
-) -> list[tuple[Record, CheckpointError]]:
-    positions = {record: at for at, record in enumerate(dict.fromkeys(checks))}
-    checked = len(positions)
-    described = [
-        (positions.setdefault(view.record, len(positions)), *view[1:], target, out)
-        for view, target, out in jobs
-    ]
-    records = [(record, at < checked) for record, at in positions.items()]
-    failures = _with(source, _native.execute, records, described, tuning)
-    return [(records[at][0], error) for at, error in failures]
-
-
-def map_file(descriptor: int, start: int, length: int, private: bool) -> Array:
-    return _native.map_file(_system_handle(descriptor), start, length, private)
+def map_file(descriptor: Descriptor, start: int, length: int, private: bool) -> Array:
+    return _native.map_file(descriptor.native, start, length, private)
 
 
 def crc32(data: Array | bytes | memoryview, value: int = 0, /) -> int:

@@ -76,6 +76,13 @@ DTYPES = {
     )
 }
 
+#: In columns a dtype is its position here, which is also its position in the crate.
+NAMES = list(DTYPES)
+CODES = {name: code for code, name in enumerate(NAMES)}
+WIDTHS = np.array([dtype.width for dtype in DTYPES.values()], np.int64)
+#: The code of the dtype that an array of each holds: for a quantized one, its integers.
+NUMBERS = np.array([CODES[d.carrier if d.kind == "quantized" else d.name] for d in DTYPES.values()])
+
 #: The dtypes that any real number can be converted to.
 FLOAT_TARGETS = ("float32", "float64", "float16", "bfloat16")
 

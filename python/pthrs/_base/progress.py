@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import TypeAlias
 
 from .extras import require
@@ -14,16 +14,25 @@ ProgressOption: TypeAlias = bool | Callback | None
 
 
 class Progress:
-    """A context that passes on a count of bytes which only rises, and ends at the total."""
+    """A context that passes on a count of bytes which only rises, and ends at the total.
 
-    def __init__(self, option: ProgressOption, total: int, title: str) -> None:
-        self._option, self._total, self._title = option, total, title
+    `check` is called whenever the work reports, and stops it by raising.
+    """
+
+    def __init__(
+        self,
+        option: ProgressOption,
+        total: int,
+        title: str,
+        check: Callable[[], None] | None = None,
+    ) -> None:
+        self._total, self._title, self._check = total, title, check
         self._callback: Callback | None = option if callable(option) else None
-        self._stack = ExitStack()
+        self._stack = ExitStack() if option is True else nullcontext()
         self._done = self._reported = 0
 
     def __enter__(self) -> Progress:
-        if self._option is True:
+        if isinstance(self._stack, ExitStack):
             self._callback = _bar(self._stack, self._title)
         if self._callback:
             self._callback(0, self._total)
@@ -35,6 +44,8 @@ class Progress:
                 self._report(self._total)
 
     def _report(self, done: int) -> None:
+        if self._check:
+            self._check()
         done = min(done, self._total)
         if self._callback and done > self._reported:
             self._reported = done
@@ -46,7 +57,7 @@ class Progress:
 
     def partial(self, nbytes: int) -> Callable[[float], None] | None:
         """A reporter for the fraction done of the next `nbytes`, if anyone is listening."""
-        if self._callback is None:
+        if self._callback is None and self._check is None:
             return None
         return lambda fraction: self._report(self._done + int(fraction * nbytes))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import os
 import threading
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from functools import cache
 
 # Past this, memory bandwidth and the kernel's page allocator are the limit.
 _MOST_THREADS = 16
+# More address space than a thread's stack and first frames take.
+_ROOM_PER_THREAD = 16 << 20
 
 
 def default_threads() -> int:
@@ -62,8 +65,10 @@ class Worker:
     def start(self) -> None:
         """Apart from making it, so that a caller interrupted here can still stop and join it."""
         try:
+            # A thread that has no memory to start in would be waited for for ever.
+            mmap.mmap(-1, _ROOM_PER_THREAD).close()
             self._thread.start()
-        except RuntimeError:  # a limit on threads, or the interpreter is shutting down
+        except (OSError, RuntimeError):  # a limit, or the interpreter is shutting down
             self._run()
 
     def _run(self) -> None:

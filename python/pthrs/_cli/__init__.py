@@ -1,4 +1,4 @@
-"""The `pthrs` command. It reaches checkpoints only through the public interface.
+"""The `pthrs` command. It reaches checkpoints through the public interface and `_inspect`.
 
 Each command is a module with its help text, `configure(parser)` and `run(args, screen)`, which
 returns a `Report`. Nothing is printed until the work is done.
@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import pthrs
 
-from . import check, convert, diff, ls, show, stats
+from . import check, convert, diff, ls, options, show, stats
 from .messages import explain, in_flags
 from .output import Screen, as_json, emit
 
@@ -77,7 +77,7 @@ def _say(kind: str, message: str) -> None:
 
 def _run(argv: Sequence[str] | None) -> int:
     try:
-        args = _parser().parse_args(argv)
+        args = _parser().parse_args(options.packed(sys.argv[1:] if argv is None else argv))
     except SystemExit:
         # The help or the version is still in the buffer, and its reader may have gone.
         emit(sys.stdout, [])

@@ -9,7 +9,8 @@ from typing import Any
 
 from pthrs import Checkpoint, TensorInfo
 
-from . import blocks, options
+from .._inspect import blocks
+from . import options
 from .difference import Difference
 from .output import Report, Row, Screen, number_text
 

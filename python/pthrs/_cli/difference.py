@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from .blocks import Array
+from .._base.dtypes import Array
 
 _LARGEST_CASTABLE = math.nextafter(2.0**64, 0)
 

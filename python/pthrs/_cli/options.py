@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import fnmatch
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 import pthrs
+
+from .._selection import globbed
 
 SOURCE_HELP = "a file, a folder, a URL, or - for standard input"
 
@@ -56,11 +58,33 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
+class _Patterns(Action):
+    """Appends a pattern, or all those that `packed` has joined."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest), *values.split("\0")])
+
+
+def packed(argv: Sequence[str]) -> list[str]:
+    """The arguments with all `--names` as one, and all `--exclude`: argparse is quadratic."""
+    kept, words = list[list[str]](), deque(argv)
+    flags: dict[str, list[str]] = {}
+    while words and words[0] != "--":
+        flag, equals, value = (word := words.popleft()).partition("=")
+        if flag not in ("--names", "--exclude") or not (equals or (words and words[0][:1] != "-")):
+            kept.append([word])
+        elif flag in flags:
+            flags[flag].append(value if equals else words.popleft())
+        else:
+            kept.append(flags.setdefault(flag, [f"{flag}={value if equals else words.popleft()}"]))
+    return [*map("\0".join, kept), *words]
+
+
 def add_selection(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("choosing tensors")
     for flag, verb in (("--names", "keep only"), ("--exclude", "leave out")):
         text = f"{verb} this name or glob pattern; may be repeated"
-        group.add_argument(flag, action="append", default=[], metavar="PATTERN", help=text)
+        group.add_argument(flag, action=_Patterns, default=[], metavar="PATTERN", help=text)
 
 
 def add_opening(parser: ArgumentParser, *, root: bool = True, threads: bool = True) -> None:
@@ -120,16 +144,10 @@ def selected(args: Namespace, *checkpoints: pthrs.Checkpoint) -> list[str]:
 
     def matching(patterns: Sequence[str]) -> set[str]:
         found: set[str] = set()
-        for pattern in patterns:
-            # A name may itself hold the characters of a pattern.
-            matches = [pattern] if pattern in names else _globbed(names, pattern)
+        for pattern, matches in zip(patterns, globbed(names, patterns), strict=True):
             # With no match, the lookup raises the error that suggests the nearest names.
             found.update(matches or [checkpoints[0].tensors[pattern].name])
         return found
 
     kept, dropped = matching(args.names) if args.names else names, matching(args.exclude)
     return [name for name in names if name in kept and name not in dropped]
-
-
-def _globbed(names: dict[str, None], pattern: str) -> list[str]:
-    return [name for name in names if fnmatch.fnmatchcase(name, pattern)]

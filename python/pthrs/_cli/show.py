@@ -12,8 +12,8 @@ import numpy as np
 
 from pthrs import Checkpoint, TensorInfo
 
+from .._base.dtypes import Array
 from . import options, outline
-from .blocks import Array
 from .output import Report, Screen
 
 SUMMARY = "show the saved structure, or one tensor's values"

@@ -8,7 +8,9 @@ from typing import Any
 
 from pthrs import TensorInfo
 
-from . import blocks, options
+from .._base.dtypes import Array
+from .._inspect import blocks
+from . import options
 from .output import Report, Row, Screen, counted, number_text
 from .summary import Summary
 
@@ -38,7 +40,7 @@ def run(args: Namespace, screen: Screen) -> Report:
         tensors = {name: checkpoint.tensors[name] for name in first}
         summaries = {name: {p: Summary() for p in _parts(tensors[name])} for name in first.values()}
 
-        def visit(name: str, values: blocks.Array) -> None:
+        def visit(name: str, values: Array) -> None:
             for part, summary in summaries[name].items():
                 summary.add(values.imag if part == "imag" else values.real)
 

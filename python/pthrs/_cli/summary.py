@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .blocks import Array
+from .._base.dtypes import Array
 
 BINS = 16
 # Every float64 is a whole multiple of 2**-1074, so sums are kept as integers of that unit.

@@ -10,13 +10,14 @@ from typing import Any
 from .._base.dtypes import DTYPES
 from .._base.errors import CorruptCheckpointError, UnsupportedError, Within, listing, quote, warn
 from .._base.limits import Budget, exceeded
+from .._model.columns import of_records
 from .._model.nodes import Call, Dict, Node, meaning
 from .._model.records import Problem, Record, Shape, StoredPiece, Tensor, bare_record, broken
-from .._model.table import Graph, Table
+from .._model.table import Table, of_objects
 from .._model.walk import Fork, Leaf, Named, name_leaves, settle
 from .dcp_metadata import Declared, Item, Path, Place, read_items
 from .dcp_saves import Saves, checksum, rank_of
-from .shards import Shards, assembled, inherit, saved_object, tagged
+from .shards import Shards, assembled, inherit, tagged
 
 METADATA = ".metadata"
 
@@ -56,12 +57,16 @@ class _Value:
 
     def __init__(self, shards: Shards, place: Place, table: Table) -> None:
         self.place, self.table = place, table
-        self.rows = shards.rows(table, place)
-        self.node = meaning(saved_object(table, place))
+        shards.count(table)
+        self.rows = [(name, tagged(tensor, place)) for name, tensor in table.rows()]
+        graph, tensors = table.graph(), table.columns().tensors
+        saved = (tagged(tensors.tensor(slot), place) for slot in graph.slots.tolist())
+        self.node, self.leaves = meaning(graph.root), list(zip(graph.leaves, saved, strict=True))
 
     def fork(self) -> Fork:
-        if type(self.node) is Tensor:
-            return Fork("other", [(None, self.node)])
+        for leaf, tensor in self.leaves[:1]:
+            if leaf is self.node:
+                return Fork("other", [(None, tensor)])
         state = meaning(self.node.state) if type(self.node) is Call else None
         is_module = type(state) is Dict and "_modules" in state.entries[::2]
         # To the walk a module is what a root may enter but not go beyond; `_name` goes on.
@@ -79,20 +84,25 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
             for name, item in read_items(table.graph().root, shards.steps).items():
                 listed.setdefault(name, []).append(item)
         # Only the names are kept, since the pickle of a large job takes much memory.
-        tables.append(Table(table.format, globals=set(table.globals()).copy))
-        tables[-1].records = [_summed(shards, file)].copy
+        facts = set(table.globals()).copy, partial(of_records, [_summed(shards, file)])
+        tables.append(of_objects(table.format, {})._replace(globals=facts[0], records=facts[1]))
 
     saves = Saves(shards, _places(item for items in listed.values() for item in items))
     leaves = _leaves(shards, saves, listed)
     tree = _nest(shards, ((listed[name][0].path, leaf) for name, leaf in leaves.items()))
     named = _name(shards, saves, tree, roots)
     rows = settle(named.rows, lambda tensor: tensor.identity)
-    table = Table("dcp", rows.items(), graph=cache(lambda: _graph(tree, shards.steps)))
-    inherit(table, tables + [leaf.table for leaf in leaves.values() if type(leaf) is _Value])
-    table.root, table.rivals = named.root, named.rivals
+    values = [leaf for leaf in leaves.values() if isinstance(leaf, _Value)]
+    nodes = [(leaf, leaf) for leaf in leaves.values() if isinstance(leaf, Tensor)]
+    nodes += [leaf for value in dict.fromkeys(values) for leaf in value.leaves]
+    table = of_objects("dcp", rows, cache(lambda: _graph(tree, shards.steps)), nodes)
+    table = inherit(table, tables + [value.table for value in values])
     eager = table.globals
-    table.globals = lambda: set(eager()).union(*(save.globals for save in saves.sound()))
-    return table
+    return table._replace(
+        root=named.root,
+        rivals=named.rivals,
+        globals=lambda: set(eager()).union(*(save.globals for save in saves.sound())),
+    )
 
 
 def _summed(shards: Shards, file: str) -> Record:
@@ -159,9 +169,11 @@ def _tensor(saves: Saves, name: str, accounts: list[Declared | Place | Problem])
         dtype = saves.tensor(next(iter(copies.values()))[0]).dtype
 
     pieces = [
-        StoredPiece(offsets, sizes, file, rank_of(file), partial(saves.piece, places, dtype, sizes))
-        for (offsets, sizes), places in copies.items()
-        for file in [places[0].file]
+        StoredPiece(
+            *box, file, rank_of(file), partial(saves.piece, places, dtype, box[1]), span.start
+        )
+        for box, places in copies.items()
+        for file, span, _ in places[:1]
     ]
     tensor = assembled(name, dtype, shape, pieces)
     try:
@@ -222,7 +234,7 @@ def _name(shards: Shards, saves: Saves, tree: Tree, roots: Sequence[str]) -> Nam
     return Named(rows, [*named.root, *inner.root], named.rivals + rivals)
 
 
-def _graph(tree: Tree, steps: Budget) -> Graph:
+def _graph(tree: Tree, steps: Budget) -> tuple[Node, None]:
     pending: list[tuple[Tree, Node]] = []
 
     def node(value: Tree | Tensor | _Value | None) -> Node:
@@ -241,4 +253,4 @@ def _graph(tree: Tree, steps: Budget) -> Graph:
             shell.extend(node(branch.get(at)) for at in range(length))
         else:
             shell.entries.extend(x for key, child in branch.items() for x in (key, node(child)))
-    return Graph(root)
+    return root, None

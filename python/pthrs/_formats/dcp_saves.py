@@ -78,19 +78,19 @@ class Saves:
         except CheckpointError as error:
             # The metadata says that an archive is here, so anything else is damage.
             raise CorruptCheckpointError(f"{error} (at byte {place.span.start})") from None
-        alone = len(table) == 1 and table.names() == ["tensor"] and not table.skip_data
+        alone = table.length == 1 and table.names() == ["tensor"] and not table.skip_data
         names = frozenset(table.globals())
         self._known[place] = Save(
             table.tensor(0) if alone else None,
             self._globals.setdefault(names, names),
-            list(table.records()),
+            table.records().records(),
         )
         return table
 
     def _save(self, place: Place) -> Save:
         if place not in self._known:
             try:
-                self._shards.names.spend(max(0, len(self.parse(place)) - 1))
+                self._shards.names.spend(max(0, self.parse(place).length - 1))
             except (CorruptCheckpointError, UnsupportedError) as error:
                 self._known[place] = Problem.of(error)
         known = self._known[place]

@@ -7,6 +7,7 @@ from functools import partial
 
 from .._base.errors import NotACheckpointError, listing
 from .._io.folders import Folder
+from .._model.columns import of_records
 from .._model.records import bare_record
 from .._read.context import Context
 from . import dcp, huggingface
@@ -73,4 +74,4 @@ def _unzipped(context: Context, folder: Folder, roots: list[str]) -> Contents | 
     for name in (name for root in roots for name in _files(folder, root)):
         source = context.adopt(folder.open(name))
         records.append(bare_record(source, name.encode("utf-8", "surrogateescape"), 0, source.size))
-    return torch_layout(context, context.backend.archive(records)) if records else None
+    return torch_layout(context, context.backend.archive(of_records(records))) if records else None

@@ -28,7 +28,6 @@ _FLATBUFFERS = {
 }
 _LUA_TYPES = (b"\3\0\0\0\1\0\0\0", b"\4\0\0\0\1\0\0\0")  # a table or an object, numbered 1
 _MARKUP = ("<!doctype html", "<html", "<head", "<body", "<script", "<meta", "<title")
-_BYTE_ORDER_MARKS = ((b"\xff\xfe", "utf-16"), (b"\xfe\xff", "utf-16"), (b"", "utf-8-sig"))
 
 
 def _not(what: str) -> NotACheckpointError:
@@ -36,10 +35,10 @@ def _not(what: str) -> NotACheckpointError:
 
 
 def _as_text(head: bytes) -> str | None:
-    encoding = next(name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark))
-    text = head.decode(encoding, "replace")
+    # Without its zeros, Latin text in UTF-16 reads as UTF-8 does.
+    text = head.replace(b"\0", b"").decode("utf-8-sig", "replace")
     odd = sum(c == "\ufffd" or not (c.isprintable() or c.isspace() or c == "\x1b") for c in text)
-    return text if b"\0" not in text.encode() and odd <= len(text) // 10 else None
+    return text if head.count(0) <= len(text) and odd <= len(text) // 10 + 2 * (0 in head) else None
 
 
 def unrecognised(head: bytes) -> NotACheckpointError:

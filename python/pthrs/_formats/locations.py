@@ -53,7 +53,7 @@ def examine(
         path = os.fsdecode(location)
         if os.path.isdir(path) or is_index(path):
             return _examine_folder(context, path)
-        source = from_path(path)
+        source = from_path(path, absolute(path))
     elif _is_buffer(location):
         view = memoryview(location)
         source = BufferSource(view if view.c_contiguous else view.tobytes())

@@ -7,13 +7,13 @@ from typing import Any
 
 from .._backends.protocol import Archive
 from .._base.errors import CorruptCheckpointError, UnsupportedError, listing, quote
+from .._base.json_text import parse_object, sizes
 from .._base.limits import Budget
 from .._model.records import Problem, Record, Tensor, broken, check_shape, checked_view, flat_view
-from .._model.table import Table
+from .._model.table import Table, of_objects
 from .._model.walk import settle
 from .._read.content import content_start
 from .._read.context import Context
-from .json_text import parse_object, sizes
 
 _CLASSIC = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128"
 _FLOAT8 = [f"float8_{kind}" for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")]
@@ -34,7 +34,7 @@ def is_early_layout(archive: Archive) -> bool:
 def models(archive: Archive, root: bytes) -> list[bytes]:
     """The exported programs in an archive, by name."""
     folder = root + b"models/"
-    names = [record.name.replace(b"\\", b"/") for record in archive.records()]
+    names = [record.name.replace(b"\\", b"/") for record in archive.records().records()]
     return [
         n[len(folder) : -len(b".json")]
         for n in names
@@ -49,7 +49,9 @@ def parse(context: Context, archive: Archive, root: bytes, model: bytes | None) 
         rows = [row for name in _EARLY_NAMES for row in reader.saved_dict(name)]
     else:
         rows = [row for kind in _KINDS for row in reader.described(kind, model)]
-    return Table("pt2", settle(rows, lambda t: t.identity).items(), globals=lambda: reader.globals)
+    return of_objects("pt2", settle(rows, lambda t: t.identity))._replace(
+        globals=reader.globals.copy
+    )
 
 
 class _Reader:
@@ -71,7 +73,7 @@ class _Reader:
     def _optional(self, name: bytes) -> Record | None:
         """A record whose absence changes the result, so must not be mere damage to its name."""
         record = self._archive.find(name)
-        for other in self._archive.records() if record is None else ():
+        for other in self._archive.records().records() if record is None else ():
             if len(other.name) == len(name):
                 content_start(self._context.backend, other)
         return record
@@ -96,7 +98,7 @@ class _Reader:
         table = self._nested[record]
         if isinstance(table, Problem):
             raise table.error()
-        self._names.spend(len(table))
+        self._names.spend(table.length)
         for name, tensor in table.rows():
             if prefix is not None:
                 name = prefix if name == "tensor" else f"{prefix}.{name}"

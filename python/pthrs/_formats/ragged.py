@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
+
 from .._base.errors import CorruptCheckpointError, UnsupportedError
-from .._base.limits import Budget, exceeded
-from .._model.nodes import meaning
+from .._base.limits import Budget
+from .._model.columns import joined, of_views, tabulated
 from .._model.records import (
     MAX_AXES,
     Jagged,
@@ -19,53 +20,40 @@ from .._model.records import (
     check_shape,
     checked_view,
 )
-from .._model.table import Table
+from .._model.table import Columns, Table
+from .._model.vectors import vector
 from .._model.walk import settle
 from .._read.context import Context
 from .._read.options import read_options
-from .._read.reader import Reader, Request
+from .._read.request import Request
 
 
-class Splitter:
+class _Splitter:
     """Splits nested tensors into their components, within the limits."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
-        self._reader = Reader(context, read_options({}))
-        self._known: dict[Hashable, list[Tensor] | Tensor] = {}
-        self._count = 0
-        self.text = Budget("max_bytes", context.max_bytes, "the text of the tensors' names")
-
-    def charge(self, count: int) -> None:
-        limits = self._context.limits
-        self._count += count
-        if self._count > limits.max_tensors:
-            raise exceeded("max_tensors", limits.max_tensors, "the number of tensor names")
+        self._context, self._output = context, context.output_budget()
+        self._count = Budget(
+            "max_tensors", context.limits.max_tensors, "the number of tensor names"
+        )
 
     def split(self, tensor: Tensor) -> list[Tensor] | Tensor:
         """Its components, or the tensor with the problem that hides them."""
-        known = self._known.get(tensor.identity)
-        if known is None:
-            try:
-                if isinstance(tensor.ragged, Nested):
-                    known = self._nested(tensor, tensor.ragged)
-                else:
-                    assert tensor.ragged is not None
-                    known = self._jagged(tensor, tensor.ragged)
-            except (CorruptCheckpointError, UnsupportedError) as error:
-                known = tensor._replace(ragged=None, view=None, problem=Problem.of(error))
-            self._known[tensor.identity] = known
-        elif isinstance(known, list):
-            self.charge(len(known))
-        return known
+        try:
+            if isinstance(tensor.ragged, Nested):
+                return self._nested(tensor, tensor.ragged)
+            assert tensor.ragged is not None
+            return self._jagged(tensor, tensor.ragged)
+        except (CorruptCheckpointError, UnsupportedError) as error:
+            return tensor._replace(ragged=None, view=None, problem=Problem.of(error))
 
     def _numbers(self, view: View) -> Any:
         # An expanded view could declare millions of components in a few bytes.
         _require(math.prod(view.shape) <= view.record.size)
-        tensor = Tensor(None, view.dtype, view.shape, view.strides, view=view)
-        (array,) = self._reader.run(self._reader.plan([Request("layout", tensor)]))
-        assert array is not None
-        return array.tolist()
+        wanted = of_views([view]), vector([0]), lambda _: "layout"
+        return (
+            Request(self._context, read_options(), *wanted, budget=self._output).load()[0].tolist()
+        )
 
     def _nested(self, tensor: Tensor, layout: Nested) -> list[Tensor]:
         buffer, count = tensor.view, layout.offsets.shape[0]
@@ -73,7 +61,7 @@ class Splitter:
         _require(len(buffer.shape) == 1 and (buffer.strides == (1,) or buffer.shape[0] <= 1))
         _require(layout.sizes.shape == layout.strides.shape and layout.sizes.shape[0] == count)
         _require(layout.sizes.shape[1] <= MAX_AXES)
-        self.charge(count)
+        self._count.spend(count)
         # The offsets come first: they bound the count even where the sizes have no columns.
         columns = map(self._numbers, (layout.offsets, layout.sizes, layout.strides))
         components = []
@@ -89,7 +77,7 @@ class Splitter:
         assert values is not None
         _require(count >= 0 and layout.axis < len(values.shape))
         _require(layout.lengths is None or layout.lengths.shape == (count,))
-        self.charge(count)
+        self._count.spend(count)
         starts = self._numbers(layout.offsets)
         ends = starts[1:]
         if layout.lengths is not None:
@@ -111,27 +99,46 @@ def _require(condition: bool) -> None:
 def _components(tensor: Tensor, views: list[View]) -> list[Tensor]:
     return [
         tensor._replace(
-            identity=(tensor.identity, at),
             shape=view.shape,
             strides=view.strides,
             view=view,
             ragged=None,
         )
-        for at, view in enumerate(views)
+        for view in views
     ]
 
 
-def expanded(splitter: Splitter, table: Table) -> Table:
+def expanded(context: Context, table: Table) -> Table:
     """The table with a row for each component of its nested tensors."""
-    rows = []
-    for name, tensor in table.rows():
-        parts = splitter.split(tensor) if tensor.ragged else tensor
-        if isinstance(parts, list):
-            alone = name == "tensor" and isinstance(meaning(table.graph().root), Tensor)
-            prefix = "" if alone else f"{name}."
-            splitter.text.spend(len(prefix) * len(parts))
-            rows += [(f"{prefix}{at}", part) for at, part in enumerate(parts)]
+    splitter, (tensors, slots, partial) = _Splitter(context), table.columns()
+    added: list[Tensor] = []
+    components: dict[int, range | int] = {}
+    for slot in np.flatnonzero(tensors.special).tolist():
+        if getattr(tensors.specials[tensors.special[slot] - 1], "ragged", None):
+            parts, start = splitter.split(tensors.tensor(slot)), len(tensors) + len(added)
+            components[slot] = (
+                range(start, start + len(parts)) if isinstance(parts, list) else start
+            )
+            added += parts if isinstance(parts, list) else [parts]
+
+    count = Budget("max_tensors", context.limits.max_tensors, "the number of tensor names")
+    text = Budget("max_bytes", context.max_bytes, "the text of the tensors' names")
+    rows: list[tuple[str, tuple[int, bool]]] = []
+    for name, slot, is_part in zip(table.names(), slots.tolist(), partial.tolist(), strict=True):
+        if isinstance(found := components.get(slot, slot), range):
+            prefix = "" if name == "tensor" and table.graph().is_one_tensor() else f"{name}."
+            count.spend(len(found))
+            text.spend(len(prefix) * len(found))
+            rows += [(f"{prefix}{at}", (part, is_part)) for at, part in enumerate(found)]
         else:
-            splitter.charge(1)
-            rows.append((name, parts))
-    return table.with_rows(settle(rows, lambda tensor: tensor.identity).items())
+            count.spend(1)
+            rows.append((name, (found, is_part)))
+    settled = settle(rows, lambda row: row[0])
+    names, (slots, partial) = (
+        list(settled),
+        np.array(list(settled.values()), np.int64).reshape(-1, 2).T,
+    )
+    columns = Columns(joined([tensors, tabulated(added)]), slots, partial > 0)
+    return table._replace(
+        length=len(names), names=lambda: names, columns=lambda: columns, components=components
+    )

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from .._backends.protocol import Backend
 from .._base.errors import NotACheckpointError
 from .._io.folders import is_index
 from .._io.remote.store import Store, StoredFolder
 from .._io.remote.urls import guarded
 from .._io.sources import Source
-from .._model.table import Table
 from .._read.context import Context
-from .._read.fetching import RemoteBackend
 from . import folder, single
 from .dcp import rank_metadata
 
@@ -24,25 +21,11 @@ from .dcp import rank_metadata
 def examine(context: Context, url: str, options: Mapping[str, Any]) -> single.Contents | str:
     """What a URL holds, or else the path on this machine that it stands for."""
     if url.lower().startswith(("http://", "https://")):
-        find = partial(_over_http, context, url, options)
-    else:
-        store = Store(url, options)
-        if getattr(store.system(), "local_file", False) and "::" not in url:
-            return store.path
-        find = partial(_in_store, context, store)
-    context.backend = cast(Backend, RemoteBackend(context.backend))
-    contents = find()
-    return contents._replace(
-        whole=contents.whole and partial(_by_rows, contents.whole),
-        members={name: partial(_by_rows, opener) for name, opener in contents.members.items()},
-        others={name: partial(_by_rows, opener) for name, opener in contents.others.items()},
-    )
-
-
-def _by_rows(opener: single.Opener, roots: Sequence[str]) -> Table:
-    """The table without a backend's shortcut, which would read before requests are planned."""
-    table = opener(roots)
-    return table if type(table) is Table else table.with_rows(table.rows())
+        return _over_http(context, url, options)
+    store = Store(url, options)
+    if getattr(store.system(), "local_file", False) and "::" not in url:
+        return store.path
+    return _in_store(context, store)
 
 
 def _file(context: Context, source: Source) -> single.Contents:

@@ -16,9 +16,9 @@ from .._base.errors import (
     quote,
     warn,
 )
+from .._base.json_text import parse_object, sizes
 from .._model.records import Problem, Shape, StoredPiece, Tensor, broken
-from .._model.table import SHARDING_INFO, Table
-from .json_text import parse_object, sizes
+from .._model.table import SHARDING_INFO, Table, of_objects
 from .shards import Shards, assembled, inherit
 
 
@@ -29,7 +29,7 @@ class _Saved(NamedTuple):
 
     def piece(self) -> StoredPiece:
         rank = rank_of(self.file)
-        return StoredPiece(self.offsets, self.tensor.shape, self.file, rank, lambda: self.tensor)
+        return StoredPiece(self.offsets, self.tensor.shape, self.file, rank, self.tensor)
 
 
 def rank_of(file: str) -> int | None:
@@ -58,7 +58,7 @@ def parse(shards: Shards, tables: Mapping[str, Table]) -> Table:
     for file, table in tables.items():
         with Within(f"file {quote(file)}"):
             offsets = offsets_in(table) or {}
-        shards.steps.spend(len(table))
+        shards.steps.spend(table.length)
         for name, tensor in table.rows():
             shards.names.spend(name not in found)
             found[name].append(_Saved(file, offsets.get(name, (0,) * len(tensor.shape)), tensor))
@@ -76,7 +76,7 @@ def parse(shards: Shards, tables: Mapping[str, Table]) -> Table:
             rows.append((name, _tensor(name, saved)))
         except (CorruptCheckpointError, UnsupportedError) as error:
             rows.append((name, broken(name, Problem.of(error))))
-    return inherit(Table("safetensors", rows), list(tables.values()))
+    return inherit(of_objects("safetensors", dict(rows)), list(tables.values()))
 
 
 def _tensor(name: str, saved: list[_Saved]) -> Tensor:

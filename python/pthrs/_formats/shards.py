@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 
+import numpy as np
+
 from .._base.errors import CorruptCheckpointError, Within, listing, quote
 from .._base.limits import Budget
 from .._io.folders import Folder
 from .._io.sources import Source
-from .._model.nodes import Call, Dict, Node, Set, Sparse
+from .._model.columns import joined
 from .._model.records import DEFLATED, Problem, Shape, StoredPiece, Tensor, check_shape, row_major
 from .._model.table import SHARDING_INFO, Table
 from .._model.tiling import find_flaw
@@ -52,69 +54,22 @@ class Shards:
         with Within(f"file {quote(file)}"):
             table = open_range(self.context, source, start, end, roots)
             # A backend bounds only the one parse.
-            pickles = (r for r in table.records() if r.name.lower().endswith(b".pkl"))
-            self.context.charge(sum(r.size for r in pickles if r.method == DEFLATED))
+            records = table.records()
+            deflated = records.take(np.flatnonzero(records.method == DEFLATED)).records()
+            self.context.charge(sum(r.size for r in deflated if r.name.lower().endswith(b".pkl")))
         return table
 
-    def rows(self, table: Table, origin: Hashable) -> list[tuple[str, Tensor]]:
-        """One table's rows, counted, and told apart from those of any other origin."""
-        self.names.spend(len(table))
-        rows = table.rows()
-        self.context.charge(sum(len(name) for name, _ in rows), "the text of the tensors' names")
-        self.steps.spend(sum(name.count(".") + 1 for name, _ in rows))
-        return [(name, tagged(tensor, origin)) for name, tensor in rows]
+    def count(self, table: Table) -> None:
+        """Count one table's names."""
+        self.names.spend(table.length)
+        text = "".join(table.names())
+        self.context.charge(len(text), "the text of the tensors' names")
+        self.steps.spend(text.count(".") + table.length)
 
 
 def tagged(tensor: Tensor, origin: Hashable) -> Tensor:
     """A tensor whose identity is its own among those of other files."""
     return tensor._replace(identity=(origin, tensor.identity))
-
-
-def saved_object(table: Table, origin: Hashable) -> Node:
-    """A table's structure, with the tensors that `Shards.rows` gives. Ask only once for each."""
-    # Each node is held beside its result, so that its id stays its own.
-    done: dict[int, tuple[Node, Node]] = {}
-    mutable: list[Node] = []
-
-    def converted(node: Node) -> Node:
-        kind = type(node)
-        if kind is Tensor:
-            return tagged(node, origin)
-        if kind not in (tuple, list, Dict, Set, Call, Sparse):
-            return node
-        if id(node) not in done:
-            if kind is tuple:
-                rebuild(node)
-            elif kind is Sparse:
-                parts = tuple((name, tagged(part, origin)) for name, part in node.parts)
-                done[id(node)] = node, node._replace(parts=parts)
-            else:
-                done[id(node)] = node, node
-                mutable.append(node)
-        return done[id(node)][1]
-
-    def rebuild(top: tuple[Node, ...]) -> None:
-        path = [(top, iter(top))]
-        while path:
-            node, pending = path[-1]
-            inner = next((x for x in pending if type(x) is tuple and id(x) not in done), None)
-            if inner is None:
-                done[id(node)] = path.pop()[0], tuple(map(converted, node))
-            else:
-                path.append((inner, iter(inner)))
-
-    root = converted(table.graph().root)
-    while mutable:
-        node = mutable.pop()
-        if type(node) is list:
-            node[:] = map(converted, node)
-        elif type(node) is Call:
-            node.args, node.state = converted(node.args), converted(node.state)
-            node.items, node.entries = converted(node.items), converted(node.entries)
-            node.meaning = converted(node.meaning)
-        else:
-            converted(node.entries if type(node) is Dict else node.items)
-    return root
 
 
 def assembled(name: str, dtype: str, shape: Shape, pieces: Iterable[StoredPiece]) -> Tensor:
@@ -132,15 +87,12 @@ def assembled(name: str, dtype: str, shape: Shape, pieces: Iterable[StoredPiece]
 
 
 def inherit(whole: Table, parts: Sequence[Table]) -> Table:
-    """Give a folder's table what its files' tables say. Of headers that differ, the first wins."""
-    whole.metadata = {
-        key: text
-        for part in reversed(parts)
-        for key, text in part.metadata.items()
-        if key != SHARDING_INFO
-    }
-    whole.skip_data = any(part.skip_data for part in parts)
-    whole.continues = any(part.continues for part in parts)
-    whole.globals = lambda: {name for part in parts for name in part.globals()}
-    whole.records = lambda: [record for part in parts for record in part.records()]
-    return whole
+    """A folder's table, with what its files' tables say. Of headers that differ, the first wins."""
+    headers = (entry for part in reversed(parts) for entry in part.metadata.items())
+    return whole._replace(
+        metadata={key: text for key, text in headers if key != SHARDING_INFO},
+        skip_data=any(part.skip_data for part in parts),
+        continues=any(part.continues for part in parts),
+        globals=lambda: {name for part in parts for name in part.globals()},
+        records=lambda: joined([part.records() for part in parts]),
+    )

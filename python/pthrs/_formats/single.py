@@ -20,6 +20,7 @@ from .._base.errors import (
     quote,
 )
 from .._io.sources import Source
+from .._model.columns import Tensors
 from .._model.inflate import GZIP_MAGIC
 from .._model.records import DEFLATED, Record
 from .._model.table import Table
@@ -56,14 +57,13 @@ class Contents(NamedTuple):
     #: Any other entry, which can still be asked for by name.
     others: Mapping[str, Opener] = {}
     #: All the records of the ZIP that it is.
-    records: Callable[[], list[Record]] | None = None
+    records: Callable[[], Tensors] | None = None
 
     def open(self, label: str, member: str | None, roots: Sequence[str]) -> Table:
         if not isinstance(member, str | None):
             raise TypeError(f"member must be a str or None, not {member!r}")
         table = self._parse(label, member, roots)
-        table.records = self.records or table.records
-        return table
+        return table._replace(records=self.records) if self.records else table
 
     def _parse(self, label: str, member: str | None, roots: Sequence[str]) -> Table:
         if member is None and self.whole is not None:
@@ -100,7 +100,7 @@ def examine(
     if _is_safetensors(head):
         from . import safetensors
 
-        return Contents(lambda _: safetensors.parse(source, start, end, context.parsing()), {})
+        return Contents(lambda _: safetensors.parse(context, source, start, end), {})
     if head.startswith((_ZIP_MAGIC, b"PK\x05\x06")):
         archive = backend.zip_archive(source, start, end)
         contents = torch_layout(context, archive)
@@ -146,7 +146,7 @@ def _open_stream(
 
 
 def _folders_with(archive: Archive, name: bytes) -> list[bytes]:
-    paths = (b"/" + record.name.replace(b"\\", b"/") for record in archive.records())
+    paths = (b"/" + record.name.replace(b"\\", b"/") for record in archive.records().records())
     return [path[1 : -len(name)] for path in paths if path.endswith(b"/" + name)]
 
 
@@ -162,7 +162,9 @@ def torch_layout(context: Context, archive: Archive) -> Contents | None:
     if not roots:
         if other := _without_data_pkl(context, archive):
             return other
-        if len(found) != 1 or any(_starts_as_checkpoint(context, r) for r in archive.records()):
+        if len(found) != 1 or any(
+            _starts_as_checkpoint(context, r) for r in archive.records().records()
+        ):
             return None
     root = (roots or found)[0]
     return Contents(lambda keys: archive.parse(root, context.parsing(keys)), {})
@@ -197,7 +199,7 @@ def _package(context: Context, archive: Archive, root: bytes) -> Contents:
 
     pickles = {
         _text(record.name[len(root) :]): partial(parse, record.name)
-        for record in archive.records()
+        for record in archive.records().records()
         if not _text(record.name[len(root) :]).startswith(".data/")
         and _head(context, record).startswith(_PROTOCOLS)
     }
@@ -243,7 +245,8 @@ def _starts_as_checkpoint(context: Context, record: Record) -> bool:
 def _open_member(context: Context, record: Record, roots: Sequence[str]) -> Table:
     plain = context.unpack(record)
     table = open_range(context, plain.source, plain.start, plain.end, roots)
-    own = [inner.crc for inner in table.records() if inner.size]
+    inner = table.records()
+    own = inner.crc[inner.size > 0].tolist()
     if record.crc and record.method != DEFLATED and not (own and all(own)):
         # The member lacks checksums of its own, so the bundle's is the only one.
         for _ in chunks(context.backend, record):
@@ -252,7 +255,7 @@ def _open_member(context: Context, record: Record, roots: Sequence[str]) -> Tabl
 
 
 def _bundle(context: Context, archive: Archive, kind: str, allowed: bool) -> Contents:
-    records = archive.records()
+    records = archive.records().records()
     entries: dict[str, Opener] = {}
     members: dict[str, Opener] = {}
     for record in records if allowed else ():

@@ -8,10 +8,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from .._base.errors import CorruptCheckpointError, quote
-from .sources import FileSource, Source, open_descriptor
+from .sources import Descriptor, FileSource, Source, open_descriptor
 
-# A held descriptor outlives its file's deletion or replacement, but processes get few of them.
-_MOST_HELD_OPEN = 64
+_MOST_HELD_OPEN = 1024
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
@@ -73,7 +72,6 @@ class LocalFolder(Folder):
 
     def __init__(self, path: str) -> None:
         self._path = absolute(path)
-        self._opened = 0
 
     def names(self, below: str = "") -> list[str]:
         with os.scandir(os.path.join(self._path, below)) as entries:
@@ -90,6 +88,7 @@ class LocalFolder(Folder):
             if not os.path.isdir(parent):
                 break
         path = os.path.join(self._path, name)
-        descriptor = open_descriptor(path)
-        self._opened += 1
-        return FileSource(descriptor, reopen=path if self._opened > _MOST_HELD_OPEN else None)
+        # A held descriptor outlives its file's deletion or replacement, but there are few of them.
+        limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
+        hold = len(Descriptor.in_use) < min(limit // 4, _MOST_HELD_OPEN)
+        return FileSource(open_descriptor(path), path, hold=hold)

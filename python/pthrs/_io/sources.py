@@ -4,43 +4,49 @@ from __future__ import annotations
 
 import errno
 import io
+import mmap
 import os
 import stat
+import sys
 import threading
-from collections.abc import Callable, Iterable
-from typing import IO, Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import IO, Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .._base.dtypes import Array
 from .._base.errors import CheckpointError, CorruptCheckpointError
 
-# A block stays in a core's L2 cache between being read, checked and converted.
-_BLOCK = 256 << 10
-# Copying a page costs about as much as one more system call.
-_GAP = 4 << 10
+_CHUNK = 4 << 20
 _SPOOL_IN_MEMORY = 16 << 20
 
 
 #: A backend's `map_file`.
-MapFile: TypeAlias = Callable[[int, int, int, bool], Array]
+MapFile: TypeAlias = Callable[["Descriptor", int, int, bool], Array]
 
 
 class Tuning(NamedTuple):
-    """How to run a plan."""
+    """How a source is best read."""
 
-    threads: int
-    #: The most to read at once, and the widest gap worth reading through.
-    block: int
-    gap: int
-    #: Called now and then on the caller's thread with the fraction done. Raising stops the work.
-    progress: Callable[[float], None] | None = None
+    #: The most to read at once: a block stays in a core's L2 cache until it has been converted.
+    block: int = 256 << 10
+    #: The widest gap worth reading through: copying a page costs about one more system call.
+    gap: int = 4 << 10
+    #: It is read by one thread, from start to end.
+    serial: bool = False
+    #: Its handle is scarce, so a thread takes one only while it reads.
+    transient: bool = False
 
 
 def cut_short(offset: int) -> CorruptCheckpointError:
     return CorruptCheckpointError(
         f"the file is truncated: it ends before byte {offset}; download or copy it again"
     )
+
+
+def changed(how: str = "changed") -> CorruptCheckpointError:
+    return CorruptCheckpointError(f"the file {how} after it was opened; open it again")
 
 
 def detached(error: CheckpointError) -> CheckpointError:
@@ -53,6 +59,15 @@ class Source:
     """A fixed number of bytes. Subclasses give `read_into`."""
 
     size: int
+    tuning = Tuning()
+    #: With `size`, what tells it from a file that replaces it, as any process would see it.
+    version: Hashable = None
+    #: Opens it in another process, if that can be done.
+    opener: Callable[[], Source] | None = None
+    #: Each read of it is a request, so reads are worth announcing.
+    remote = False
+    #: What a `Descriptor` has, and a source that is its own handle lacks.
+    native = None
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill a buffer of bytes completely, or raise."""
@@ -68,10 +83,6 @@ class Source:
     def handle(self) -> Descriptor | Array | Source:
         """The most direct way to the bytes. It stays valid while it is held."""
         return self
-
-    def tuning(self, threads: int, nbytes: int) -> Tuning:
-        """How best to read about `nbytes` from here."""
-        return Tuning(threads, _BLOCK, _GAP)
 
     def map(self, map_file: MapFile, start: int, end: int, private: bool) -> Array | None:
         """A range with no copy, read-only or copy-on-write, where that is possible."""
@@ -115,12 +126,20 @@ class BufferSource(Source):
 class Descriptor:
     """An open file that closes with its last reference, so never under a thread using it."""
 
-    __slots__ = ("number",)
+    __slots__ = ("native", "number")
+    #: All that the process has, less those that are closed.
+    in_use: ClassVar[set[int]] = set()
 
     def __init__(self, number: int) -> None:
-        self.number = number
+        self.number = self.native = number
+        self.in_use.add(number)
+        if sys.platform == "win32":
+            import msvcrt
+
+            self.native = msvcrt.get_osfhandle(number)
 
     def __del__(self, close: Any = os.close) -> None:
+        self.in_use.discard(self.number)
         close(self.number)
 
 
@@ -133,18 +152,19 @@ def open_descriptor(path: str) -> Descriptor:
 class FileSource(Source):
     """A regular file, read by position.
 
-    Given `reopen`, a path, it holds no descriptor between calls, so that a folder may have more
-    files than a process may keep open.
+    Unless it is to `hold` its descriptor, it opens its path for each use, so that a folder may have
+    more files than a process may keep open.
     """
 
-    _seek_lock = threading.Lock()
-
-    def __init__(self, descriptor: Descriptor, *, reopen: str | None = None) -> None:
+    def __init__(self, descriptor: Descriptor, path: str = "", *, hold: bool = True) -> None:
         status = os.fstat(descriptor.number)
         self.size = status.st_size if stat.S_ISREG(status.st_mode) else 0
         self._stamp = (status.st_size, status.st_mtime_ns, status.st_ino)
-        self._file: Descriptor | str | None = reopen or descriptor
+        self._file: Descriptor | str | None = descriptor if hold else path
         self._mapping: Array | None = None
+        self.tuning = Tuning(transient=not hold)
+        if path:
+            self.version, self.opener = status.st_mtime_ns, partial(from_path, path)
 
     def handle(self) -> Descriptor:
         file = self._file
@@ -163,9 +183,13 @@ class FileSource(Source):
     def _read_some(self, number: int, offset: int, buffer: memoryview) -> int:
         if hasattr(os, "preadv"):
             return os.preadv(number, [buffer], offset)
-        with self._seek_lock, io.FileIO(number, closefd=False) as file:
-            file.seek(offset)
-            return file.readinto(buffer)
+        # On Windows every read moves the file's cursor, the engine's too, so none may rely on it.
+        start, end = offset - offset % mmap.ALLOCATIONGRANULARITY, offset + len(buffer)
+        if end > os.fstat(number).st_size:
+            return 0
+        with mmap.mmap(number, end - start, access=mmap.ACCESS_READ, offset=start) as window:
+            buffer[:] = window[offset - start :]
+        return len(buffer)
 
     def map(self, map_file: MapFile, start: int, end: int, private: bool) -> Array | None:
         self.check_unchanged()
@@ -173,9 +197,9 @@ class FileSource(Source):
         mapping = self._mapping
         try:
             if private:
-                return map_file(descriptor.number, start, end - start, True)
+                return map_file(descriptor, start, end - start, True)
             if mapping is None:
-                mapping = self._mapping = map_file(descriptor.number, 0, self.size, False)
+                mapping = self._mapping = map_file(descriptor, 0, self.size, False)
         except OSError as error:
             if error.errno != errno.ENODEV:  # which says that this file system maps nothing
                 raise
@@ -188,8 +212,7 @@ class FileSource(Source):
         descriptor = self.handle()
         status = os.fstat(descriptor.number)
         if (status.st_size, status.st_mtime_ns, status.st_ino) != self._stamp:
-            how = "was truncated" if status.st_size < self.size else "changed"
-            raise CorruptCheckpointError(f"the file {how} after it was opened; open it again")
+            raise changed("was truncated" if status.st_size < self.size else "changed")
 
     def close(self) -> None:
         self._file = self._mapping = None
@@ -197,6 +220,9 @@ class FileSource(Source):
 
 class ObjectSource(Source):
     """A seekable binary file object, which is left at the position where it was found."""
+
+    # Its reads take turns anyway, and in a compressed stream each step back starts over.
+    tuning = Tuning(serial=True)
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file: IO[bytes] | None = file
@@ -215,7 +241,7 @@ class ObjectSource(Source):
             file.seek(offset)
             try:
                 while buffer:
-                    data = file.read(min(len(buffer), _BLOCK << 4))
+                    data = file.read(min(len(buffer), _CHUNK))
                     if not data:
                         raise cut_short(offset + len(buffer))
                     if len(data) > len(buffer):
@@ -224,10 +250,6 @@ class ObjectSource(Source):
                     offset, buffer = offset + len(data), buffer[len(data) :]
             finally:
                 file.seek(self._position)
-
-    def tuning(self, threads: int, nbytes: int) -> Tuning:
-        # Its reads take turns anyway, and in a compressed stream each step back starts over.
-        return super().tuning(1, nbytes)
 
     def close(self) -> None:
         self._file = None
@@ -254,15 +276,15 @@ def spool(chunks: Iterable[bytes]) -> Source:
 
 
 def _drain(file: IO[bytes]) -> Source:
-    return spool(iter(lambda: file.read(_BLOCK), b""))
+    return spool(iter(lambda: file.read(_CHUNK >> 4), b""))
 
 
-def from_path(path: str) -> Source:
-    """The source for a path that is not a folder."""
+def from_path(path: str, absolute: str = "") -> Source:
+    """The source for a path that is not a folder. Other processes open the `absolute` one."""
     if stat.S_ISFIFO(os.stat(path).st_mode):
         with open(path, "rb") as pipe:
             return _drain(pipe)
-    return FileSource(open_descriptor(path))
+    return FileSource(open_descriptor(path), absolute or path)
 
 
 def from_file_object(file: Any) -> tuple[Source, int]:

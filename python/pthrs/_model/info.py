@@ -77,6 +77,12 @@ class TensorInfo:
         return f"TensorInfo({self.name!r}, shape={self.shape}, dtype={self.dtype!r}{extra})"
 
 
+# So that pickles can name these by a public path.
+for _kind in (PieceInfo, Quantization):
+    setattr(TensorInfo, _kind.__name__, _kind)
+    _kind.__module__, _kind.__qualname__ = "pthrs", f"TensorInfo.{_kind.__name__}"
+
+
 def describe(name: str, tensor: Tensor, alias_of: str | None = None) -> TensorInfo:
     """The public description of a tensor."""
     record = tensor.view.record if tensor.view else None

@@ -1,17 +1,17 @@
 """The inert values of a parsed pickle, as either backend hands them over.
 
-A node is `None`, a bool, int, float, str, bytes, bytearray, tuple or list, a `Global`, a `Tensor`,
-or one of the classes here. Nothing in a graph is ever hashed or compared, so a hostile file
-cannot make building one slow or deep.
+A node is `None`, a bool, int, float, str, bytes, bytearray, tuple or list, one of the classes
+here, or a leaf that stands for a tensor. Nothing in a graph is ever hashed or compared, so a
+hostile file cannot make building one slow or deep.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from .records import Shape, Tensor
+from .records import Shape
 
 Node: TypeAlias = Any
 
@@ -29,6 +29,8 @@ _RENAMED_MODULES = {
 @dataclass(frozen=True, slots=True, repr=False)
 class Global:
     """A class, function or constant that the file names. It was never imported."""
+
+    __module__ = "pthrs"
 
     module: str
     name: str
@@ -74,7 +76,7 @@ class Sparse(NamedTuple):
 
     layout: str
     shape: Shape
-    parts: tuple[tuple[str, Tensor], ...]
+    parts: tuple[tuple[str, Node], ...]
 
 
 class Call:
@@ -112,3 +114,16 @@ def meaning(node: Node) -> Node:
 def pairs(entries: list[Node]) -> Iterator[tuple[Node, Node]]:
     """Keys with their values."""
     return zip(entries[::2], entries[1::2], strict=True)
+
+
+def children(node: Node) -> Sequence[Node]:
+    """The nodes that its value is built from."""
+    if type(node) in (tuple, list):
+        return node  # type: ignore[no-any-return]
+    if type(node) is Dict:
+        return node.entries
+    if type(node) is Set:
+        return node.items
+    if type(node) is Call:
+        return [node.args, node.items, node.entries, node.state]
+    return [part for _, part in node.parts] if type(node) is Sparse else ()

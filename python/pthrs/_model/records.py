@@ -62,7 +62,7 @@ class View(NamedTuple):
     big_endian: bool = False
 
     def crop(self, box: Sequence[range]) -> View:
-        """The view of an ascending range along each axis."""
+        """The view of a range along each axis."""
         skipped = sum(span.start * stride for span, stride in zip(box, self.strides, strict=True))
         shape = tuple(map(len, box))
         return self._replace(
@@ -77,10 +77,6 @@ class View(NamedTuple):
     def extent(self) -> int:
         """The bytes from the first element to the end of the last."""
         return reach(self.shape, self.strides) * DTYPES[self.dtype].width
-
-    def coverage(self) -> int:
-        """At most how many different bytes of the record the view holds."""
-        return min(self.extent(), math.prod(self.shape) * DTYPES[self.dtype].width)
 
 
 class Problem(NamedTuple):
@@ -129,13 +125,19 @@ class Jagged(NamedTuple):
 
 
 class StoredPiece(NamedTuple):
-    """A rectangle of a sharded tensor. `resolve` may read its file's metadata, and may fail."""
+    """A rectangle of a sharded tensor. `stored` is its tensor, or a way to get that later."""
 
     offsets: Shape
     shape: Shape
     file: str
     rank: int | None
-    resolve: Callable[[], Tensor]
+    stored: Tensor | Callable[[], Tensor]
+    #: Where in its file it starts, if that is known before its tensor is.
+    start: int = 0
+
+    def resolve(self) -> Tensor:
+        """Its tensor. This may read its file's metadata, and may fail."""
+        return self.stored() if callable(self.stored) else self.stored
 
 
 class Tensor(NamedTuple):
@@ -156,6 +158,12 @@ class Tensor(NamedTuple):
     quantization: PerTensor | PerChannel | None = None
     ragged: Nested | Jagged | None = None
     pieces: tuple[StoredPiece, ...] = ()
+
+    def value_dtype(self) -> str:
+        """Its dtype, except that a quantized storage with no scale is only integers."""
+        dtype = DTYPES[self.dtype]
+        bare = dtype.kind == "quantized" and not (self.quantization or self.pieces)
+        return dtype.carrier if bare else dtype.name
 
 
 def broken(identity: Hashable, problem: Problem) -> Tensor:

@@ -2,112 +2,116 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache, partial
+from itertools import chain, repeat, starmap
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from .._base.dtypes import Array
-from .._base.errors import CheckpointError
-from .._io.sources import Source, Tuning
-from .nodes import Dict, Node
-from .records import Record, Tensor
+from .columns import Tensors, joined, tabulated
+from .nodes import Dict, Node, meaning
+from .records import Tensor
+from .vectors import vector
 
 #: The key under which a safetensors header gives the offsets of its pieces.
 SHARDING_INFO = "DCP_SHARDING_INFO"
 
+#: Nodes, each with the tensor that it stands for.
+Leaves: TypeAlias = Sequence[tuple[Node, Tensor]]
+
 
 class Graph(NamedTuple):
-    """The saved object, and the constants of a TorchScript archive."""
+    """The saved object, a TorchScript archive's constants, and the tensors in them."""
 
     root: Node
-    constants: Node = None
+    constants: Node
+    #: The nodes that stand for tensors, and the slot of each.
+    leaves: list[Node]
+    slots: Array
+
+    def is_one_tensor(self) -> bool:
+        return any(meaning(self.root) is leaf for leaf in self.leaves)
 
 
-class Batch(Protocol):
-    """Whole, plain tensors that a backend reads with no Python work for each."""
+class Columns(NamedTuple):
+    """Every saved tensor, and for each name its slot and whether it is one rank's part."""
 
-    source: Source
-    #: The positions, among the rows asked for, that the batch leaves to the caller.
-    rest: list[int]
-    #: The bytes of its results, and those it inflates.
-    nbytes: int
-    inflated: int
-
-    def run(
-        self, verify: bool | None, mapping: Array | None, tuning: Tuning
-    ) -> tuple[list[Array | None], list[tuple[int, CheckpointError]]]:
-        """An array for each position that the batch took, and the positions that failed.
-
-        Given a read-only `mapping` of the whole source, the arrays are views where they can be.
-        """
+    tensors: Tensors
+    slots: Array
+    partial: Array
 
 
-class Table:
-    """Tensors in saved order, under unique names.
+class Table(NamedTuple):
+    """Tensors in saved order, under unique names. What costs anything is made when asked for."""
 
-    Attributes:
-        format: The container's kind.
-        root: The keys that an automatic root entered; the names leave them out.
-        rivals: Other keys that it could have entered.
-        skip_data: The file was saved without its storages' bytes.
-        continues: Another save follows in the same file.
-        metadata: A safetensors header's text.
-        globals: Gives each `module.name` that the pickles mention.
-        records: Gives the archive's records, those that hold no tensor included.
-    """
-
-    def __init__(
-        self,
-        format: str,
-        rows: Iterable[tuple[str, Tensor]] = (),
-        *,
-        graph: Callable[[], Graph] | None = None,
-        globals: Callable[[], Iterable[str]] = tuple,
-    ) -> None:
-        self.format = format
-        self.root: Sequence[str] = ()
-        self.rivals: Sequence[str] = ()
-        self.skip_data = False
-        self.continues = False
-        self.metadata: Mapping[str, str] = {}
-        self.globals = globals
-        self.records: Callable[[], Iterable[Record]] = tuple
-        self._graph = graph
-        self._rows = list(rows)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def names(self) -> list[str]:
-        return [name for name, _ in self._rows]
+    #: The container's kind.
+    format: str
+    length: int
+    names: Callable[[], list[str]]
+    columns: Callable[[], Columns]
+    graph: Callable[[], Graph]
+    #: Each `module.name` that the pickles mention.
+    globals: Callable[[], Iterable[str]] = tuple
+    #: The archive's records, those that hold no tensor included.
+    records: Callable[[], Tensors] = partial(joined, ())
+    #: The keys that an automatic root entered, which the names leave out, and the others it could.
+    root: Sequence[str] = ()
+    rivals: Sequence[str] = ()
+    #: The file was saved without its storages' bytes.
+    skip_data: bool = False
+    #: Another save follows in the same file.
+    continues: bool = False
+    #: It may hold nested tensors that are not yet split.
+    ragged: bool = False
+    #: For the slot of each nested tensor, those of its components, or of its problem.
+    components: Mapping[int, range | int] = {}
+    #: A safetensors header's text.
+    metadata: Mapping[str, str] = {}
 
     def tensor(self, row: int) -> Tensor:
-        return self._rows[row][1]
+        tensors, slots, partial = self.columns()
+        tensor = tensors.tensor(slots[row])
+        return tensor._replace(partial=True) if partial[row] else tensor
 
     def rows(self) -> list[tuple[str, Tensor]]:
         return [(name, self.tensor(row)) for row, name in enumerate(self.names())]
 
-    def is_alone(self, row: int) -> bool:
-        """Whether it is known, at no cost, that no other row shares this one's storage."""
-        return False
 
-    def has_ragged(self) -> bool:
-        """Whether any row is a nested tensor, not yet split into its components."""
-        return any(tensor.ragged for _, tensor in self._rows)
+def flat(format: str, names: list[str], columns: Callable[[], Columns]) -> Table:
+    """The table of a format that has no structure but a mapping."""
 
-    def graph(self) -> Graph:
-        """The saved structure. A format that has none is a flat mapping."""
-        if self._graph is not None:
-            return self._graph()
-        return Graph(Dict([part for row in self._rows for part in row]))
+    def graph() -> Graph:
+        leaves = list(starmap(object, repeat((), len(names))))
+        entries = list(chain.from_iterable(zip(names, leaves, strict=True)))
+        return Graph(Dict(entries), None, leaves, columns().slots)
 
-    def batch(self, rows: Sequence[int] | None, targets: Mapping[str, str]) -> Batch | None:
-        """A shortcut for some of these rows, given the dtype that each stored dtype becomes."""
-        return None
+    return Table(format, len(names), lambda: names, columns, graph)
 
-    def with_rows(self, rows: Iterable[tuple[str, Tensor]]) -> Table:
-        """The same checkpoint with other rows."""
-        table = Table(self.format, rows, graph=self.graph, globals=self.globals)
-        table.root, table.rivals, table.metadata = self.root, self.rivals, self.metadata
-        table.skip_data, table.continues = self.skip_data, self.continues
-        table.records = self.records
+
+def of_objects(
+    format: str,
+    rows: Mapping[str, Tensor],
+    saved: Callable[[], tuple[Node, Node]] | None = None,
+    leaves: Leaves = (),
+) -> Table:
+    """The table of these tensors. `saved` gives the saved object and constants, with `leaves`."""
+    # The leaves come first, so that a tensor's slot does not depend on the root.
+    distinct = {t.identity: t for t in chain((tensor for _, tensor in leaves), rows.values())}
+    slots: dict[Hashable, int] = {identity: slot for slot, identity in enumerate(distinct)}
+
+    @cache
+    def columns() -> Columns:
+        tensors = [tensor._replace(partial=False) for tensor in distinct.values()]
+        named = vector(slots[tensor.identity] for tensor in rows.values())
+        return Columns(
+            tabulated(tensors), named, np.array([t.partial for t in rows.values()], bool)
+        )
+
+    table = flat(format, list(rows), columns)
+    table = table._replace(ragged=any(tensor.ragged for tensor in distinct.values()))
+    if saved is None:
         return table
+    nodes, held = [node for node, _ in leaves], vector(slots[t.identity] for _, t in leaves)
+    return table._replace(graph=lambda: Graph(*saved(), nodes, held))

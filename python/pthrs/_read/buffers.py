@@ -2,141 +2,175 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
+from operator import attrgetter, is_not
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._base.dtypes import DTYPES, Array, result_dtype
+from .._backends.protocol import Backend
+from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS, Array, result_dtype
 from .._base.errors import quote
-from .._model.records import Shape
+from .._model.vectors import dense_strides, spread, vector
+
+#: Stands for the buffer of a tensor that has none.
+ABSENT = np.empty(0, np.uint8)
+#: Gives a caller's object as an array, and the dtype that it holds if the array's is another.
+AsArray: TypeAlias = Callable[[Any], tuple[Array, str | None]]
 
 _RANK = {"bool": 0, "integer": 0, "bits": 0, "float": 1, "quantized": 1, "complex": 2}
+_NONE, _UNUSABLE = -1, -2
 
 
-class Buffer(NamedTuple):
-    """A caller's memory as an array, and the dtype that it holds."""
-
-    array: Array
-    dtype: str
-
-
-def as_buffer(out: Any) -> Buffer:
+def as_array(out: Any) -> tuple[Array, str | None]:
     """A NumPy array, or any other object with a writable buffer."""
     try:
-        array = out if isinstance(out, np.ndarray) else np.asarray(memoryview(out))
+        return np.asarray(out if isinstance(out, np.ndarray) else memoryview(out)), None
     except TypeError:
         raise TypeError(f"out must be a writable array, not {type(out).__name__}") from None
-    return Buffer(np.asarray(array), array.dtype.name)
 
 
-def buffer_target(name: str, buffer: Buffer, shape: Shape, stored: str, wanted: str | None) -> str:
-    """The dtype to convert a tensor to, so that it fills this buffer."""
-    array, dtype = buffer
-    what = f"out for {quote(name)}"
-    if array.shape != shape:
-        raise ValueError(f"{what} has shape {array.shape}, but the result has shape {shape}")
-    if not array.flags.writeable:
-        raise ValueError(f"{what} is read-only")
-    if _overlaps_itself(array):
-        raise ValueError(f"{what} has elements that share memory")
-    if dtype not in DTYPES or not array.dtype.isnative:
-        raise TypeError(f"{what} has dtype {array.dtype}, which no tensor can be read as")
+class Buffers(NamedTuple):
+    """For each tensor: an array, its dtype's code, and its column of the backend's `layouts`."""
+
+    arrays: list[Array]
+    dtype: Array
+    layout: Array
+
+    @classmethod
+    def of(cls, backend: Backend, given: list[Any], convert: AsArray) -> Buffers:
+        arrays, names = list(given), {}
+        for at in [at for at, out in enumerate(given) if type(out) is not np.ndarray]:
+            arrays[at], names[at] = convert(given[at])
+        dtypes = list(map(attrgetter("dtype"), arrays))
+        codes = {d: CODES.get(d.name, _UNUSABLE) if d.isnative else _UNUSABLE for d in set(dtypes)}
+        dtype = vector(map(codes.__getitem__, dtypes))
+        for at, name in names.items():
+            dtype[at] = CODES[name] if name else dtype[at]
+        dtype[vector(map(is_not, arrays, repeat(ABSENT))) == 0] = _NONE
+        return cls(arrays, dtype, backend.layouts(arrays))
+
+    def take(self, chosen: Array) -> Buffers:
+        arrays = list(map(self.arrays.__getitem__, chosen.tolist()))
+        return Buffers(arrays, self.dtype[chosen], self.layout[:, chosen])
+
+    def targets(
+        self,
+        ndim: Array,
+        shape: Array,
+        stored: Array,
+        wanted: str | None,
+        name: Callable[[int], str],
+    ) -> Array:
+        """The dtype to convert each result to, so that it fills its buffer; or -1."""
+        given, (sizes, strides) = self.dtype != _NONE, _axes(self.layout)
+        axes = min(len(shape), len(sizes))
+
+        def refuse(wrong: Array, kind: type[Exception], why: Callable[[int], str]) -> None:
+            for at in (wrong & given).nonzero()[0][:1].tolist():
+                raise kind(f"out for {quote(name(at))} {why(at)}")
+
+        def shapes(at: int) -> str:
+            result = tuple(shape[: ndim[at], at].tolist())
+            return f"has shape {self.arrays[at].shape}, but the result has shape {result}"
+
+        refuse(
+            (self.layout[2] != ndim) | (sizes[:axes] != shape[:axes]).any(axis=0),
+            ValueError,
+            shapes,
+        )
+        refuse(self.layout[1] == 0, ValueError, lambda _: "is read-only")
+        unusable = "has dtype {0.dtype}, which no tensor can be read as".format
+        refuse(self.dtype == _UNUSABLE, TypeError, lambda at: unusable(self.arrays[at]))
+        if np.count_nonzero((strides != dense_strides(sizes) * WIDTHS[self.dtype]) & (sizes > 1)):
+            tangled = _overlap_themselves(sizes, strides, WIDTHS[self.dtype])
+            refuse(tangled, ValueError, lambda _: "has elements that share memory")
+        pairs, targets = stored * len(NAMES) + self.dtype, np.full(len(given), _NONE)
+        for pair in dict.fromkeys(pairs[given].tolist()):
+            own, (old, new) = given & (pairs == pair), divmod(pair, len(NAMES))
+            targets[own] = CODES[_target(name(int(own.argmax())), NAMES[old], NAMES[new], wanted)]
+        return targets
+
+    def check_disjoint(
+        self, backend: Backend, sources: list[Array], name: Callable[[int], str]
+    ) -> None:
+        """Refuse buffers that overlap one another or a source: threads fill them in no order."""
+        arrays, layout, widths = self.arrays, self.layout, WIDTHS[self.dtype]
+        if sources:
+            arrays, widths = arrays + sources, np.append(widths, [1] * len(sources))
+            layout = backend.layouts(arrays)
+        for one, other in _meeting(layout, widths) if len(arrays) > 1 else ():
+            if not np.shares_memory(arrays[one], arrays[other]):
+                continue
+            if other >= len(self.arrays):
+                raise ValueError(f"out for {quote(name(one))} overlaps the checkpoint's own bytes")
+            problem = f"out for {quote(name(one))} overlaps out for {quote(name(other))}"
+            if (layout[:, one] == layout[:, other]).all():
+                problem += "; the checkpoint does not tie them, so leave one out"
+            raise ValueError(problem)
+
+
+def _axes(layout: Array) -> Sequence[Array]:
+    middle = (len(layout) + 3) // 2
+    return layout[3:middle], layout[middle:]
+
+
+def _target(name: str, stored: str, dtype: str, wanted: str | None) -> str:
+    what = f"out for {quote(name)} has dtype {dtype}"
     if wanted == "stored" or DTYPES[stored].kind == "bits":
         target = result_dtype(stored, "stored", "floats")
         if dtype != target and dtype != f"uint{8 * DTYPES[target].width}":
-            raise TypeError(f"{what} has dtype {dtype}, which cannot hold the bits of {stored}")
+            raise TypeError(f"{what}, which cannot hold the bits of {stored}")
         return target
     producible = DTYPES[dtype].carrier == dtype or dtype in ("bfloat16", stored)
     if not producible or _RANK[DTYPES[dtype].kind] < _RANK[DTYPES[stored].kind]:
         raise TypeError(
-            f"{what} has dtype {dtype}, which {stored} cannot be converted to; "
+            f"{what}, which {stored} cannot be converted to; "
             "pass dtype='stored' to receive the bits"
         )
     return dtype
 
 
-def _overlaps_itself(array: Array) -> bool:
-    axes = sorted((abs(s), n) for n, s in zip(array.shape, array.strides, strict=True) if n > 1)
-    covered = array.itemsize
-    for stride, length in axes if array.size else ():
-        if stride < covered:
-            return True
-        covered += stride * (length - 1)
-    return False
+def _overlap_themselves(sizes: Array, strides: Array, widths: Array) -> Array:
+    order = abs(strides).argsort(axis=0), np.arange(len(widths))
+    lengths, steps = sizes[order], abs(strides)[order]
+    moves = (lengths - 1) * steps
+    tight = (lengths > 1) & (steps < widths + moves.cumsum(axis=0) - moves)
+    return np.asarray(tight.any(axis=0) & sizes.all(axis=0))
 
 
-def placement(array: Array) -> tuple[int, Shape, Shape]:
-    """Equal for two arrays over exactly the same memory."""
-    return array.__array_interface__["data"][0], array.shape, array.strides
+def _clusters(low: Array, high: Array) -> tuple[Array, Array]:
+    """The spans that others overlap, in order, and where each cluster of them starts."""
+    order = low.argsort()
+    joins = np.zeros(len(order) + 1, bool)
+    joins[1:-1] = low[order][1:] < np.maximum.accumulate(high[order])[:-1]
+    crowded = joins[:-1] | joins[1:]
+    return order[crowded], np.flatnonzero(~joins[:-1][crowded])
 
 
-class _Span(NamedTuple):
-    """Addresses, or their remainders, between which all of a buffer lies."""
-
-    low: int
-    high: int
-    name: str
-    array: Array
-
-
-def check_disjoint(buffers: Iterable[tuple[str, Array]]) -> None:
-    """Refuse buffers that overlap, since threads would fill them in no certain order."""
-    spans = [_span(name, array) for name, array in buffers if array.size]
-    for cluster in _clusters(spans):
-        for one, other in _meeting(_folded(cluster)):
-            if not np.shares_memory(one.array, other.array):
-                continue
-            problem = f"out for {quote(one.name)} overlaps out for {quote(other.name)}"
-            if placement(one.array) == placement(other.array):
-                problem += "; the checkpoint does not tie them, so leave one out"
-            raise ValueError(problem)
-
-
-def _steps(array: Array) -> list[tuple[int, int]]:
-    """The stride of each axis that has any, and how many times it is taken."""
-    return [(s, n - 1) for n, s in zip(array.shape, array.strides, strict=True) if n > 1]
-
-
-def _span(name: str, array: Array, period: int = 0) -> _Span:
-    """Given a period, the span of the addresses' remainders, which may run past its end."""
-    moves = [s * count for s, count in _steps(array) if not period or s % period]
-    low = placement(array)[0] + sum(move for move in moves if move < 0)
-    low = low % period if period else low
-    return _Span(low, low + sum(map(abs, moves)) + array.itemsize, name, array)
-
-
-def _clusters(spans: list[_Span]) -> Iterator[list[_Span]]:
-    """The groups of several spans that are joined by overlaps."""
-    cluster: list[_Span] = []
-    high = 0
-    for span in sorted(spans, key=lambda span: span.low):
-        if span.low >= high:
-            if len(cluster) > 1:
-                yield cluster
-            cluster = []
-        cluster.append(span)
-        high = max(high, span.high)
-    if len(cluster) > 1:
-        yield cluster
-
-
-def _folded(cluster: list[_Span]) -> list[_Span]:
-    """Columns of one fused buffer all span one another, but lie apart within a row."""
-    longest = (max((abs(s) for s, _ in _steps(span.array)), default=0) for span in cluster)
-    period = math.gcd(*longest)
-    spans = [_span(span.name, span.array, period) for span in cluster]
-    if not period or any(span.high - span.low > period for span in spans):
-        return cluster
-    wrapped = [span for span in spans if span.high > period]
-    return spans + [span._replace(low=0, high=span.high - period) for span in wrapped]
-
-
-def _meeting(spans: list[_Span]) -> Iterator[tuple[_Span, _Span]]:
-    spans = sorted(spans, key=lambda span: span.low)
-    for at, span in enumerate(spans):
-        for later in range(at + 1, len(spans)):
-            if spans[later].low >= span.high:
-                break
-            yield span, spans[later]
+def _meeting(layout: Array, widths: Array) -> Iterator[list[int]]:
+    """The pairs of arrays that may share memory."""
+    sizes, strides = _axes(layout)
+    moves, full = (sizes - 1) * strides, np.flatnonzero(sizes.all(axis=0))
+    low = layout[0] + np.minimum(moves, 0).sum(axis=0)
+    length = abs(moves).sum(axis=0) + widths
+    members, starts = _clusters(low[full], (low + length)[full])
+    if not len(members := full[members]):
+        return
+    # Columns of one fused buffer all span one another, but lie apart within a row.
+    cluster, steps = (
+        spread(np.diff(starts, append=len(members)))[0],
+        (strides * (sizes > 1))[:, members],
+    )
+    period = np.maximum(np.gcd.reduceat(abs(steps).max(axis=0), starts), 1)[cluster]
+    low, length, base = low[members], length[members], low[members[starts]][cluster]
+    place = (low - base) % period
+    within = (abs(moves[:, members]) * (steps % period != 0)).sum(axis=0) + widths[members]
+    folds = np.logical_and.reduceat((place + within <= period), starts)[cluster]
+    low, length = np.where(folds, base + place, low), np.where(folds, within, length)
+    close, _ = _clusters(low, low + length)
+    ends = low[close].searchsorted((low + length)[close]).tolist()
+    for at, end in enumerate(ends):
+        for later in range(at + 1, end):
+            yield sorted(members[close[[at, later]]].tolist())

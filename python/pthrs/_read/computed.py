@@ -2,37 +2,50 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backends.protocol import Backend, Job
-from .._base.dtypes import DTYPES, FLOAT_TARGETS, Array, carrier, component_width
+from .._backends.protocol import Backend
+from .._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, Array, carrier, component_width
 from .._base.errors import UnsupportedError
 from .._io.sources import BufferSource
+from .._model.columns import of_views
+from .._model.plan import UNCHECKED, Plan
 from .._model.records import (
     PerChannel,
     PerTensor,
-    Shape,
     Tensor,
     View,
     bare_record,
-    reach,
     row_major,
 )
 from .._model.slices import Box
+from .._model.vectors import vector
 
-# Working a block at a time keeps the intermediate arrays small, and in cache.
-_BLOCK_ELEMENTS = 1 << 18
+#: Working this many at a time keeps the intermediate arrays small, and in cache.
+STEP_ELEMENTS = 1 << 18
 
 
-def value_dtype(tensor: Tensor) -> str:
-    """Its dtype, except that a quantized storage with no scale is only integers."""
-    dtype = DTYPES[tensor.dtype]
-    bare = dtype.kind == "quantized" and not (tensor.quantization or tensor.pieces)
-    return dtype.carrier if bare else dtype.name
+class Step(NamedTuple):
+    """A box of a tensor to compute, and its `place` in an output of the `target` dtype.
+
+    With no place it only gathers the scheme of an output that stays quantized along `axis`.
+    """
+
+    tensor: Tensor
+    box: Box
+    target: str
+    place: tuple[slice, ...] | None
+    axis: int | None = None
+
+
+class Scheme(NamedTuple):
+    """How an output's integers map to values: by a scale and a zero point, or by arrays of them."""
+
+    scale: Any
+    zero_point: Any
+    axis: int | None
 
 
 def can_convert(stored: str, target: str) -> bool:
@@ -49,30 +62,25 @@ def is_direct(tensor: Tensor, target: str) -> bool:
         return False
     if tensor.quantization:
         return target == tensor.view.dtype and DTYPES[tensor.dtype].packing == 1
-    return value_dtype(tensor) == tensor.view.dtype
+    return tensor.value_dtype() == tensor.view.dtype
 
 
-def works_in_place(tensor: Tensor, target: str, out: Array) -> bool:
-    """Whether only signs change, so that the stored values can be read straight into `out`."""
-    assert tensor.view is not None
-    same = not tensor.quantization and tensor.view.dtype == tensor.dtype == target
-    return same and out.flags.c_contiguous and out.flags.aligned and out.dtype == carrier(target)
-
-
-def ingredients(tensor: Tensor, box: Box, target: str) -> list[tuple[View, str]]:
-    """The views to read for a box of a derived tensor, each with the dtype to read it as."""
-    view, scheme = tensor.view, tensor.quantization
+def ingredients(step: Step) -> list[tuple[View, str]]:
+    """The views to read for a step, each with the dtype to read it as."""
+    tensor, box, target, place, _ = step
+    view = tensor.view
     assert view is not None
-    if scheme and (packing := DTYPES[tensor.dtype].packing) > 1:
-        first, count = _packed_run(tensor, box)
-        box_of_bytes = (range(first // packing, -(-(first + count) // packing) if count else 0),)
-        needed = [(view.crop(box_of_bytes), view.dtype)]
+    if place is None:
+        return _channels(tensor, box)
+    if tensor.quantization and (packing := DTYPES[tensor.dtype].packing) > 1:
+        _, low, high = _packed_run(tensor, box)
+        needed = [(view.crop([range(low // packing, high // packing + 1)]), view.dtype)]
     else:
         needed = [(view.crop(box), view.dtype)]
-    return needed if DTYPES[target].kind == "integer" else needed + channels(tensor, box)
+    return needed if DTYPES[target].kind == "integer" else needed + _channels(tensor, box)
 
 
-def channels(tensor: Tensor, box: Box) -> list[tuple[View, str]]:
+def _channels(tensor: Tensor, box: Box) -> list[tuple[View, str]]:
     """The scales and zero points for a box, if it has one of each for every channel."""
     scheme = tensor.quantization
     if not isinstance(scheme, PerChannel):
@@ -85,54 +93,45 @@ def channels(tensor: Tensor, box: Box) -> list[tuple[View, str]]:
     ]
 
 
-def derive(
-    backend: Backend, tensor: Tensor, box: Box, parts: list[Array], target: str, out: Array
-) -> None:
-    """Fill `out` from the arrays read for `ingredients`."""
-    assert tensor.view is not None
-    scheme, stored, declared = tensor.quantization, parts[0], value_dtype(tensor)
-    factors = []
-    if isinstance(scheme, PerChannel):
-        shape = (-1,) + (1,) * (out.ndim - scheme.axis - 1)
-        factors = [np.broadcast_to(part.reshape(shape), out.shape) for part in parts[1:]]
-    if not scheme:
-        _flip_signs(stored, tensor.view.dtype, tensor.negative, tensor.conjugate)
-    elif DTYPES[tensor.dtype].packing > 1:
-        stored = _unpack(tensor, box, stored)
-    if stored is out:
-        return
+def scheme_of(step: Step, parts: list[Array]) -> Scheme:
+    """From the arrays read for the `ingredients` of a step with no place."""
+    scheme = step.tensor.quantization
+    scale, zero_point = scheme if isinstance(scheme, PerTensor) else parts
+    return Scheme(scale, zero_point, step.axis)
 
-    for block in _blocks(out.shape):
-        values, dtype = stored[block], tensor.view.dtype
-        if scheme and DTYPES[target].kind != "integer":
-            values, dtype = _dequantize(scheme, values, [f[block] for f in factors]), "float32"
-        elif not scheme and declared != dtype:
+
+def derive(backend: Backend, step: Step, parts: list[Array], output: Array) -> None:
+    """Fill a step's place in its output, from the arrays read for its `ingredients`."""
+    tensor, box, target, place, _ = step
+    assert tensor.view is not None
+    # Only axes of length 1 come or go, so this is a view.
+    out = output[(*(place or ()), ...)].reshape(tuple(map(len, box)))  # type: ignore[arg-type]
+    scheme, values, dtype = tensor.quantization, parts[0], tensor.view.dtype
+    if scheme:
+        values = _unpack(tensor, box, values) if DTYPES[tensor.dtype].packing > 1 else values
+        if DTYPES[target].kind != "integer":
+            values, dtype = _dequantize(scheme, values, parts[1:]), "float32"
+    else:
+        _flip_signs(values, dtype, tensor.negative, tensor.conjugate)
+        if (declared := tensor.value_dtype()) != dtype:
             cast = np.empty(values.shape, carrier(declared))
             assign(backend, values, dtype, declared, cast)
             values, dtype = cast, declared
-        assign(backend, values, dtype, target, out[block])
-
-
-def _blocks(shape: Shape) -> Iterator[tuple[Any, ...]]:
-    """Indices that cut an array into views of a bounded size."""
-    if math.prod(shape) <= _BLOCK_ELEMENTS:
-        yield (...,)
-        return
-    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= _BLOCK_ELEMENTS)
-    step = _BLOCK_ELEMENTS // math.prod(shape[axis + 1 :])
-    for outer in np.ndindex(shape[:axis]):
-        for start in range(0, shape[axis], step):
-            yield (*outer, slice(start, start + step))
+    assign(backend, values, dtype, target, out)
 
 
 def assign(backend: Backend, values: Array, dtype: str, target: str, out: Array) -> None:
     """Convert an array in memory into `out`, as a backend would where it can."""
+    if dtype == target:
+        out.view(values.dtype)[...] = values
+        return
     if can_convert(dtype, target):
         source = BufferSource(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
-        view = View(
-            bare_record(source, b"", 0, source.size), dtype, 0, out.shape, row_major(out.shape)
-        )
-        backend.execute(source, [Job(view, target, out)], [], source.tuning(1, source.size))
+        record = bare_record(source, b"", 0, source.size)
+        copies = of_views([View(record, dtype, 0, out.shape, row_major(out.shape))])
+        outputs = np.vstack([[CODES[target]], copies.ndim, copies.shape])
+        plan = Plan(outputs, [], copies, vector([0]), vector([UNCHECKED]))
+        backend.execute(plan, 0, 1, [out], None, 1, None)
         return
     if (wider := DTYPES[dtype].default) != dtype:
         widened = np.empty(values.shape, carrier(wider))
@@ -165,11 +164,11 @@ def _flip_signs(values: Array, dtype: str, negative: bool, conjugate: bool) -> N
         raise UnsupportedError(f"it is a negated {dtype} tensor, which torch cannot read either")
 
 
-def _packed_run(tensor: Tensor, box: Box) -> tuple[int, int]:
-    """The first value of a box in a packed tensor, and how many values reach to its last."""
+def _packed_run(tensor: Tensor, box: Box) -> list[int]:
+    """Where among a packed tensor's values a box has its first, its lowest and its highest."""
     steps = row_major(tensor.shape)
-    first = sum(span.start * step for span, step in zip(box, steps, strict=True))
-    return first, reach(tuple(map(len, box)), _box_strides(box, steps))
+    ends = [(s[0] * n, *sorted((s[0] * n, s[-1] * n))) for s, n in zip(box, steps, strict=True)]
+    return [sum(end[which] for end in ends) for which in range(3)]
 
 
 def _box_strides(box: Box, steps: tuple[int, ...]) -> tuple[int, ...]:
@@ -181,7 +180,8 @@ def _unpack(tensor: Tensor, box: Box, packed: Array) -> Array:
     bits = 8 // packing
     values = packed[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)
     values &= np.uint8((1 << bits) - 1)
-    skipped = _packed_run(tensor, box)[0] % packing
+    first, low, _ = _packed_run(tensor, box)
+    skipped = first - low + low % packing
     strides = _box_strides(box, row_major(tensor.shape))
     return np.ndarray(tuple(map(len, box)), np.uint8, values, skipped, strides)
 
@@ -195,7 +195,8 @@ def _dequantize(scheme: PerTensor | PerChannel, integers: Array, factors: list[A
                 integers, scheme.zero_point, dtype=np.float32 if small else np.int64
             )
             return np.asarray(shifted.astype(np.float32, copy=False) * np.float32(scheme.scale))
-        scales, zero_points = factors
+        shape = (-1,) + (1,) * (integers.ndim - scheme.axis - 1)
+        scales, zero_points = (factor.reshape(shape) for factor in factors)
         values: Array = integers.astype(np.float32)
         np.subtract(values, zero_points, out=values, dtype=np.float32)
         values *= scales

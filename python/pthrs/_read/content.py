@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from .._backends.protocol import Backend
-from .._base.errors import CheckpointError
 from .._io.sources import spool
+from .._model.columns import of_records
 from .._model.inflate import check_crc, inflate_record
 from .._model.records import DEFLATED, Record, bare_record
 
 _BLOCK = 1 << 20
+#: Called between blocks, and stops the work by raising.
+Pulse: TypeAlias = Callable[[float], None] | None
 
 
 def content_start(backend: Backend, record: Record) -> int:
     """Where a record's content starts in its source."""
-    (start,) = backend.locate(record.source, [record])
-    if isinstance(start, CheckpointError):
-        raise start
-    return start
+    starts, errors = backend.locate(record.source, of_records([record]))
+    if errors:
+        raise errors.pop()
+    return int(starts[0])
 
 
-def chunks(backend: Backend, record: Record, *, check: bool = True) -> Iterator[bytes]:
+def chunks(backend: Backend, record: Record, pulse: Pulse = None) -> Iterator[bytes]:
     """A record's content in blocks. The CRC is checked after the last."""
     start, read = content_start(backend, record), record.source.read
     end = start + record.size
@@ -33,13 +36,14 @@ def chunks(backend: Backend, record: Record, *, check: bool = True) -> Iterator[
     crc = 0
     for block in blocks:
         crc = backend.crc32(block, crc)
+        if pulse:
+            pulse(0)
         yield block
-    if check:
-        check_crc(record, crc)
+    check_crc(record, crc)
 
 
-def unpacked(backend: Backend, record: Record, *, check: bool = True) -> Record:
+def unpacked(backend: Backend, record: Record, pulse: Pulse = None) -> Record:
     """The same content as a bare record: in place, or inflated into a temporary source."""
     if record.method == DEFLATED:
-        return bare_record(spool(chunks(backend, record, check=check)), record.name, 0, record.size)
+        return bare_record(spool(chunks(backend, record, pulse)), record.name, 0, record.size)
     return bare_record(record.source, record.name, content_start(backend, record), record.size)

@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from .._backends.protocol import Backend
+from .._base.dtypes import Array
 from .._base.limits import Budget, Limits, Parsing, byte_limit, exceeded
-from .._io.sources import FileSource, Source, spool
+from .._io.sources import BufferSource, Source, spool
 from .._model import inflate
 from .._model.records import DEFLATED, Record
 from . import content
 
 S = TypeVar("S", bound=Source)
-
-
-def _version(source: Source) -> Hashable:
-    if not isinstance(source, FileSource):
-        return getattr(source, "version", None)
-    source.check_unchanged()
-    descriptor = source.handle()
-    status = os.fstat(descriptor.number)
-    # A file with no name is a download, or has been replaced already.
-    return status.st_mtime_ns if status.st_nlink else None
 
 
 class Context:
@@ -53,6 +43,8 @@ class Context:
 
     def output_budget(self) -> Budget:
         """What one reading call may produce."""
+        if self.closed:
+            raise ValueError("the checkpoint is closed")
         return Budget("max_bytes", self.max_bytes, "the bytes to produce")
 
     def adopt(self, source: S) -> S:
@@ -64,7 +56,11 @@ class Context:
 
     def versions(self) -> tuple[Hashable, ...]:
         """What another process would find too, unless one of the files has been replaced."""
-        return tuple((source.size, _version(source)) for source in self._adopted)
+        return tuple((source.size, source.version) for source in self._adopted)
+
+    def memory(self) -> list[Array]:
+        """The caller's own bytes that are being read from."""
+        return [source.handle() for source in self._adopted if isinstance(source, BufferSource)]
 
     def charge(self, nbytes: int, what: str = "the inflated data") -> None:
         """Count bytes that opening has produced against `max_bytes`."""

@@ -2,72 +2,46 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from .._base.dtypes import DTYPES, Array, component_width
-from .._io.sources import Source, detached
-from .._model.records import STORED, View
+from .._backends.protocol import Backend
+from .._base.dtypes import NAMES, NUMBERS, WIDTHS, Array, component_width
+from .._model.plan import Plan
+from .._model.records import STORED
+from .._model.vectors import grouped, vector
 
-if TYPE_CHECKING:
-    from .options import ReadOptions
-    from .reader import Item, Reader
-
-
-def is_candidate(item: Item, options: ReadOptions) -> bool:
-    """Whether an item can be a view, if its source can be mapped and its bytes are aligned."""
-    if not options.mmap or item.out is not None or len(item.parts) != 1 or not item.nbytes:
-        return False
-    (part,) = item.parts
-    if not part.direct or item.channels or (options.torch_layouts and item.slice.reverses()):
-        return False
-    view, target = part.views[0]
-    swapped = view.big_endian and DTYPES[target].width > 1
-    return view.dtype == target and view.record.method == STORED and not swapped
+_ALIGNMENTS = vector(map(component_width, NAMES))
 
 
-def map_items(reader: Reader, items: Sequence[Item]) -> list[Array | None]:
-    """A view for each item that can have one. The rest, even if damaged, are left to be copied."""
-    backend, options = reader.context.backend, reader.options
-    by_source: defaultdict[Source, list[tuple[int, View]]] = defaultdict(list)
-    for at, item in enumerate(items):
-        if is_candidate(item, options):
-            view = item.parts[0].views[0][0]
-            by_source[view.record.source].append((at, view))
-
-    arrays: list[Array | None] = [None] * len(items)
-    for source, wanted in by_source.items():
-        records = [view.record for _, view in wanted]
-        low, high = min(r.start for r in records), max(r.end for r in records)
-        mapping = source.map(backend.map_file, low, high, options.copy_on_write)
+def map_outputs(
+    backend: Backend, plan: Plan, eligible: Array, given: list[Array | None], for_torch: bool
+) -> Array:
+    """Put a view in `given` for each eligible output that can have one, and say which copies that
+    spares. The rest, even if damaged, are left to be copied.
+    """
+    copies, output = plan.copies, plan.output
+    wanted = (eligible & (np.bincount(output, minlength=len(eligible)) == 1))[output]
+    wanted &= (copies.dtype == NUMBERS[plan.outputs[0, output]]) & (copies.method == STORED)
+    wanted &= (copies.big_endian * WIDTHS[copies.dtype] <= 1) & copies.shape.all(axis=0)
+    # An axis of length 1 keeps its stride too, unless that is absurd.
+    strides = copies.strides * ((copies.shape > 1) | (copies.strides >> 40 == 0))
+    if for_torch:
+        wanted &= (strides >= 0).all(axis=0)
+    mapped = np.zeros(len(copies), bool)
+    for number, chosen in grouped(copies.source, wanted.nonzero()[0]):
+        source, own = copies.sources[number], copies.take(chosen)
+        low = int(own.start.min())
+        mapping = source.map(backend.map_file, low, int(own.end.max()), for_torch)
         if mapping is None:
             continue
-        address = mapping.__array_interface__["data"][0]
-        for (at, view), start in zip(wanted, backend.locate(source, records), strict=True):
-            item = items[at]
-            if not isinstance(start, int):
-                detached(start)
-                continue
-            offset = start - low + view.offset
-            width = DTYPES[view.dtype].width
-            alignment = width if options.torch_layouts else component_width(view.dtype)
-            if (address + offset) % alignment:
-                continue
-            whole = item.parts[0].tensor.view
-            assert whole is not None
-            # An axis of length 1 keeps its stride too, unless that is absurd.
-            strides = [
-                (own or (kept if 0 < kept < 1 << 40 else 0)) * width
-                for own, kept in zip(view.strides, whole.strides, strict=True)
-            ]
-            try:
-                box: Array = np.ndarray(
-                    view.shape, reader.array_dtype(item.target), mapping, offset, strides
-                )
-            except ValueError:  # more axes than this NumPy has
-                continue
-            arrays[at] = item.slice.shaped(box)
-    return arrays
+        starts = backend.locate(source, own)[0]
+        offsets = starts - low + own.offset
+        alignments = (WIDTHS if for_torch else _ALIGNMENTS)[own.dtype]
+        fit = (starts >= 0) & ((mapping.__array_interface__["data"][0] + offsets) % alignments == 0)
+        chosen = chosen[fit]
+        axes = strides[: len(plan.outputs) - 2, chosen]
+        views = plan.views(output[chosen], mapping, offsets[fit], axes)
+        for at, view in zip(output[chosen].tolist(), views, strict=True):
+            given[at] = view
+        mapped[chosen] = True
+    return mapped

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Literal, NamedTuple, TypedDict
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .._base import dtypes
+from .._base.dtypes import Array
 from .._base.progress import ProgressOption
 from .._base.threads import default_threads
 
 # However many threads are asked for, more than this would only use up the process's own.
 _MOST = 256
 
-
-class ReadKeywords(TypedDict, total=False):
-    """The keywords of every call that reads tensors."""
-
-    dtype: Any
-    cast: Literal["floats", "all"]
-    mmap: bool
-    verify: bool | Literal["auto"]
-    errors: Literal["raise", "skip"]
-    threads: int | None
-    progress: ProgressOption
+Cast: TypeAlias = Literal["floats", "all"]
+Verify: TypeAlias = bool | Literal["auto"]
+Errors: TypeAlias = Literal["raise", "skip"]
+#: Turns arrays of one dtype into torch tensors. For a quantized one, it gets their schemes too.
+Wrap: TypeAlias = Callable[[str, list[Array], list[Any]], list[Any]]
 
 
 class ReadOptions(NamedTuple):
@@ -34,13 +30,10 @@ class ReadOptions(NamedTuple):
     skip: bool
     threads: int
     progress: ProgressOption
-    #: Give the bits of dtypes that NumPy lacks as unsigned integers, needing no ml_dtypes.
-    carriers: bool = False
-    copy_on_write: bool = False
-    #: Keep every dtype that `dtype` does not convert. A quantized tensor stays quantized.
-    keep_dtypes: bool = False
-    #: Map only what torch can wrap: no negative stride, and complex numbers aligned as wholes.
-    torch_layouts: bool = False
+    #: Keep every dtype that `dtype` does not convert, in unsigned integers where NumPy lacks it.
+    raw: bool = False
+    #: With it, mappings are copy-on-write and only of layouts that torch has.
+    wrap: Wrap | None = None
 
 
 def _one_of(name: str, value: object, *allowed: object) -> None:
@@ -55,13 +48,15 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def read_options(keywords: ReadKeywords) -> ReadOptions:
-    """Check a caller's keywords, and fill in the defaults."""
-    for name in keywords.keys() - ReadKeywords.__optional_keys__:
-        raise TypeError(f"unexpected keyword argument {name!r}")
-    cast, verify = keywords.get("cast", "floats"), keywords.get("verify", "auto")
-    errors, mmap = keywords.get("errors", "raise"), keywords.get("mmap", False)
-    threads, progress = keywords.get("threads"), keywords.get("progress")
+def read_options(
+    dtype: Any = None,
+    cast: Cast = "floats",
+    mmap: bool = False,
+    verify: Verify = "auto",
+    errors: Errors = "raise",
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> ReadOptions:
     _one_of("cast", cast, "floats", "all")
     _one_of("verify", verify, "auto", True, False)
     _one_of("errors", errors, "raise", "skip")
@@ -69,12 +64,7 @@ def read_options(keywords: ReadKeywords) -> ReadOptions:
         raise ValueError(f"threads must be at least 1, not {threads}")
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise TypeError(f"progress must be True or a callable, not {progress!r}")
-    return ReadOptions(
-        dtype=dtypes.requested(keywords.get("dtype")),
-        cast=cast,
-        mmap=flag("mmap", mmap),
-        verify=None if verify == "auto" else bool(verify),
-        skip=errors == "skip",
-        threads=default_threads() if threads is None else min(operator.index(threads), _MOST),
-        progress=progress,
-    )
+    checks = None if verify == "auto" else bool(verify)
+    threads = default_threads() if threads is None else min(operator.index(threads), _MOST)
+    dtype, mmap = dtypes.requested(dtype), flag("mmap", mmap)
+    return ReadOptions(dtype, cast, mmap, checks, errors == "skip", threads, progress)

@@ -1,403 +1,184 @@
-"""One reading call: from tensors, slices and buffers to a plan, and from the plan to arrays."""
+"""Doing planned work, all at once or a round at a time."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from .._backends.protocol import Job
-from .._base.dtypes import DTYPES, Array, carrier, numpy_dtype, result_dtype
+from .._backends.protocol import Backend
+from .._base.dtypes import DTYPES, Array
 from .._base.errors import (
     CheckpointError,
     CorruptCheckpointError,
     UnsupportedError,
-    abridge,
-    listing,
     prefixed,
     quote,
-    warn,
 )
 from .._base.progress import Progress
 from .._io.sources import Source, detached
-from .._model import slices
-from .._model.records import DEFLATED, PerChannel, Record, Tensor, View, sameness
-from .._model.slices import Box, Index, Slice
-from . import computed, content, mapping
-from .buffers import Buffer, buffer_target, check_disjoint, placement
-from .context import Context
-from .options import ReadOptions
+from .._model.plan import UNCHECKED, Plan
+from .._model.records import BARE, DEFLATED, STORED
+from .._model.vectors import grouped, rises, rounds
+from . import computed, content
+from .planner import Work
 
-_FAULTS = (CorruptCheckpointError, UnsupportedError)
-
-
-class Request(NamedTuple):
-    """A tensor, or a slice of it, to read into a new array or into the caller's."""
-
-    name: str
-    tensor: Tensor
-    where: Index = None
-    out: Buffer | None = None
+#: What a round may hold, unless one tensor is larger.
+ROUND_BYTES = 16 << 20
+# An array takes about this much beyond its elements.
+_ARRAY_BYTES = 256
 
 
-class Part(NamedTuple):
-    """A box of one stored tensor, its place in the result, and the views to read for it."""
-
-    tensor: Tensor
-    box: Box
-    place: tuple[slice, ...]
-    direct: bool
-    views: list[tuple[View, str]]
-    #: The file of the piece that it is in, if the tensor is sharded.
-    file: str | None = None
-
-
-class Item:
-    """One array to produce, for one request or for several that are tied."""
-
-    __slots__ = ("channels", "keys", "names", "nbytes", "out", "parts", "slice", "target")
-
-    def __init__(self, where: Slice, target: str, out: Array | None, parts: list[Part]) -> None:
-        self.slice, self.target, self.out, self.parts = where, target, out, parts
-        self.nbytes = math.prod(where.shape) * DTYPES[target].width
-        #: The requests' positions and names.
-        self.keys: list[int] = []
-        self.names: list[str] = []
-        #: The scales and zero points to read beside a result that stays quantized by channel.
-        self.channels: Sequence[Job] = ()
-
-    def views(self) -> list[View]:
-        own = [view for part in self.parts for view, _ in part.views]
-        return own + [job.view for job in self.channels] if self.channels else own
-
-    def records(self) -> list[Record]:
-        return [view.record for view in self.views()]
-
-    def fault(self, failures: Mapping[Record, CheckpointError]) -> CheckpointError | None:
-        """The first failure among its records, naming the shard where there is one."""
-        for part in self.parts:
-            for view, _ in part.views:
-                if part.file and view.record in failures:
-                    return prefixed(f"file {quote(part.file)}", failures[view.record])
-        return next(filter(None, map(failures.get, self.records())), None)
+def in_rounds(sizes: Array) -> list[int]:
+    """The bounds of the rounds in which to produce arrays of these sizes."""
+    return rounds(sizes + _ARRAY_BYTES, ROUND_BYTES)
 
 
 class Reader:
-    """Plans all of a call's requests first, then reads them at once or a few at a time.
+    """Runs ranges of a work's outputs, in order.
 
-    Planning everything first is what lets a limit refuse before any work, and lets a storage's
-    CRC be checked exactly once when its views are read in several rounds.
+    Attributes:
+        faults: Why outputs failed, by position.
+        failures: Why records failed, by number. Every output that needs one has a fault.
+        schemes: Those of the outputs that stay quantized, by position.
     """
 
-    def __init__(self, context: Context, options: ReadOptions) -> None:
-        if context.closed:
-            raise ValueError("the checkpoint is closed")
-        self.context, self.options = context, options
-        self._produced = 0
-        self._coverage: Counter[Record] = Counter()
-        self._covered: set[View] = set()
-        self._uses: Counter[Record] = Counter()
-        self._verdicts: dict[Record, CheckpointError | None] = {}
-        self._unpacked: dict[Record, Record] = {}
-        self._skipped: list[str] = []
-        self._valueless: list[str] = []
-        self._partial: list[str] = []
+    def __init__(self, backend: Backend, work: Work, threads: int) -> None:
+        self.backend, self.work, self._threads = backend, work, threads
+        self.faults = dict(work.faults)
+        self.failures: dict[int, CheckpointError] = {}
+        self.schemes: dict[int, computed.Scheme] = {}
+        self._sums: dict[int, tuple[int, int]] = {}
+        self._remote = False
+        # For deflated records that several copies share: how many are left, whether the CRC is
+        # due, and the content while later calls need it.
+        self._uses: dict[int, int] = {}
+        self._checked: set[int] = set()
+        self._inflated: dict[int, Source | None] = {}
+        deflated = []
+        for plan in filter(None, (work.plan, work.staging)):
+            copies = plan.copies
+            sources = map(copies.sources.__getitem__, set(copies.source.tolist()))
+            self._remote |= any(source.remote for source in sources)
+            if np.count_nonzero(which := copies.method == DEFLATED):
+                deflated.append(copies.record[which])
+                self._checked.update(copies.record[which & (plan.check != UNCHECKED)].tolist())
+        if deflated and not rises(records := np.concatenate(deflated)):
+            self._uses = Counter(records.tolist())
 
-    # Planning
-
-    def charge(self, nbytes: int) -> None:
-        """Count bytes that the call will produce against `max_bytes`."""
-        self._produced += nbytes
-        self.context.output_budget().spend(self._produced)
-
-    def target(self, stored: str) -> str:
-        options = self.options
-        target = result_dtype(stored, options.dtype, options.cast)
-        return stored if options.keep_dtypes and options.dtype not in ("stored", target) else target
-
-    def array_dtype(self, target: str) -> np.dtype[Any]:
-        return carrier(target) if self.options.carriers else numpy_dtype(target)
-
-    def plan(self, requests: Iterable[Request]) -> list[Item]:
-        """An item for each array to produce. Tensors without values are left out, and noted."""
-        items: dict[Hashable, Item] = {}
-        for position, (name, tensor, index, out) in enumerate(requests):
-            if tensor.problem:
-                if tensor.problem.kind == "valueless":
-                    self._valueless.append(name)
-                else:
-                    self.fail(name, tensor.problem.error())
-                continue
-            if tensor.partial:
-                self._partial.append(name)
-            try:
-                where, stored = slices.resolve(index, tensor.shape), computed.value_dtype(tensor)
-            except (IndexError, TypeError, ValueError) as error:
-                raise type(error)(f"index for {quote(name)}: {error}") from None
-            if out is None:
-                target, array = self.target(stored), None
-                if DTYPES[target].kind == "quantized" and not _keeps_scheme(tensor, where):
-                    target = DTYPES[target].default
-                self.array_dtype(target)
-            else:
-                target = buffer_target(name, out, where.shape, stored, self.options.dtype)
-                array = out.array
-            same = (
-                sameness(tensor),
-                (where.box, where.shape, repr(where.backward)) if index is not None else None,
-                target,
-                None if array is None else placement(array),
-            )
-            if same not in items:
-                try:
-                    items[same] = self._item(tensor, where, target, array)
-                except _FAULTS as error:
-                    self.fail(name, error)
-                    continue
-            items[same].keys.append(position)
-            items[same].names.append(name)
-
-        check_disjoint((item.names[0], item.out) for item in items.values() if item.out is not None)
-        self.charge(sum(map(self._account, items.values())))
-        return list(items.values())
-
-    def _item(self, tensor: Tensor, where: Slice, target: str, out: Array | None) -> Item:
-        item = Item(where, target, out, _parts(tensor, where.box, _numbers(target)))
-        if DTYPES[target].kind == "quantized":
-            wanted = computed.channels(tensor, where.box)
-            self.charge(sum(view.shape[0] * DTYPES[dtype].width for view, dtype in wanted))
-            item.channels = self._staging(wanted)
-        return item
-
-    def _account(self, item: Item) -> int:
-        """Note what an item reads, and give what it produces."""
-        mapped = mapping.is_candidate(item, self.options)
-        # A view is charged for too: whoever walks it pays for every element.
-        produced = item.nbytes
-        for view in item.views():
-            record = view.record
-            if record.method == DEFLATED and record not in self._uses:
-                produced += record.size
-            self._uses[record] += 1
-            if not mapped:
-                self._cover(view)
-        return produced
-
-    def _cover(self, view: View) -> None:
-        """Count a view as copied: once, however many buffers receive it."""
-        if view not in self._covered:
-            self._covered.add(view)
-            self._coverage[view.record] += view.coverage()
-
-    # Reading
-
-    def run(self, items: Sequence[Item], progress: Progress | None = None) -> list[Array | None]:
-        """Each item's array, or `None` for one that failed and was skipped."""
-        failures: dict[Record, CheckpointError] = {}
-        faults: dict[int, CheckpointError] = {}
-        arrays: list[Array | None] = [None] * len(items)
-        if self.options.mmap:
-            arrays = mapping.map_items(self, items)
-        jobs: list[Job] = []
-        derived: list[tuple[int, Part, list[Array], Array]] = []
-        for at, item in enumerate(items):
-            if arrays[at] is not None:
-                continue
-            if mapping.is_candidate(item, self.options):
-                self._cover(item.parts[0].views[0][0])
-            try:
-                result = arrays[at] = self._result(item)
-                aligned = item.slice.aligned(result)
-                for part in item.parts:
-                    out = aligned[part.place] if part.place else aligned
-                    if part.direct:
-                        jobs.append(Job(*part.views[0], out))
-                    elif computed.works_in_place(part.tensor, item.target, out):
-                        jobs.append(Job(*part.views[0], out))
-                        derived.append((at, part, [out], out))
-                    else:
-                        staged = self._staging(part.views)
-                        jobs += staged
-                        derived.append((at, part, [job.out for job in staged], out))
-                jobs += item.channels
-            except UnsupportedError as error:
-                faults[at] = detached(error)
-
-        records = [record for item in items for record in item.records()]
-        self._uses.subtract(records)
-        self._execute(
-            jobs, dict.fromkeys(records), failures, progress, sum(i.nbytes for i in items)
-        )
-
-        for at, item in enumerate(items) if failures else ():
-            if fault := item.fault(failures):
-                faults[at] = fault
-        # Each tensor's stored values are freed as its result fills.
-        del jobs
-        while derived:
-            at, part, parts, out = derived.pop()
-            try:
-                if at not in faults and out.size:
-                    target = _numbers(items[at].target)
-                    computed.derive(self.context.backend, part.tensor, part.box, parts, target, out)
-            except _FAULTS as error:
-                faults[at] = detached(error)
-        for at in sorted(faults):
-            arrays[at] = None
-            for name in items[at].names:
-                self.fail(name, faults[at])
+    def run(
+        self,
+        first: int,
+        last: int,
+        progress: Progress,
+        share: int,
+        given: list[Array] | None = None,
+    ) -> list[Array]:
+        """The outputs, which make up `share` of the progress. Those with faults mean nothing."""
+        work = self.work
+        low, high = work.step_output.searchsorted([first, last]).tolist() if work.steps else (0, 0)
+        steps = [step for step in work.steps[low:high] if step.place is not None]
+        later = sum(math.prod(map(len, s.box)) * DTYPES[s.target].width for s in steps)
+        buffers = given or (work.given and work.given[first:last])
+        arrays = self._execute(work.plan, first, last, buffers, progress, share - later)
+        if work.staging and low < high:
+            bounds = work.staged_step.searchsorted(range(low, high + 1))
+            totals = np.append(0, work.staging.part(bounds[0], bounds[-1]).nbytes().cumsum())
+            for start, end in pairwise(in_rounds(np.diff(totals[bounds - bounds[0]]))):
+                share = later * (end - start) // (high - low)
+                self._compute(
+                    low + start, bounds[start : end + 1].tolist(), arrays, first, progress, share
+                )
         return arrays
 
-    def _staging(self, views: Iterable[tuple[View, str]]) -> list[Job]:
-        return [Job(view, to, self._allocate(view.shape, carrier(to))) for view, to in views]
-
-    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        try:
-            return self.context.backend.empty(shape, dtype)
-        except ValueError as error:
-            raise UnsupportedError(
-                f"NumPy cannot make an array of shape {shape}: {error}"
-            ) from None
-
-    def _result(self, item: Item) -> Array:
-        if item.out is not None:
-            return item.out
-        return self._allocate(item.slice.shape, self.array_dtype(item.target))
-
-    def _wants_check(self, record: Record) -> bool:
-        verify = self.options.verify
-        return record.crc != 0 and (
-            self._coverage[record] >= record.size if verify is None else verify
-        )
+    def _compute(
+        self,
+        step: int,
+        bounds: list[int],
+        arrays: list[Array],
+        first: int,
+        progress: Progress,
+        share: int,
+    ) -> None:
+        """Do the steps from this one on, whose ingredients have these bounds."""
+        work = self.work
+        assert work.staging is not None
+        staged = self._execute(work.staging, bounds[0], bounds[-1], None, progress, share)
+        for at, (start, end) in enumerate(pairwise(bounds), step):
+            output, parts = int(work.step_output[at]), staged[start - bounds[0] : end - bounds[0]]
+            try:
+                if work.steps[at].place is None:
+                    self.schemes[output] = computed.scheme_of(work.steps[at], parts)
+                elif output not in self.faults:
+                    computed.derive(self.backend, work.steps[at], parts, arrays[output - first])
+            except UnsupportedError as error:
+                self.faults[output] = detached(error)
 
     def _execute(
-        self,
-        jobs: list[Job],
-        records: Iterable[Record],
-        failures: dict[Record, CheckpointError],
-        progress: Progress | None,
-        nbytes: int,
-    ) -> None:
-        """Run jobs and the checks that their records are due, one source after another."""
-        plans: defaultdict[Source, tuple[list[Job], list[Record]]] = defaultdict(lambda: ([], []))
-        for record in records:
-            if record.method == DEFLATED and self._uses[record] and record not in self._verdicts:
-                self._unpack(record)
-            if record in self._verdicts:
-                if verdict := self._verdicts[record]:
-                    failures[record] = verdict
-            elif self._wants_check(record):
-                plans[record.source][1].append(record)
-                self._verdicts[record] = None
-        deflated = {plain: record for record, plain in self._unpacked.items()}
-        for job in jobs:
-            record = job.view.record
-            if record not in failures:
-                if record in self._unpacked:
-                    job = job._replace(view=job.view._replace(record=self._unpacked[record]))
-                plans[job.view.record.source][0].append(job)
-        self._unpacked = {r: plain for r, plain in self._unpacked.items() if self._uses[r]}
+        self, plan: Plan, first: int, last: int, given: Any, progress: Progress, share: int
+    ) -> list[Array]:
+        threads = self._threads
+        if self._uses or self._remote:
+            plan, first, last = plan.part(first, last), 0, last - first
+        touched = list(plan.copies.sources) if self._uses else []
+        if self._uses:
+            self._inflate(plan, progress)
+        if self._remote:
+            from .fetching import reroute
 
-        total = max(1, sum(job.out.nbytes for job in jobs))
-        for source, (own, checks) in plans.items():
-            size = sum(job.out.nbytes for job in own)
-            failed = self.execute(source, own, checks, progress, nbytes * size // total)
-            for record, error in failed:
-                record = deflated.get(record, record)
-                failures[record] = self._verdicts[record] = error
-
-    def execute(
-        self,
-        source: Source,
-        jobs: Sequence[Job],
-        checks: Sequence[Record],
-        progress: Progress | None,
-        share: int,
-    ) -> list[tuple[Record, CheckpointError]]:
-        """Run one source's plan, which makes up `share` of the call's progress."""
-        extent = sum(job.view.coverage() for job in jobs) or sum(r.packed for r in checks)
-        tuning = source.tuning(self.options.threads, extent)
-        report = progress.partial(share) if progress else None
-        failed = self.context.backend.execute(
-            source, jobs, checks, tuning._replace(progress=report)
+            threads = reroute(plan, self._sums, threads)
+        report = progress.partial(share)
+        arrays, failures, sources = self.backend.execute(
+            plan, first, last, given, self._sums, threads, report
         )
         # After failures too: those that are skipped must not hide a change from the rest.
-        source.check_unchanged()
-        if progress:
-            progress.advance(share)
-        return failed
+        for source in touched or sources:
+            source.check_unchanged()
+        self.blame(dict(failures))
+        progress.advance(share)
+        return arrays
 
-    def _unpack(self, record: Record) -> None:
-        """Inflate, just once, a record that later rounds will read too."""
-        check = self._wants_check(record)
-        try:
-            self._unpacked[record] = content.unpacked(self.context.backend, record, check=check)
-            self._verdicts[record] = None
-        except _FAULTS as error:
-            self._verdicts[record] = detached(error)
+    def _inflate(self, plan: Plan, progress: Progress) -> None:
+        """Have copies read from a temporary file, if later calls need their record too."""
+        copies = plan.copies
+        for number, own in grouped(copies.record, np.flatnonzero(copies.method == DEFLATED)):
+            self._uses[number] -= len(own)
+            if self._uses[number] and number not in self._inflated:
+                (record,) = copies.take(own[:1]).records()
+                record = record if number in self._checked else record._replace(crc=0)
+                try:
+                    plain = content.unpacked(self.backend, record, progress.partial(0))
+                    self._inflated[number] = plain.source
+                except (CorruptCheckpointError, UnsupportedError) as error:
+                    self._inflated[number] = None
+                    self.blame({number: detached(error)})
+            if number in self._inflated:
+                source = (
+                    self._inflated[number] if self._uses[number] else self._inflated.pop(number)
+                )
+                copies.header[own], copies.method[own], plan.check[own] = BARE, STORED, UNCHECKED
+                copies.start[own] = 0
+                copies.end[own] = copies.size[own] = copies.packed[own] = (
+                    source.size if source else 0
+                )
+                if source:
+                    copies.source[own] = len(copies.sources)
+                    copies.sources.append(source)
+                else:
+                    copies.ndim[own], copies.shape[0, own] = 1, 0
 
-    # Reporting
-
-    @property
-    def left_out(self) -> bool:
-        return bool(self._valueless or self._skipped)
-
-    def fail(self, name: str, error: CheckpointError) -> None:
-        """Raise a tensor's error, or note it under `errors="skip"`."""
-        where = f"tensor {quote(name)}"
-        if not self.options.skip:
-            raise prefixed(where, error) from None
-        self._skipped.append(f"{where}: {error}")
-
-    def warn(self, *, skipped: bool = True) -> None:
-        """Issue one warning for each cause noted since the last time."""
-        label = self.context.label
-        if self._valueless:
-            warn(f"{label}: left out meta or uninitialized tensors: {listing(self._valueless)}")
-        if self._partial:
-            warn(
-                f"{label}: the file holds only one rank's part of each DTensor: "
-                f"{listing(self._partial)}; save with torch.distributed.checkpoint to keep all"
-            )
-        self._valueless, self._partial = [], []
-        if skipped and self._skipped:
-            warn(f"{label}: skipped {len(self._skipped)} tensor(s): {abridge(self._skipped, '; ')}")
-            self._skipped = []
-
-
-def _numbers(target: str) -> str:
-    """The dtype of a result's array, which for one that stays quantized is its integers."""
-    dtype = DTYPES[target]
-    return dtype.carrier if dtype.kind == "quantized" else target
-
-
-def _keeps_scheme(tensor: Tensor, where: Slice) -> bool:
-    """Whether one quantization scheme describes the result."""
-    scheme = tensor.quantization
-    if tensor.view is None:
-        return False
-    return not isinstance(scheme, PerChannel) or where.follow(scheme.axis) is not None
-
-
-def _parts(tensor: Tensor, box: Box, target: str) -> list[Part]:
-    if tensor.view is not None:
-        part = _part(tensor, box, (), target)
-        return [part._replace(file=tensor.pieces[0].file) if tensor.pieces else part]
-    parts = []
-    for piece in tensor.pieces:
-        if (found := slices.intersect(box, piece.offsets, piece.shape)) is not None:
-            stored = piece.resolve()
-            if stored.problem:
-                raise stored.problem.error()
-            parts.append(_part(stored, *found, target)._replace(file=piece.file))
-    return parts
-
-
-def _part(tensor: Tensor, box: Box, place: tuple[slice, ...], target: str) -> Part:
-    assert tensor.view is not None
-    if computed.is_direct(tensor, target):
-        return Part(tensor, box, place, True, [(tensor.view.crop(box), target)])
-    return Part(tensor, box, place, False, computed.ingredients(tensor, box, target))
+    def blame(self, failures: Mapping[int, CheckpointError]) -> None:
+        """Give a fault to every output that needs one of these records, naming its shard."""
+        new, work = list(failures.keys() - self.failures.keys()), self.work
+        self.failures = {**failures, **self.failures}
+        for plan in filter(None, (work.plan, work.staging)) if new else ():
+            copies = plan.copies
+            outputs = plan.output if plan is work.plan else work.step_output[work.staged_step]
+            for at in np.flatnonzero(np.isin(copies.record, new)).tolist():
+                error, file = failures[copies.record[at]], copies.labels[copies.file[at]]
+                error = prefixed(f"file {quote(file)}", error) if file else error
+                self.faults.setdefault(int(outputs[at]), error)

@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
 
 from .._base.errors import CorruptCheckpointError
 from .._base.limits import Budget
-from .._model.nodes import Call, Dict, Global, Node, OldText, Set, Sparse, meaning, modern_name
-from .._model.records import Tensor
+from .._model.nodes import (
+    Call,
+    Dict,
+    Global,
+    Node,
+    OldText,
+    Set,
+    Sparse,
+    children,
+    meaning,
+    modern_name,
+)
 from .._model.table import Graph
 from .objects import Object
 from .sparse import SparseTensor
 
+_BUILT = frozenset((tuple, list, Dict, Set, Call, Sparse, OldText))
 # Hashing a tuple recurses in C, over every path through it.
 _HEAVIEST_KEY = 1000
 _SCALAR_CODES = {
@@ -25,34 +37,6 @@ _SCALAR_CODES = {
     for width in widths
     for kind in kinds
 }
-
-
-def _children(node: Node) -> Sequence[Node]:
-    if type(node) in (tuple, list):
-        return node  # type: ignore[no-any-return]
-    if type(node) is Dict:
-        return node.entries
-    if type(node) is Set:
-        return node.items
-    if type(node) is Call:
-        return [node.args, node.items, node.entries, node.state]
-    return [part for _, part in node.parts] if type(node) is Sparse else ()
-
-
-def tensors_in(graph: Graph) -> Iterator[Tensor]:
-    """Every tensor in the structure, named or not, once."""
-    seen: set[int] = set()
-    identities: set[Hashable] = set()
-    pending = [graph.constants, graph.root]
-    while pending:
-        node = meaning(pending.pop())
-        if type(node) is Tensor:
-            if node.identity not in identities:
-                identities.add(node.identity)
-                yield node
-        elif id(node) not in seen:
-            seen.add(id(node))
-            pending.extend(reversed(_children(node)))
 
 
 def _type_name(call: Call) -> str:
@@ -119,12 +103,14 @@ def _plain(node: Node) -> Node:
 
 
 class Builder:
-    """Builds each node once, so that identity and cycles are kept."""
+    """Builds each node once, so that identity and cycles are kept. Leaves become their `values`."""
 
-    def __init__(self, tensor: Callable[[Tensor], Any], steps: Budget, output: Budget) -> None:
-        self._tensor, self._steps, self._output = tensor, steps, output
+    def __init__(
+        self, leaves: list[Node], values: list[Any], steps: Budget, output: Budget
+    ) -> None:
+        self._steps, self._output = steps, output
         self._max_bytes = output.left
-        self._built: dict[int, Any] = {}
+        self._built: dict[int, Any] = dict(zip(map(id, leaves), values, strict=False))
         #: The cost of hashing each tuple and frozenset built, or `None` if that must not be done.
         self._weights: dict[int, int | None] = {}
         self._unfilled: list[tuple[Node, Any]] = []
@@ -141,10 +127,8 @@ class Builder:
     def _value(self, node: Node) -> Any:
         """A node's value. Mutable ones start empty, and are filled later."""
         node = meaning(node)
-        if type(node) is Tensor:
-            return self._tensor(node)
-        if type(node) not in (tuple, list, Dict, Set, Call, Sparse, OldText):
-            return node
+        if type(node) not in _BUILT:
+            return self._built.get(id(node), node)
         if id(node) not in self._built:
             if _is_immutable(node):
                 self._freeze(node)
@@ -152,11 +136,18 @@ class Builder:
                 self._built[id(node)] = self._start(node)
         return self._built[id(node)]
 
+    def _values(self, nodes: Sequence[Node]) -> list[Any]:
+        """As `_value` for each, but with no call for a tensor or a scalar."""
+        values = list(map(self._built.get, map(id, nodes), nodes))
+        for at in compress(count(), map(_BUILT.__contains__, map(type, nodes))):
+            values[at] = self._value(nodes[at])
+        return values
+
     def _start(self, node: Node) -> Any:
         if type(node) is OldText:
             return _plain(node)
         if type(node) is Sparse:
-            parts = {name: self._tensor(part) for name, part in node.parts}
+            parts = {name: self._value(part) for name, part in node.parts}
             return SparseTensor(node.layout, node.shape, parts, self._max_bytes)
         shell: Any
         if type(node) is Call:
@@ -170,7 +161,7 @@ class Builder:
 
     def _freeze(self, top: Node) -> None:
         """Build a tuple or frozenset, after those inside it."""
-        path, inside = [(top, iter(_children(top)))], {id(top)}
+        path, inside = [(top, iter(children(top)))], {id(top)}
         while path:
             node, pending = path[-1]
             for child in map(meaning, pending):
@@ -178,11 +169,11 @@ class Builder:
                     if id(child) in inside:
                         raise CorruptCheckpointError("the pickle puts a frozenset inside itself")
                     inside.add(id(child))
-                    path.append((child, iter(_children(child))))
+                    path.append((child, iter(children(child))))
                     break
             else:
                 path.pop()
-                values = [self._value(child) for child in _children(node)]
+                values = self._values(children(node))
                 built = tuple(values) if type(node) is tuple else frozenset(self._keys(values))
                 weights = [self._weight(value) for value in built]
                 weight = None if None in weights else 1 + sum(filter(None, weights))
@@ -196,7 +187,13 @@ class Builder:
             return 1 + value.bit_length() // 512
         return 1 if isinstance(value, Hashable) else None
 
-    def _keys(self, values: list[Any]) -> Iterator[Any]:
+    def _keys(self, values: list[Any]) -> Iterable[Any]:
+        if set(map(type, values)) != {str}:
+            return self._mixed_keys(values)
+        self._steps.spend(sum(map(len, values)) // 64)
+        return values
+
+    def _mixed_keys(self, values: list[Any]) -> Iterator[Any]:
         """Values as keys. One that cannot be hashed, such as an array, is put in an `Object`."""
         collisions: Counter[int] = Counter()
         for value in values:
@@ -213,19 +210,19 @@ class Builder:
             yield value
 
     def _mapping(self, entries: list[Node]) -> Iterator[tuple[Any, Any]]:
-        values = [self._value(node) for node in entries]
+        values = self._values(entries)
         return zip(self._keys(values[::2]), values[1::2], strict=True)
 
     def _fill(self, node: Node, shell: Any) -> None:
         if type(node) is list:
-            shell.extend(map(self._value, node))
+            shell.extend(self._values(node))
         elif type(node) is Dict:
             shell.update(self._mapping(node.entries))
         elif type(node) is Set:
-            shell.update(self._keys([self._value(item) for item in node.items]))
+            shell.update(self._keys(self._values(node.items)))
         else:
             shell.args, shell.state = self._value(node.args), self._value(node.state)
-            shell.list_items.extend(map(self._value, node.items))
+            shell.list_items.extend(self._values(node.items))
             shell.dict_items.update(self._mapping(node.entries))
 
 

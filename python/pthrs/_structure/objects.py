@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from .._backends.python.names import (
-    COMPILED_MODULE,
-    DTENSORS,
-    LONGEST_INTEGER_BITS,
-    SCRIPT_OBJECT,
-    key_step,
-)
 from .._base.errors import printable
-from .._base.limits import Limits, Parsing, byte_limit
-from .._model.walk import Fork, Leaf, name_leaves, settle
+from .._base.limits import Budget, Limits, Parsing, byte_limit
+from .._model.info import TensorInfo
+from .._model.nodes import Call, Dict, Global, Node, Set, Sparse
+from .._model.records import Tensor
+from .._model.walk import name_leaves, settle
+from .sparse import SparseTensor
 
+_LONGEST_INTEGER_BITS = 2040
 _REPR_DEPTH, _REPR_ITEMS, _REPR_TEXT = 3, 10, 80
 
 
@@ -79,12 +77,16 @@ class Object:
 
     def state_dict(self) -> dict[str, Any]:
         """A module's tensors, under the names that `pthrs.load` gives them."""
-        fork = _describe(self)
-        if not isinstance(fork, Fork) or fork.kind != "module":
+        from .._backends.python.names import Steps
+
+        limits, tensors = Limits(), dict[int, Any]()
+        root = _as_nodes(self, tensors)
+        rules = Steps(Budget("max_objects", limits.max_objects, "the steps through the object"))
+        if rules.call(root).kind != "module":
             raise TypeError(f"the saved {printable(self.type_name)} is not a module")
-        limits = Limits()
         bounds = byte_limit(limits, 0), limits.max_objects, limits.max_tensors, limits.max_depth
-        return settle(name_leaves(self, _describe, Parsing(*bounds)).rows, id)
+        rows = name_leaves(root, rules.describe, Parsing(*bounds)).rows
+        return settle(((name, tensors[leaf.identity]) for name, leaf in rows), id)
 
     def _attributes(self) -> dict[Any, Any] | None:
         state = self.state
@@ -102,52 +104,51 @@ class Object:
                 yield attributes[name]
 
 
-def _keyed(mapping: Any) -> list[tuple[str, Any]]:
-    items = mapping.items() if isinstance(mapping, dict) else ()
-    return [(key_step(key, position), value) for position, (key, value) in enumerate(items)]
+def _as_nodes(top: Any, tensors: dict[int, Any]) -> Node:
+    """A value as the graph that it could have come from, for the rules that name a graph's.
 
+    Its tensors are put in `tensors`, by identity.
+    """
+    made: dict[int, Node] = {}
+    unfilled: list[Any] = []
 
-def _positional(items: Any) -> list[tuple[str, Any]]:
-    return [(str(position), item) for position, item in enumerate(items)]
+    def node(value: Any) -> Node:
+        if id(value) in made:
+            return made[id(value)]
+        if isinstance(value, np.ndarray | TensorInfo):
+            tensors[id(value)] = value
+            return Tensor(id(value), "", (), ())
+        if isinstance(value, SparseTensor):
+            return Sparse("", (), tuple((name, node(part)) for name, part in value.parts.items()))
+        if isinstance(value, Object):
+            shell: Node = Call(Global(*value.type_name.rpartition(".")[::2]), ())
+        elif isinstance(value, dict | set | frozenset | list | tuple):
+            sequence = isinstance(value, list | tuple)
+            shell = [] if sequence else Dict([]) if isinstance(value, dict) else Set([], False)
+        else:
+            return value
+        unfilled.append(value)
+        return made.setdefault(id(value), shell)
 
+    def entries(mapping: dict[Any, Any]) -> list[Node]:
+        return [node(part) for entry in mapping.items() for part in entry]
 
-def _describe(value: Any) -> Leaf | Fork | None:
-    """The naming rules, for values that have been built."""
-    from .._model.info import TensorInfo
-    from .sparse import SparseTensor
-
-    if isinstance(value, np.ndarray | TensorInfo):
-        return Leaf(value)
-    if isinstance(value, SparseTensor):
-        return Fork("other", list(value.parts.items()))
-    if isinstance(value, dict):
-        return Fork("mapping", _keyed(value))
-    if isinstance(value, list | tuple):
-        return Fork("other", _positional(value))
-    if not isinstance(value, Object):
-        return None
-    state, fields = value.state, value._attributes()
-    if value.type_name == SCRIPT_OBJECT and isinstance(state, list | tuple) and state:
-        return Fork("other", [(None, state[0])])
-    if fields and all(isinstance(fields.get(name), dict) for name in ("_parameters", "_modules")):
-        skipped = fields.get("_non_persistent_buffers_set")
-        skipped = skipped if isinstance(skipped, set | frozenset) else ()
-        steps = _keyed(fields["_parameters"])
-        steps += [entry for entry in _keyed(fields.get("_buffers")) if entry[0] not in skipped]
-        steps += [
-            e
-            for e in _keyed(fields)
-            if isinstance(e[1], Object) and e[1].type_name == SCRIPT_OBJECT
-        ]
-        return Fork("module", steps + _keyed(fields["_modules"]))
-    if value.type_name == COMPILED_MODULE and value.args:
-        return Fork("module", [("_orig_mod", value.args[0])])
-    if fields is not None and value.type_name in DTENSORS:
-        return Fork("other", [("_local_tensor", fields.get("_local_tensor"))])
-    steps = _positional([*value.args, *value.list_items]) + _keyed(value.dict_items)
-    if fields is None and not isinstance(state, list | tuple):
-        return Fork("other", [*steps, ("state", state)])
-    return Fork("other", steps + (_positional(state) if fields is None else _keyed(fields)))
+    root = node(top)
+    while unfilled:
+        shell = made[id(value := unfilled.pop())]
+        if isinstance(value, Object):
+            state = value.state
+            shell.args, shell.items = (
+                tuple(map(node, value.args)),
+                list(map(node, value.list_items)),
+            )
+            shell.state = tuple(map(node, state)) if type(state) is tuple else node(state)
+            shell.entries = entries(value.dict_items)
+        elif isinstance(value, dict):
+            shell.entries = entries(value)
+        else:
+            (shell.items if type(shell) is Set else shell).extend(map(node, value))
+    return root
 
 
 def _brief(value: Any, depth: int) -> str:
@@ -156,7 +157,7 @@ def _brief(value: Any, depth: int) -> str:
         return f"array({value.dtype.name}{list(value.shape)})"
     if isinstance(value, str | bytes | bytearray):
         return repr(value[:_REPR_TEXT]) + "..." * (len(value) > _REPR_TEXT)
-    if isinstance(value, int) and value.bit_length() > LONGEST_INTEGER_BITS:
+    if isinstance(value, int) and value.bit_length() > _LONGEST_INTEGER_BITS:
         return f"<integer of {value.bit_length()} bits>"
     if isinstance(value, Object):
         opening, closing = f"<{printable(value.type_name)}(", ")>"

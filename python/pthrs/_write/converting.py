@@ -3,50 +3,66 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal, Unpack
+from typing import Any
 
-from .._api import split_keywords
-from .._base.dtypes import DTYPES
-from .._base.errors import UnsupportedError, Within, abridge, quote, warn
-from .._base.limits import exceeded
+import numpy as np
+
+from .._base.dtypes import DTYPES, WIDTHS, Array
+from .._base.errors import CheckpointError, UnsupportedError, Within, quote
+from .._base.limits import Limits, exceeded
 from .._base.progress import Progress, ProgressOption
-from .._checkpoint import Checkpoint, OpenKeywords
+from .._checkpoint import Checkpoint
 from .._formats.locations import Location
 from .._loading import warn_of_file
-from .._model.info import TensorInfo, describe
-from .._model.records import Tensor, row_major
+from .._model.info import describe
+from .._model.records import INT64_MAX, Tensor
+from .._model.slices import chunked
 from .._model.table import SHARDING_INFO
-from .._read.options import ReadKeywords, ReadOptions, read_options
-from .._read.reader import Request
-from .._selection import Names, Rename, renamed, select
-from .feed import Skipping
-from .output import Draft, Entry, Output, WriteKeywords
-from .tasks import Failures, Staged, write_here, write_on
+from .._model.vectors import dense_strides
+from .._read.options import Cast, Errors, ReadOptions, Verify, read_options
+from .._read.planner import Work, plan, targets
+from .._read.reader import Reader
+from .._read.request import Omissions
+from .._selection import Names, Rename, renamed
+from . import layout
+from .feed import Staged, write_shards
+from .output import Draft, FormatName, Output
+from .plan import Policy
+from .tasks import write_on
 
 # These say where a shard's tensors lie in the whole, which is not true of the output.
 _SHARDING_KEYS = (SHARDING_INFO, "DCP_VERSION")
-
-
-class ConvertKeywords(OpenKeywords, WriteKeywords, total=False):
-    """The keywords of `convert`."""
-
-    names: Names | None
-    exclude: Names | None
-    rename: Rename | None
-    dtype: Any
-    cast: Literal["floats", "all"]
-    verify: bool | Literal["auto"]
-    errors: Literal["raise", "skip"]
-    threads: int | None
-    progress: ProgressOption
-    executor: Executor | None
+# Each chunk of a transposed tensor takes a pass over its storage, so those are larger.
+_STRIDED_FACTOR = 4
 
 
 def convert(
-    source: Location, destination: str | os.PathLike[str], **keywords: Unpack[ConvertKeywords]
+    source: Location,
+    destination: str | os.PathLike[str],
+    *,
+    names: Names | None = None,
+    exclude: Names | None = None,
+    rename: Rename | None = None,
+    root: str | None = None,
+    member: str | None = None,
+    limits: Limits | None = None,
+    backend: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    cast: Cast = "floats",
+    verify: Verify = "auto",
+    errors: Errors = "raise",
+    threads: int | None = None,
+    progress: ProgressOption = None,
+    format: FormatName | None = None,
+    policy: Policy | None = None,
+    metadata: Mapping[str, str] | None = None,
+    overwrite: bool = False,
+    executor: Executor | None = None,
 ) -> list[Path]:
     """Write a checkpoint's tensors in another format, dtype or sharding. Returns the paths written.
 
@@ -67,29 +83,30 @@ def convert(
         UnsupportedError: A tensor has no values, or only part of them, or the format cannot hold
             its name or dtype.
     """
-    opening, rest = split_keywords(keywords, ConvertKeywords)
-    reading: Any = {name: rest[name] for name in rest.keys() & ReadKeywords.__optional_keys__}
-    options = read_options(reading)
+    options = read_options(dtype, cast, False, verify, errors, threads, progress)
     # The output gets CRCs of its own or none, so damage that is not found now never will be.
-    verify = options.verify is not False
-    dtype = options.dtype or "stored"
-    options = options._replace(dtype=dtype, verify=verify, carriers=True, keep_dtypes=True)
-    executor = rest.get("executor")
+    options = options._replace(
+        dtype=options.dtype or "stored", verify=options.verify is not False, raw=True
+    )
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError(
             "executor must be a concurrent.futures.Executor, such as a Dask client's "
             f"get_executor(), not {type(executor).__name__}"
         )
-    output = Output(destination, rest, source)
+    output = Output(destination, format, policy, metadata, overwrite, source)
 
     with ExitStack() as staging:
-        with Checkpoint(source, **opening) as checkpoint, Within(checkpoint.source):
-            catalogue = checkpoint._catalogue
-            chosen = select(
-                checkpoint.source, catalogue.rows, rest.get("names"), rest.get("exclude")
-            )
-            names = dict(zip(renamed(chosen, rest.get("rename")), chosen, strict=True))
-            conversion = _Conversion(checkpoint, options, names, output)
+        checkpoint = Checkpoint(
+            source,
+            root=root,
+            member=member,
+            limits=limits,
+            backend=backend,
+            storage_options=storage_options,
+        )
+        with checkpoint, Within(checkpoint.source):
+            chosen = checkpoint._select(names, exclude)
+            conversion = _Conversion(checkpoint, options, chosen, renamed(chosen, rename), output)
             draft, staged = conversion.write(staging, executor)
             # Before publishing, so that a warning made an error leaves nothing behind.
             conversion.warn()
@@ -101,105 +118,124 @@ class _Conversion:
     """The chosen tensors of an open checkpoint, on their way to an output."""
 
     def __init__(
-        self, checkpoint: Checkpoint, options: ReadOptions, names: dict[str, str], output: Output
+        self,
+        checkpoint: Checkpoint,
+        options: ReadOptions,
+        old: list[str],
+        new: list[str],
+        output: Output,
     ) -> None:
-        self._checkpoint, self._options, self._output = checkpoint, options, output
-        self._reader = reader = Skipping(checkpoint._context, options)
-        requests = {}
-        for new, old in names.items():
-            tensor = checkpoint._catalogue.tensor(old)
-            if why := self._objection(tensor):
-                reader.fail(old, UnsupportedError(why))
-            elif options.dtype == "stored" and _is_quantized(tensor):
-                raise UnsupportedError(
-                    f"tensor {quote(old)}: it is quantized, and its integers alone would lose "
-                    "their scale; pass a dtype such as 'float32' to write its values"
-                )
-            else:
-                requests[new] = Request(old, tensor)
-        self._origins = {new: request.name for new, request in requests.items()}
-        # Planning whole tensors finds the ties, the dtypes to write and the missing pieces.
-        items = {key: item for item in reader.plan(requests.values()) for key in item.keys}
-        self._entries = [
-            Entry(_as_written(new, request.tensor, items[key].target), items[key])
-            for key, (new, request) in enumerate(requests.items())
-            if key in items
-        ]
+        self._checkpoint, self._options, self._old, self._output = checkpoint, options, old, output
+        self._omissions, catalogue = Omissions(options.skip), checkpoint._catalogue
+        (tensors, slots, partial), rows = catalogue.table.columns(), catalogue.rows_of(old)
+        self._tensors, self._slots = tensors, slots[rows]
+        self._kept = np.ones(len(rows), bool)
+        doubtful = (tensors.special[self._slots] > 0) | partial[rows] | catalogue.table.skip_data
+        for key in np.flatnonzero(doubtful).tolist():
+            if error := self._objection(old[key], catalogue.tensor(old[key])):
+                self._leave_out(key, error)
+        slots, keys = self._slots, np.arange(len(rows))
+        dtype, ties = (
+            targets(options.dtype, options.cast, True)[tensors.dtype[slots]],
+            tensors.ties(slots),
+        )
+        self._listing = layout.Listing(
+            *(new, dtype, tensors.ndim[slots], tensors.shape[:, slots]),
+            *(
+                keys if ties is None else ties,
+                keys,
+                lambda key: describe("", tensors.tensor(int(slots[key]))),
+            ),
+        )
 
-    def _objection(self, tensor: Tensor) -> str | None:
-        """Why a tensor's copy would only look right, if it would."""
-        advice = "; errors='skip' leaves such tensors out"
-        if tensor.problem:
-            valueless = tensor.problem.kind == "valueless"
-            return f"{tensor.problem.text}{advice}" if valueless else None
-        if self._checkpoint._catalogue.table.skip_data:
-            return f"the file was saved under skip_data, so it has no values{advice}"
-        if tensor.partial:
-            return f"it is only one rank's part of a DTensor{advice}"
+    def _objection(self, name: str, tensor: Tensor) -> CheckpointError | None:
+        """Why a tensor cannot be read, or why its copy would only look right."""
+        if tensor.problem and tensor.problem.kind != "valueless":
+            return tensor.problem.error()
+        why = tensor.problem.text if tensor.problem else None
+        if not why and self._checkpoint._catalogue.table.skip_data:
+            why = "the file was saved under skip_data, so it has no values"
+        if not why and tensor.partial:
+            why = "it is only one rank's part of a DTensor"
+        if why:
+            return UnsupportedError(f"{why}; errors='skip' leaves such tensors out")
+        # A bare storage of a quantized dtype has no scale to lose.
+        scaled = tensor.quantization is not None or tensor.view is None
+        if self._options.dtype == "stored" and scaled and DTYPES[tensor.dtype].kind == "quantized":
+            raise UnsupportedError(
+                f"tensor {quote(name)}: it is quantized, and its integers alone would lose "
+                "their scale; pass a dtype such as 'float32' to write its values"
+            )
         return None
 
+    def _leave_out(self, key: int, error: CheckpointError) -> None:
+        self._omissions.fail(self._old[key], error)
+        self._kept[key] = False
+
     def _draft(self) -> Draft:
-        reader, output = self._reader, self._output
-        entries = [e for e in self._entries if self._origins[e.info.name] not in reader.failures]
+        output, listing = self._output, self._listing.take(np.flatnonzero(self._kept))
         metadata = output.metadata
         if metadata is None:
             inherited = self._checkpoint.metadata
             metadata = {key: text for key, text in inherited.items() if key not in _SHARDING_KEYS}
-        self._allow(output.least_size(entries))
-        draft = output.draft(
-            entries, metadata, lambda name, error: reader.fail(self._origins[name], error)
-        )
+        self._allow(output.least_size(listing))
+        draft = output.draft(listing, metadata, self._leave_out)
         self._allow(output.size(draft))
         return draft
 
     def _allow(self, nbytes: int) -> None:
-        if nbytes > (limit := self._reader.context.max_bytes):
+        if nbytes > (limit := min(self._checkpoint._context.max_bytes, INT64_MAX)):
             raise exceeded("max_bytes", limit, "the files to write")
+
+    def _plan(self, draft: Draft, apart: bool) -> tuple[Work, Array, list[int]]:
+        """The work that gives the files' data, each output's key, and the shards' bounds.
+
+        Shards that are written `apart` cannot carry a CRC from one to the next.
+        """
+        listing, pieces, context = draft.format.listing, draft.stored(), self._checkpoint._context
+        keys, tensors = listing.key[pieces.tensor], self._tensors
+        slots = self._slots[keys]
+        shape, codes = tensors.shape[:, slots], (tensors.dtype[slots], listing.dtype[pieces.tensor])
+        strided = ((tensors.strides[:, slots] != dense_strides(shape)) & (shape > 1)).any(axis=0)
+        most = layout.CHUNK_BYTES // WIDTHS[np.array(codes)].max(axis=0) * _STRIDED_FACTOR**strided
+        owners, boxes, _ = chunked(listing.boxes(pieces), most)
+        ends = np.cumsum([0, *(len(shard.stored.tensor) for shard in draft.shards)])
+        bounds: list[int] = owners.searchsorted(ends).tolist()
+        what = (
+            context.backend,
+            context.output_budget(),
+            self._options,
+            tensors,
+            slots[owners],
+            boxes,
+        )
+        return plan(*what, deliveries=(lambda _: bounds) if apart else None), keys[owners], bounds
 
     def write(self, staging: ExitStack, executor: Executor | None) -> tuple[Draft, Staged]:
         """Stage the output. Damage shows only on reading, so to skip it is to start over."""
-        draft = self._draft()
-        total = sum(data.nbytes for shard in draft.shards for data in shard.layout.data())
-        with Progress(self._options.progress, total, "Converting") as progress:
+        draft, options = self._draft(), self._options
+        total = int(draft.format.listing.nbytes(draft.stored()).sum())
+        with Progress(options.progress, total, "Converting") as progress:
             while True:
+                work, keys, bounds = self._plan(draft, executor is not None)
+                reader = Reader(self._checkpoint._context.backend, work, options.threads)
                 staged = self._output.stage(draft, staging)
-                job = self._checkpoint, self._options, self._origins, staged, progress.advance
-                failures = write_here(*job) if executor is None else write_on(executor, *job)
-                if not failures:
+                if not reader.faults and executor is None:
+                    write_shards(reader, staged, options.skip, progress.advance)
+                elif not reader.faults and executor is not None:
+                    write_on(executor, self._checkpoint, options, reader, staged, bounds, progress)
+                if not reader.faults:
                     return draft, staged
                 staging.close()
-                self._leave_out(failures)
+                # With the names tied to them, of which a torch file reads only the first.
+                ties = self._listing.tie
+                causes = {ties[keys[at]]: why for at, why in sorted(reader.faults.items())[::-1]}
+                for key in np.flatnonzero(np.isin(ties, list(causes)) & self._kept).tolist():
+                    self._leave_out(key, causes[ties[key]])
                 draft = self._draft()
 
-    def _leave_out(self, failures: Failures) -> None:
-        """With the names tied to them, of which a torch file reads only the first."""
-        names = [(self._origins[info.name], tie) for info, tie in self._entries]
-        causes = {tie: failures[name] for name, tie in names if name in failures}
-        self._reader.failures |= {name: causes[tie] for name, tie in names if tie in causes}
-
     def warn(self) -> None:
-        checkpoint = self._checkpoint
-        if not checkpoint._catalogue.table.skip_data:  # else the list below says so
-            warn_of_file(checkpoint._context, checkpoint._catalogue)
-        if failures := self._reader.failures:
-            causes = [f"tensor {quote(name)}: {why}" for name, why in failures.items()]
-            warn(f"{checkpoint.source}: skipped {len(causes)} tensor(s): {abridge(causes, '; ')}")
-
-
-def _is_quantized(tensor: Tensor) -> bool:
-    """A bare storage of a quantized dtype has no scale to lose."""
-    if tensor.problem or DTYPES[tensor.dtype].kind != "quantized":
-        return False
-    return tensor.quantization is not None or tensor.view is None
-
-
-def _as_written(name: str, tensor: Tensor, dtype: str) -> TensorInfo:
-    stored = describe(name, tensor)
-    return TensorInfo(
-        name=name,
-        shape=stored.shape,
-        dtype=dtype,
-        strides=row_major(stored.shape),
-        device=stored.device,
-        pieces=stored.pieces,
-    )
+        catalogue = self._checkpoint._catalogue
+        if not catalogue.table.skip_data:  # else the list of those skipped says so
+            warn_of_file(catalogue)
+        self._omissions.warn(catalogue.label)

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from .._model.info import TensorInfo
 from .._model.records import Shape
-from .layout import Data, Format, Layout, Shard
+from .layout import Format, Layout, Listing, Pieces, Shard
 from .pickling import Call, Instance, Items, Name, dumps
 from .plan import Piece, data_size
 from .torch_zip import add_archive, saved_tensor
@@ -29,18 +28,18 @@ def _size(sizes: Shape) -> Call:
     return Call(Name("torch", "Size"), (sizes,))
 
 
-def _add_piece(layout: Layout, data: Data, dtype: str) -> None:
+def _add_piece(layout: Layout, dtype: str, shape: Shape) -> None:
     layout.add(bytes(-layout.size % ALIGNMENT))
     start = layout.size
-    add_archive(layout, saved_tensor(dtype, data.piece.shape, 0), [data])
-    layout.ranges[data.piece] = start, layout.size - start
+    add_archive(layout, saved_tensor(dtype, shape, 0), [data_size(shape, dtype)])
+    layout.ranges.append((start, layout.size - start))
 
 
 @lru_cache(maxsize=4096)
-def _stored_size(dtype: str, shape: Shape, nbytes: int) -> int:
+def _stored_size(dtype: str, shape: Shape) -> int:
     """A policy asks about the same few shapes again and again."""
     layout = Layout()
-    _add_piece(layout, Data(Piece("", (), shape), nbytes, True), dtype)
+    _add_piece(layout, dtype, shape)
     return layout.size + -layout.size % ALIGNMENT
 
 
@@ -50,27 +49,27 @@ class Distributed(Format):
     holds_splits = True
 
     @classmethod
-    def objection(cls, tensor: TensorInfo, *, indexed: bool) -> str | None:
-        return None
+    def objections(cls, listing: Listing, *, indexed: bool) -> dict[int, str]:
+        return {}
 
-    def per_piece(self, piece: Piece) -> int:
-        tensor = self.tensors[piece.name]
-        return _stored_size(tensor.dtype, piece.shape, data_size(piece, tensor))
+    def per_piece(self, piece: Piece, dtype: str) -> int:
+        return _stored_size(dtype, piece.shape)
 
-    def layout(self, pieces: Sequence[Piece]) -> Layout:
+    def layout(self, pieces: Pieces) -> tuple[Layout, Pieces]:
         layout = Layout()
-        for piece in pieces:
-            _add_piece(layout, self.data(piece, checksummed=True), self.tensors[piece.name].dtype)
-        return layout
+        for piece, dtype in self.listing.each(pieces):
+            _add_piece(layout, dtype, piece.shape)
+        return layout, pieces
 
     def shard_name(self, position: int, count: int) -> str:
         return f"__{position}_0.distcp"
 
     def index(self, shards: Sequence[Shard]) -> bytes:
-        chunks: dict[str, list[Instance]] = {name: [] for name in self.tensors}
+        chunks: dict[str, list[Instance]] = {name: [] for name in self.listing.names}
         places = []
         for shard in shards:
-            for (name, offsets, shape), (start, length) in shard.layout.ranges.items():
+            pieces = zip(self.listing.each(shard.pieces), shard.layout.ranges, strict=True)
+            for ((name, offsets, shape), _), (start, length) in pieces:
                 corner = _size(offsets)
                 key = _object("MetadataIndex", fqn=name, index=len(chunks[name]), offset=corner)
                 place = {"relative_path": shard.file, "offset": start, "length": length}
@@ -82,9 +81,10 @@ class Distributed(Format):
             _object(
                 "Metadata",
                 state_dict_metadata={
-                    name: _described(tensor, chunks[name]) for name, tensor in self.tensors.items()
+                    name: _described(dtype, shape, chunks[name])
+                    for (name, _, shape), dtype in self.listing.each(self.listing.whole())
                 },
-                planner_data={name: (name,) for name in self.tensors},
+                planner_data={name: (name,) for name in self.listing.names},
                 storage_data=Items(places),
                 storage_meta=None,
                 version="1.0.0",
@@ -92,9 +92,7 @@ class Distributed(Format):
         )
 
 
-def _described(tensor: TensorInfo, chunks: list[Instance]) -> Instance:
-    state = (Name("torch", tensor.dtype), _STRIDED, False, _CONTIGUOUS, False)
+def _described(dtype: str, shape: Shape, chunks: list[Instance]) -> Instance:
+    state = (Name("torch", dtype), _STRIDED, False, _CONTIGUOUS, False)
     properties = Instance(Name(_METADATA, "TensorProperties"), state)
-    return _object(
-        "TensorStorageMetadata", properties=properties, size=_size(tensor.shape), chunks=chunks
-    )
+    return _object("TensorStorageMetadata", properties=properties, size=_size(shape), chunks=chunks)

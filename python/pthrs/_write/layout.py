@@ -3,59 +3,138 @@
 from __future__ import annotations
 
 import json
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
+from .._base.dtypes import NAMES, WIDTHS, Array
 from .._model.info import TensorInfo
-from .plan import Piece, data_size
+from .._model.records import row_major
+from .._model.slices import Boxes
+from .._model.vectors import firsts, unpadded
+from .plan import Piece
+
+#: The most of a tensor to hold at once: enough that the Python work for each is lost in copying.
+CHUNK_BYTES = 8 << 20
 
 
-class Data(NamedTuple):
-    """The place of a piece's elements, row-major. `checksummed` says that a `Crc` needs them."""
+class Listing(NamedTuple):
+    """The tensors as they will be written."""
 
-    piece: Piece
-    nbytes: int
-    checksummed: bool
+    names: list[str]
+    dtype: Array
+    ndim: Array
+    shape: Array
+    #: Equal for tied weights.
+    tie: Array
+    #: The caller's number for each.
+    key: Array
+    #: Gives a key's tensor as it was saved, if it was.
+    saved: Callable[[int], TensorInfo] | None = None
+
+    def take(self, chosen: Array) -> Listing:
+        columns = (
+            each[..., chosen] for each in (self.dtype, self.ndim, self.shape, self.tie, self.key)
+        )
+        return Listing(list(map(self.names.__getitem__, chosen.tolist())), *columns, self.saved)  # type: ignore[call-arg, arg-type]
+
+    def whole(self) -> Pieces:
+        return Pieces(np.arange(len(self.names)), 0 * self.shape, self.shape)
+
+    def nbytes(self, pieces: Pieces) -> Array:
+        sizes: Array = pieces.shape.prod(axis=0) * WIDTHS[self.dtype[pieces.tensor]]
+        return sizes
+
+    def boxes(self, pieces: Pieces) -> Boxes:
+        return Boxes.at(pieces.offsets, pieces.shape, self.ndim[pieces.tensor])
+
+    def each(self, pieces: Pieces) -> Iterator[tuple[Piece, str]]:
+        """The pieces as objects, each with its dtype."""
+        ndim, names = self.ndim[pieces.tensor], map(self.names.__getitem__, pieces.tensor.tolist())
+        made = map(Piece, names, unpadded(pieces.offsets, ndim), unpadded(pieces.shape, ndim))
+        return zip(made, map(NAMES.__getitem__, self.dtype[pieces.tensor].tolist()), strict=True)
+
+    def described(self, shares_tied: bool) -> dict[str, TensorInfo]:
+        """What a policy is given, with `alias_of` only where the format will share them."""
+        tensors = {}
+        rows = zip(
+            self.each(self.whole()), firsts(self.tie).tolist(), self.key.tolist(), strict=True
+        )
+        for at, (((name, _, shape), dtype), first, key) in enumerate(rows):
+            saved = self.saved(key) if self.saved else None
+            tensors[name] = TensorInfo(
+                name=name,
+                shape=shape,
+                dtype=dtype,
+                strides=row_major(shape),
+                device=saved.device if saved else "cpu",
+                pieces=saved.pieces if saved else (),
+                alias_of=self.names[first] if shares_tied and first != at else None,
+            )
+        return tensors
+
+
+class Pieces(NamedTuple):
+    """Rectangles of a listing's tensors."""
+
+    tensor: Array
+    offsets: Array
+    shape: Array
+
+    def take(self, chosen: Array | slice) -> Pieces:
+        return Pieces(self.tensor[chosen], self.offsets[:, chosen], self.shape[:, chosen])
 
 
 class Crc(NamedTuple):
-    """The place of the four-byte CRC of the `Data` that starts at `offset`."""
+    """The place of the four-byte CRC of the layout's data with this number."""
 
-    offset: int
+    data: int
 
 
 class Layout:
-    """A file as a run of known bytes, tensor data and checksums."""
+    """A file as its known bytes, and the gaps between them where tensor data goes.
+
+    Attributes:
+        frame: All but the data, with zeros for CRCs.
+        gaps: For each run of data: where in the frame it goes, and its length.
+        crcs: For the number of a run of data, where in the frame its CRC goes.
+        ranges: The offset and length of each piece, for a format whose index gives them.
+    """
 
     def __init__(self) -> None:
-        self.segments: list[bytes | Data | Crc] = []
-        self.size = 0
-        #: The offset and length of each piece, for a format whose index gives them.
-        self.ranges: dict[Piece, tuple[int, int]] = {}
+        self.frame, self.size = bytearray(), 0
+        self.gaps: list[tuple[int, int]] = []
+        self.crcs: dict[int, tuple[int, ...]] = {}
+        self.ranges: list[tuple[int, int]] = []
 
-    def add(self, *segments: bytes | Data | Crc) -> None:
+    def add(self, *segments: bytes | int | Crc) -> None:
+        """Add bytes, a run of data of some length, or a CRC."""
         for segment in segments:
-            self.segments.append(segment)
-            if isinstance(segment, bytes):
-                self.size += len(segment)
+            if isinstance(segment, Crc):
+                self.crcs[segment.data] = (*self.crcs.get(segment.data, ()), len(self.frame))
+                segment = bytes(4)
+            if isinstance(segment, int):
+                self.gaps.append((len(self.frame), segment))
+                self.size += segment
             else:
-                self.size += segment.nbytes if isinstance(segment, Data) else 4
-
-    def data(self) -> list[Data]:
-        return [segment for segment in self.segments if isinstance(segment, Data)]
+                self.frame += segment
+                self.size += len(segment)
 
 
 class Shard(NamedTuple):
-    """One file of a folder."""
+    """One file: the pieces that it holds, and those whose elements fill its gaps, row-major."""
 
     file: str
-    pieces: Sequence[Piece]
+    pieces: Pieces
     layout: Layout
+    stored: Pieces
 
 
 def has_surrogate(text: str) -> bool:
-    return not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text)
+    return not text.isascii() and re.search("[\ud800-\udfff]", text) is not None
 
 
 class Format(ABC):
@@ -67,51 +146,53 @@ class Format(ABC):
     shares_tied: ClassVar[bool] = False
     holds_splits: ClassVar[bool] = False
 
-    def __init__(self, tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str]) -> None:
-        self.tensors, self.metadata = tensors, metadata
+    def __init__(self, listing: Listing, metadata: Mapping[str, str]) -> None:
+        self.listing, self.metadata = listing, metadata
 
     @classmethod
-    def objection(cls, tensor: TensorInfo, *, indexed: bool) -> str | None:
-        """Why the format cannot hold a tensor, if it cannot."""
-        if indexed and has_surrogate(tensor.name):
-            return "its name is not valid Unicode, which JSON needs; give it another with rename="
-        return None
+    def objections(cls, listing: Listing, *, indexed: bool) -> dict[int, str]:
+        """Why the format cannot hold some tensors, by position."""
+        if not (indexed and has_surrogate("".join(listing.names))):
+            return {}
+        why = "its name is not valid Unicode, which JSON needs; give it another with rename="
+        return {at: why for at, name in enumerate(listing.names) if has_surrogate(name)}
 
     def per_file(self) -> int:
         """At most the bytes that a file takes beyond the sum of `per_piece`."""
         return 0
 
     @abstractmethod
-    def per_piece(self, piece: Piece) -> int:
+    def per_piece(self, piece: Piece, dtype: str) -> int:
         """At most the bytes that a piece adds to a file."""
 
     @abstractmethod
-    def layout(self, pieces: Sequence[Piece]) -> Layout:
-        """The file that holds these pieces."""
+    def layout(self, pieces: Pieces) -> tuple[Layout, Pieces]:
+        """The file that holds these pieces, and those that it stores, in its order."""
 
     def shard_name(self, position: int, count: int) -> str:
         return self.shard_pattern.format(position + 1, count)
 
     def index(self, shards: Sequence[Shard]) -> bytes:
         """The file that makes the shards one checkpoint."""
-        files = {piece.name: shard.file for shard in shards for piece in shard.pieces}
+        files, listing = np.zeros(len(self.listing.names), np.int64), self.listing
+        for number, shard in enumerate(shards):
+            files[shard.pieces.tensor] = number
+        names = map([shard.file for shard in shards].__getitem__, files.tolist())
         content = {
-            "metadata": {"total_size": sum(d.nbytes for s in shards for d in s.layout.data())},
-            "weight_map": {name: files[name] for name in self.tensors},
+            "metadata": {"total_size": sum(int(listing.nbytes(s.stored).sum()) for s in shards)},
+            "weight_map": dict(zip(listing.names, names, strict=True)),
         }
         return json.dumps(content, indent=2).encode() + b"\n"
-
-    def data(self, piece: Piece, *, checksummed: bool) -> Data:
-        return Data(piece, data_size(piece, self.tensors[piece.name]), checksummed)
 
 
 class Cost:
     """A policy's `cost`: at most the bytes that a piece takes, in whichever of these formats."""
 
-    def __init__(self, *formats: Format) -> None:
-        self._formats = formats
+    def __init__(self, tensors: Mapping[str, TensorInfo], *formats: Format) -> None:
+        self._tensors, self._formats = tensors, formats
         self.per_file = max(format.per_file() for format in formats)
 
     def __call__(self, piece: Piece) -> int:
         plain = Piece(piece.name, tuple(map(int, piece.offsets)), tuple(map(int, piece.shape)))
-        return self.per_file + max(format.per_piece(plain) for format in self._formats)
+        dtype = self._tensors[piece.name].dtype
+        return self.per_file + max(format.per_piece(plain, dtype) for format in self._formats)

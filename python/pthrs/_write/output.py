@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
+from .._base.dtypes import WIDTHS
 from .._base.errors import UnsupportedError, printable, quote
-from .._model.info import TensorInfo
+from .._model.vectors import padded, vector
 from .._read.options import flag
 from .dcp import Distributed
-from .layout import Cost, Format, Layout, Shard
-from .plan import Plan, Policy, checked_plan, describe_policy, whole
+from .layout import Cost, Format, Layout, Listing, Pieces, Shard
+from .plan import Policy, checked_plan, describe_policy
 from .policies import MaxShardSize
 from .publishing import FileDestination, FolderDestination
 from .safetensors import Safetensors
@@ -33,20 +36,7 @@ _SUFFIXES = {
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 
-class WriteKeywords(TypedDict, total=False):
-    """The keywords of every call that writes."""
-
-    format: Literal["torch", "safetensors", "dcp"] | None
-    policy: Policy | None
-    metadata: Mapping[str, str] | None
-    overwrite: bool
-
-
-class Entry(NamedTuple):
-    """A tensor as it will be written. `tie` is equal for tied weights."""
-
-    info: TensorInfo
-    tie: Hashable
+FormatName: TypeAlias = Literal["torch", "safetensors", "dcp"]
 
 
 class Draft(NamedTuple):
@@ -55,6 +45,10 @@ class Draft(NamedTuple):
     format: Format
     shards: list[Shard]
 
+    def stored(self) -> Pieces:
+        """The pieces whose elements fill the files, in turn."""
+        return Pieces(*map(np.hstack, zip(*(shard.stored for shard in self.shards), strict=True)))
+
     def index_content(self, renamed: Callable[[str], str] = str) -> bytes:
         return self.format.index([s._replace(file=renamed(s.file)) for s in self.shards])
 
@@ -62,7 +56,15 @@ class Draft(NamedTuple):
 class Output:
     """A destination, with the keywords that say how to write it. Checks all that it can at once."""
 
-    def __init__(self, destination: Any, keywords: Mapping[str, Any], source: Any = None) -> None:
+    def __init__(
+        self,
+        destination: Any,
+        format: FormatName | None,
+        policy: Policy | None,
+        metadata: Mapping[str, str] | None,
+        overwrite: bool,
+        source: Any = None,
+    ) -> None:
         if sys.byteorder != "little":
             raise UnsupportedError("pthrs does not write checkpoints on big-endian machines")
         if not isinstance(destination, str | os.PathLike):
@@ -73,16 +75,16 @@ class Output:
         if not self._path:
             raise ValueError("destination is empty; use '.' for the current folder")
         self.label = printable(self._path)
-        self._policy: Policy | None = keywords.get("policy")
+        self._policy = policy
         if isinstance(self._policy, type) or not (self._policy is None or callable(self._policy)):
             raise TypeError(
                 f"policy must be a callable such as pthrs.MaxShardSize('5GB'), not {self._policy!r}"
             )
-        self.metadata = _checked_metadata(keywords.get("metadata"))
-        self._kinds = self._possible_formats(keywords.get("format"))
+        self.metadata = _checked_metadata(metadata)
+        self._kinds = self._possible_formats(format)
         self._check_metadata_fits(self._kinds[0])
         self._is_folder = self._policy is not None or self._kinds == [Distributed]
-        overwrite = flag("overwrite", keywords.get("overwrite", False))
+        overwrite = flag("overwrite", overwrite)
         self._place = (
             FolderDestination(self._path, overwrite, source)
             if self._is_folder
@@ -114,47 +116,56 @@ class Output:
 
     def draft(
         self,
-        entries: Sequence[Entry],
+        listing: Listing,
         metadata: Mapping[str, str],
-        refuse: Callable[[str, UnsupportedError], None],
+        refuse: Callable[[int, UnsupportedError], None],
     ) -> Draft:
-        """Plan the shards. `refuse` raises for a tensor that cannot be held, or lets it be left."""
+        """Plan the shards. `refuse` raises for a key that cannot be held, or lets it be left."""
         kinds, plan = self._kinds, None
         if len(kinds) > 1:
-            formats = [kind(_as_written(entries, kind), metadata) for kind in kinds]
-            plan = self._plan(formats)
-            kinds = [kinds[_first_split(plan, formats[0].tensors) is not None]]
+            plan = self._plan([kind(listing, metadata) for kind in kinds])
+            kinds = [kinds[_first_split(plan, listing) is not None]]
             self._check_metadata_fits(kinds[0])
-        held = []
-        for entry in entries:
-            if why := kinds[0].objection(entry.info, indexed=self._is_folder):
-                refuse(entry.info.name, UnsupportedError(why))
-            else:
-                held.append(entry)
-        format = kinds[0](_as_written(held, kinds[0]), metadata)
-        if plan is None or len(held) < len(entries):
+        objections = kinds[0].objections(listing, indexed=self._is_folder)
+        for at in sorted(objections):
+            refuse(int(listing.key[at]), UnsupportedError(objections[at]))
+        if objections:
+            listing = listing.take(np.delete(np.arange(len(listing.names)), list(objections)))
+        format = kinds[0](listing, metadata)
+        if plan is None or objections:
             plan = self._plan([format])
-        if not format.holds_splits and (name := _first_split(plan, format.tensors)) is not None:
+        if not format.holds_splits and (name := _first_split(plan, listing)) is not None:
             assert self._policy is not None
             raise ValueError(
                 f"{describe_policy(self._policy)} splits {quote(name)}, but format "
                 f"{format.name!r} holds only whole tensors; use format='dcp'"
             )
-        plan = plan or [[]]
         names = [format.shard_name(position, len(plan)) for position in range(len(plan))]
-        return Draft(format, list(map(Shard, names, plan, map(format.layout, plan))))
+        shards = zip(names, plan, map(format.layout, plan), strict=True)
+        return Draft(format, [Shard(name, pieces, *laid) for name, pieces, laid in shards])
 
-    def _plan(self, formats: Sequence[Format]) -> Plan:
-        tensors = formats[0].tensors
+    def _plan(self, formats: Sequence[Format]) -> list[Pieces]:
+        listing = formats[0].listing
         if self._policy is None:
-            return [[whole(tensor) for tensor in tensors.values()]]
-        return checked_plan(self._policy, tensors, Cost(*formats))
+            return [listing.whole()]
+        tensors = listing.described(formats[0].shares_tied)
+        shards = checked_plan(self._policy, tensors, Cost(tensors, *formats)) or [[]]
+        positions, axes = dict(zip(tensors, count())), len(listing.shape)
+        return [
+            Pieces(
+                vector(positions[piece.name] for piece in shard),
+                padded([piece.offsets for piece in shard], 0, axes)[0],
+                padded([piece.shape for piece in shard], 1, axes)[0],
+            )
+            for shard in shards
+        ]
 
-    def least_size(self, entries: Sequence[Entry]) -> int:
+    def least_size(self, listing: Listing) -> int:
         """The bytes that any plan will write, known before a policy spends time on them."""
+        sizes = listing.shape.prod(axis=0, dtype=float) * WIDTHS[listing.dtype]
         if self._kinds[0].shares_tied:
-            entries = list({entry.tie: entry for entry in entries}.values())
-        return sum(entry.info.nbytes for entry in entries)
+            sizes = sizes[np.unique(listing.tie, return_index=True)[1]]
+        return int(sizes.sum())
 
     def size(self, draft: Draft) -> int:
         """The bytes of all the files."""
@@ -188,17 +199,9 @@ def _checked_metadata(metadata: Any) -> dict[str, str] | None:
     return dict(metadata)
 
 
-def _as_written(entries: Sequence[Entry], kind: type[Format]) -> dict[str, TensorInfo]:
-    """The tensors by name, with `alias_of` only where the format will share them."""
-    tensors: dict[str, TensorInfo] = {}
-    firsts: dict[Hashable, str] = {}
-    for info, tie in entries:
-        first = firsts.setdefault(tie, info.name)
-        shared = kind.shares_tied and first != info.name
-        tensors[info.name] = dataclasses.replace(info, alias_of=first) if shared else info
-    return tensors
-
-
-def _first_split(plan: Plan, tensors: Mapping[str, TensorInfo]) -> str | None:
-    pieces = (piece for shard in plan for piece in shard)
-    return next((piece.name for piece in pieces if piece.shape != tensors[piece.name].shape), None)
+def _first_split(plan: list[Pieces], listing: Listing) -> str | None:
+    cut = (
+        pieces.tensor[(pieces.shape != listing.shape[:, pieces.tensor]).any(axis=0)]
+        for pieces in plan
+    )
+    return next((listing.names[each[0]] for each in cut if len(each)), None)

@@ -76,8 +76,14 @@ class _Pickler:
         elif kind is Persistent:
             self.put(value.identifier)
             out += pickle.BINPERSID
+        elif kind is float:
+            out += pickle.BINFLOAT + struct.pack(">d", value)
+        elif kind is bool:
+            out += pickle.NEWTRUE if value else pickle.NEWFALSE
+        elif value is None:
+            out += pickle.NONE
         else:
-            out += {None: pickle.NONE, False: pickle.NEWFALSE, True: pickle.NEWTRUE}[value]
+            raise TypeError(f"a {kind.__name__} cannot be pickled here")
 
     def _put_marked(self, items: Iterable[Any], opcode: bytes) -> None:
         self.out += pickle.MARK

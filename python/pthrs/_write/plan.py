@@ -44,8 +44,8 @@ def whole(tensor: TensorInfo) -> Piece:
     return Piece(tensor.name, (0,) * len(tensor.shape), tensor.shape)
 
 
-def data_size(piece: Piece, tensor: TensorInfo) -> int:
-    return math.prod(piece.shape) * DTYPES[tensor.dtype].width
+def data_size(shape: Shape, dtype: str) -> int:
+    return math.prod(shape) * DTYPES[dtype].width
 
 
 def describe_policy(policy: Policy) -> str:

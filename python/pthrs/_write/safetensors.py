@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from itertools import repeat
 from typing import Any
 
-from .._base.dtypes import DTYPES
+import numpy as np
+
+from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS
 from .._base.errors import UnsupportedError, quote
-from .._model.info import TensorInfo
-from .layout import Format, Layout, has_surrogate
+from .._model.records import Shape
+from .._model.vectors import unpadded
+from .layout import Format, Layout, Listing, Pieces, has_surrogate
 from .plan import Piece, data_size
 
 _METADATA = "__metadata__"
 # The safetensors library reads no longer header.
 _LONGEST_HEADER = 100_000_000
 _ALIGNMENT = 8
+_CODES = [dtype.safetensors for dtype in DTYPES.values()]
+_FLOAT4 = _CODES.index("F4")
 
 
 def _json(value: Any) -> bytes:
@@ -23,54 +29,78 @@ def _json(value: Any) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
+def _entries(
+    names: Iterable[str],
+    codes: list[int],
+    shapes: Iterable[Shape],
+    begins: list[int],
+    ends: list[int],
+) -> list[str]:
+    """The header's member for each tensor."""
+    # torch counts pairs of float4 values, and safetensors single ones.
+    sizes = [
+        (*s[:-1], 2 * s[-1]) if c == _FLOAT4 and s else s
+        for c, s in zip(codes, shapes, strict=True)
+    ]
+    texts = map(",".join, map(map, repeat(str), sizes))
+    rows = zip(map(json.encoder.encode_basestring, names), codes, texts, begins, ends, strict=True)
+    return [
+        f'{name}:{{"dtype":"{_CODES[code]}","shape":[{shape}],"data_offsets":[{begin},{end}]}}'
+        for name, code, shape, begin, end in rows
+    ]
+
+
 class Safetensors(Format):
     name = "safetensors"
     index_name = "model.safetensors.index.json"
     shard_pattern = "model-{:05}-of-{:05}.safetensors"
 
-    def __init__(self, tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str]) -> None:
+    def __init__(self, listing: Listing, metadata: Mapping[str, str]) -> None:
         # transformers refuses a file whose metadata names no framework.
-        super().__init__(tensors, dict(sorted({"format": "pt", **metadata}.items())))
-        self._last_offset = sum(tensor.nbytes for tensor in tensors.values())
+        super().__init__(listing, dict(sorted({"format": "pt", **metadata}.items())))
+        self._last_offset = int(listing.nbytes(listing.whole()).sum())
 
     @classmethod
-    def objection(cls, tensor: TensorInfo, *, indexed: bool) -> str | None:
-        code = DTYPES[tensor.dtype].safetensors
-        if code is None or (code == "F4" and not tensor.shape):
-            what = f"{tensor.dtype} scalars" if code else tensor.dtype
-            return f"safetensors has no {what}; write format='torch', or leave it out with exclude="
-        if tensor.name == _METADATA:
-            return "safetensors reserves that name; give it another with rename="
-        return super().objection(tensor, indexed=True)
-
-    def _entry(self, piece: Piece, begin: int, end: int) -> dict[str, Any]:
-        code, shape = DTYPES[self.tensors[piece.name].dtype].safetensors, list(piece.shape)
-        if code == "F4" and shape:  # torch counts pairs of values, and safetensors single ones
-            shape[-1] *= 2
-        return {"dtype": code, "shape": shape, "data_offsets": [begin, end]}
+    def objections(cls, listing: Listing, *, indexed: bool) -> dict[int, str]:
+        found = super().objections(listing, indexed=True)
+        if _METADATA in listing.names:
+            why = "safetensors reserves that name; give it another with rename="
+            found[listing.names.index(_METADATA)] = why
+        absent = np.array([code is None for code in _CODES])[listing.dtype]
+        for at in np.flatnonzero(
+            absent | ((listing.dtype == _FLOAT4) & (listing.ndim == 0))
+        ).tolist():
+            what = NAMES[listing.dtype[at]] + ("" if absent[at] else " scalars")
+            found[at] = (
+                f"safetensors has no {what}; write format='torch', or leave it out with exclude="
+            )
+        return found
 
     def per_file(self) -> int:
         return 8 + len(_json({_METADATA: self.metadata})) + _ALIGNMENT - 1
 
-    def per_piece(self, piece: Piece) -> int:
-        entry = _json({piece.name: self._entry(piece, self._last_offset, self._last_offset)})
-        return len(entry) + data_size(piece, self.tensors[piece.name])
+    def per_piece(self, piece: Piece, dtype: str) -> int:
+        last = [self._last_offset]
+        (entry,) = _entries([piece.name], [CODES[dtype]], [piece.shape], last, last)
+        return len(entry.encode("utf-8", "surrogatepass")) + 2 + data_size(piece.shape, dtype)
 
-    def layout(self, pieces: Sequence[Piece]) -> Layout:
+    def layout(self, pieces: Pieces) -> tuple[Layout, Pieces]:
         for key, value in self.metadata.items():
             if has_surrogate(key + value):
                 raise UnsupportedError(
                     f"the metadata under {quote(key)} is not valid Unicode; pass other metadata="
                 )
         # The format allows no gaps, so only putting the widest first keeps every tensor aligned.
-        stored = sorted(pieces, key=lambda piece: -DTYPES[self.tensors[piece.name].dtype].width)
-        contents = [self.data(piece, checksummed=False) for piece in stored]
-        entries: dict[str, Any] = {_METADATA: self.metadata} | {p.name: None for p in pieces}
-        offset = 0
-        for data in contents:
-            entries[data.piece.name] = self._entry(data.piece, offset, offset + data.nbytes)
-            offset += data.nbytes
-        header = _json(entries)
+        listing, codes = self.listing, self.listing.dtype[pieces.tensor]
+        order, sizes = (-WIDTHS[codes]).argsort(kind="stable"), listing.nbytes(pieces)
+        ends = np.empty_like(sizes)
+        ends[order] = sizes[order].cumsum()
+        names = map(listing.names.__getitem__, pieces.tensor.tolist())
+        shapes = unpadded(pieces.shape, listing.ndim[pieces.tensor])
+        entries = _entries(names, codes.tolist(), shapes, (ends - sizes).tolist(), ends.tolist())
+        header = (
+            ",".join([_json({_METADATA: self.metadata}).decode()[:-1], *entries]).encode() + b"}"
+        )
         header += b" " * (-len(header) % _ALIGNMENT)
         if len(header) > _LONGEST_HEADER:
             raise UnsupportedError(
@@ -78,5 +108,5 @@ class Safetensors(Format):
                 f"{_LONGEST_HEADER}; write smaller shards, or format='torch'"
             )
         layout = Layout()
-        layout.add(len(header).to_bytes(8, "little"), header, *contents)
-        return layout
+        layout.add(len(header).to_bytes(8, "little"), header, int(sizes.sum()))
+        return layout, pieces.take(order)

@@ -6,23 +6,23 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
 from .. import _backends
 from .._backends.protocol import Backend
 from .._base import dtypes
-from .._base.dtypes import DTYPES, Array, carrier
+from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS, Array, carrier
 from .._base.errors import UnsupportedError, Within, prefixed, quote
-from .._model.info import TensorInfo
-from .._model.records import row_major
+from .._model.slices import chunked
+from .._model.vectors import firsts, padded, vector
 from .._read import computed
-from .._read.buffers import placement
-from . import chunks
-from .files import write_file
-from .output import Entry, Output, WriteKeywords
-from .plan import Piece
+from .._read.planner import targets
+from . import layout
+from .files import Feed, write_file
+from .output import Draft, FormatName, Output
+from .plan import Policy
 
 
 def save(
@@ -30,7 +30,10 @@ def save(
     destination: str | os.PathLike[str],
     *,
     dtype: Any = None,
-    **keywords: Unpack[WriteKeywords],
+    format: FormatName | None = None,
+    policy: Policy | None = None,
+    metadata: Mapping[str, str] | None = None,
+    overwrite: bool = False,
 ) -> list[Path]:
     """Write a flat mapping of arrays, whole or not at all. Returns the paths written.
 
@@ -48,29 +51,23 @@ def save(
         FileExistsError: There is an earlier output, and `overwrite` is not set.
         UnsupportedError: The format cannot hold a tensor's name or dtype.
     """
-    for name in keywords.keys() - WriteKeywords.__optional_keys__:
-        raise TypeError(f"unexpected keyword argument {name!r}")
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}")
     wanted, backend = dtypes.requested(dtype) or "stored", _backends.choose(None)
-    output = Output(destination, keywords)
-    arrays = {name: _as_array(name, value) for name, value in tensors.items()}
-    entries = [_entry(name, array, wanted) for name, array in arrays.items()]
+    output = Output(destination, format, policy, metadata, overwrite)
+    names, arrays = list(tensors), [_as_array(name, value) for name, value in tensors.items()]
+
+    def refuse(key: int, error: UnsupportedError) -> None:
+        raise prefixed(f"tensor {quote(names[key])}", error)
+
     with Within(output.label), ExitStack() as stack:
-        draft = output.draft(entries, output.metadata or {}, _refuse)
-        staged, written = output.stage(draft, stack), draft.format.tensors
-        for path, layout in staged:
-            content = (
-                chunk
-                for piece, _, _ in layout.data()
-                for chunk in _chunks(backend, arrays[piece.name], piece, written[piece.name].dtype)
-            )
-            write_file(path, layout, content, backend)
+        draft = output.draft(
+            _listing(backend, names, arrays, wanted), output.metadata or {}, refuse
+        )
+        staged, feed = output.stage(draft, stack), Feed(_chunks(backend, arrays, draft))
+        for path, laid_out in staged:
+            write_file(path, laid_out, feed, backend)
         return output.publish(draft, staged)
-
-
-def _refuse(name: str, error: UnsupportedError) -> None:
-    raise prefixed(f"tensor {quote(name)}", error)
 
 
 def _as_array(name: object, value: Any) -> Array:
@@ -91,21 +88,24 @@ def _as_array(name: object, value: Any) -> Array:
     return array
 
 
-def _entry(name: str, array: Array, wanted: str) -> Entry:
-    stored = array.dtype.name
-    target = dtypes.result_dtype(stored, wanted, "floats")
-    # Unlike a load, which widens what NumPy lacks, this converts only what `dtype` covers.
-    if DTYPES[stored].kind != "float":
-        target = stored
-    info = TensorInfo(name=name, shape=array.shape, dtype=target, strides=row_major(array.shape))
-    return Entry(info, (placement(array), array.dtype) if array.size else name)
+def _listing(
+    backend: Backend, names: list[str], arrays: list[Array], wanted: str
+) -> layout.Listing:
+    stored, keys = vector(CODES[array.dtype.name] for array in arrays), np.arange(len(arrays))
+    shape, ndim = padded([array.shape for array in arrays], 1)
+    # Arrays over exactly the same memory are tied, unless they are empty.
+    swapped, empty = vector(a.dtype.isnative for a in arrays), (keys + 1) * ~shape.all(axis=0)
+    tie = firsts(np.delete(backend.layouts(arrays), 1, axis=0), stored, swapped, empty)
+    return layout.Listing(names, targets(wanted, "floats", True)[stored], ndim, shape, tie, keys)
 
 
-def _chunks(backend: Backend, array: Array, piece: Piece, target: str) -> Iterator[Array]:
-    stored = array.dtype.name
-    most = chunks.CHUNK_BYTES // max(array.itemsize, DTYPES[target].width)
-    for index in chunks.chunk_indices(piece, most):
-        where: Any = (*index, ...)
+def _chunks(backend: Backend, arrays: list[Array], draft: Draft) -> Iterator[Array]:
+    listing, pieces = draft.format.listing, draft.stored()
+    widths = np.maximum(vector(array.itemsize for array in arrays), WIDTHS[listing.dtype])
+    owners, boxes, _ = chunked(listing.boxes(pieces), layout.CHUNK_BYTES // widths[pieces.tensor])
+    for at, key in enumerate(pieces.tensor[owners].tolist()):
+        array, stored, target = arrays[key], arrays[key].dtype.name, NAMES[listing.dtype[key]]
+        where: Any = (*(slice(span.start, span.stop) for span in boxes.box(at, array.ndim)), ...)
         values = np.ascontiguousarray(array[where]).reshape(-1)
         if not values.dtype.isnative:
             values = values.byteswap()

@@ -1,126 +1,124 @@
-"""Writing a conversion's shards: here, or as one task each on an executor."""
+"""Writing a conversion's shards as one task each on an executor."""
 
 from __future__ import annotations
 
 import errno
+import io
 import os
 import pickle
-from collections.abc import Callable, Collection, Mapping, Sequence
+import threading
+from collections.abc import Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed, wait
-from contextlib import ExitStack, closing
-from typing import TypeAlias
+from itertools import pairwise
+from typing import Any, TypeAlias
 
-from .._base.errors import CorruptCheckpointError
+from .. import _backends
+from .._base.errors import CheckpointError
+from .._base.progress import Progress
 from .._checkpoint import Checkpoint
-from .._model.records import Record
+from .._io.sources import BufferSource, Source, changed
 from .._read.options import ReadOptions
-from .feed import Feed
-from .files import write_file
-from .layout import Layout
+from .._read.planner import Work
+from .._read.reader import Reader
+from .._reference import reopened
+from .feed import Staged, write_shards
 
-Staged: TypeAlias = Sequence[tuple[str, Layout]]
-#: Each written name's name in the source.
-Origins: TypeAlias = Mapping[str, str]
-#: Why tensors, by their names in the source, were skipped.
-Failures: TypeAlias = dict[str, str]
+#: A reader's `faults` and `failures`.
+_Damage: TypeAlias = tuple[dict[int, CheckpointError], dict[int, CheckpointError]]
 
 
-def _feed(checkpoint: Checkpoint, options: ReadOptions, origins: Origins, staged: Staged) -> Feed:
-    tensors = {name: checkpoint._catalogue.tensor(name) for name in origins.values()}
-    pieces = (data.piece for _, layout in staged for data in layout.data())
-    renamed = (piece._replace(name=origins[piece.name]) for piece in pieces)
-    return Feed(checkpoint._context, options, ((piece, tensors[piece.name]) for piece in renamed))
+def _opened(opener: Any, identity: tuple[int, object]) -> Source:
+    source: Source = opener()
+    # Tasks open it at different times, and their shards must not mix two saves.
+    if (source.size, source.version) != identity:
+        raise changed()
+    return source
 
 
-def write_here(
-    checkpoint: Checkpoint,
-    options: ReadOptions,
-    origins: Origins,
-    staged: Staged,
-    advance: Callable[[int], None] | None,
-    checked_elsewhere: Collection[int] = (),
-) -> Failures:
-    """Write shards one after another. If any tensor was skipped, they are of no use."""
-    feed = _feed(checkpoint, options, origins, staged)
-    with closing(feed.chunks(checked_elsewhere)) as chunks:
-        for path, layout in staged:
-            write_file(path, layout, chunks, checkpoint._context.backend, advance)
-    return feed.failures
+def _derived(opening: bytes, pickled: bytes, number: int) -> Source:
+    source: Source = reopened(opening, pickled)._catalogue.table.columns().tensors.sources[number]
+    return source
 
 
-class _Reference:
-    """A source, kept pickled so that only a task opens it, and no scheduler that passes it on."""
+class _Sender:
+    """Pickles work so that only a task opens its sources, and no scheduler that passes it on."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._pickled = pickle.dumps(checkpoint)
-        self._versions = checkpoint._context.versions()
+        self._reference = os.urandom(16), pickle.dumps(checkpoint)
+        sources = checkpoint._catalogue.table.columns().tensors.sources
+        self._numbers = {source: number for number, source in enumerate(sources)}
 
-    def open(self, stack: ExitStack) -> Checkpoint:
-        checkpoint: Checkpoint = stack.enter_context(pickle.loads(self._pickled))
-        # Tasks open it at different times, and their shards must not mix two saves.
-        if checkpoint._context.versions() != self._versions:
-            raise CorruptCheckpointError("it changed during the call; convert it again")
-        return checkpoint
+    def _reduced(self, source: Any) -> Any:
+        if not isinstance(source, Source):
+            return NotImplemented
+        if source.opener:
+            return _opened, (source.opener, (source.size, source.version))
+        # What opening the checkpoint inflates or parses can be had only by opening it again.
+        if source in self._numbers:
+            return _derived, (*self._reference, self._numbers[source])
+        return BufferSource, (source.read(0, source.size),)
+
+    def pickled(self, work: Work) -> bytes:
+        file = io.BytesIO()
+        kind = type("Pickler", (pickle.Pickler,), {"reducer_override": self._reduced})
+        kind(file).dump(work)
+        return file.getvalue()
 
 
 class _Task:
     """One shard. It is a plain class so that no executor looks inside it, and safe to repeat."""
 
     def __init__(
-        self,
-        source: Checkpoint | _Reference,
-        options: ReadOptions,
-        origins: Origins,
-        shard: tuple[str, Layout],
-        checked_elsewhere: Collection[int],
+        self, work: Work | bytes, backend: Any, options: ReadOptions, staged: Staged
     ) -> None:
-        self.source, self.options, self.origins = source, options, origins
-        self.shard, self.checked_elsewhere = shard, checked_elsewhere
+        self.work, self.backend, self.staged = work, backend, staged
+        self.threads, self.skip = options.threads, options.skip
+        self.stop = threading.Event() if isinstance(work, Work) else None
 
 
-def write_shard(task: _Task) -> Failures:
-    staging = os.path.dirname(task.shard[0])
+def write_shard(task: _Task) -> _Damage:
+    staging = os.path.dirname(task.staged[0][0])
     if not os.path.isdir(staging):
         advice = "a worker cannot see the destination; put it on a file system that all share"
         raise FileNotFoundError(errno.ENOENT, advice, staging)
-    with ExitStack() as stack:
-        checkpoint = task.source
-        if isinstance(checkpoint, _Reference):
-            checkpoint = checkpoint.open(stack)
-        return write_here(
-            checkpoint, task.options, task.origins, [task.shard], None, task.checked_elsewhere
-        )
+    work = pickle.loads(task.work) if isinstance(task.work, bytes) else task.work
+    reader = Reader(_backends.choose(task.backend), work, task.threads)
+    write_shards(reader, task.staged, task.skip, stop=task.stop)
+    return reader.faults, reader.failures
 
 
 def write_on(
     executor: Executor,
     checkpoint: Checkpoint,
     options: ReadOptions,
-    origins: Origins,
+    reader: Reader,
     staged: Staged,
-    advance: Callable[[int], None],
-) -> Failures:
-    """As `write_here`. Each worker opens the source itself, so no tensor data passes through."""
-    source = checkpoint if isinstance(executor, ThreadPoolExecutor) else _Reference(checkpoint)
-    options = options._replace(progress=None)
-    seen: set[Record] = set()
-    futures: dict[Future[Failures], Layout] = {}
-    failures: Failures = {}
+    bounds: Sequence[int],
+    progress: Progress,
+) -> None:
+    """As `write_shards`. A task carries its part of the work, and no tensor data passes through."""
+    send = None if isinstance(executor, ThreadPoolExecutor) else _Sender(checkpoint).pickled
+    futures: dict[Future[_Damage], tuple[_Task, int, int]] = {}
     try:
-        for shard in staged:
-            own = {data.piece.name: origins[data.piece.name] for data in shard[1].data()}
-            # The first task to read a storage checks it. To skip, each must know for itself.
-            records = [] if options.skip else _feed(checkpoint, options, own, [shard]).records
-            elsewhere = [at for at, record in enumerate(records) if record in seen]
-            seen.update(records)
-            task = _Task(source, options, own, shard, elsewhere)
-            futures[executor.submit(write_shard, task)] = shard[1]
+        for shard, (first, last) in zip(staged, pairwise(bounds), strict=True):
+            work = reader.work.part(first, last)
+            task = _Task(
+                send(work) if send else work, checkpoint._keywords["backend"], options, [shard]
+            )
+            futures[executor.submit(write_shard, task)] = task, first, int(work.plan.nbytes().sum())
         for future in as_completed(futures):
-            failures |= future.result()
-            advance(sum(data.nbytes for data in futures[future].data()))
+            (faults, failures), (_, first, nbytes) = future.result(), futures[future]
+            # Only the first task to read a storage checks it.
+            reader.blame(failures)
+            reader.faults.update((first + at, error) for at, error in faults.items())
+            if faults and not options.skip:
+                return
+            progress.advance(nbytes)
     finally:
-        wait([future for future in futures if not future.done() and not future.cancel()])
+        running = [future for future in futures if not future.done() and not future.cancel()]
+        for stop in filter(None, (futures[future][0].stop for future in running)):
+            stop.set()
+        wait(running)
     for path, layout in staged:
         if os.path.getsize(path) != layout.size:
             raise OSError(errno.EIO, "a worker's shard has the wrong length", path)
-    return failures

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from .._base.dtypes import DTYPES
 from .._model.records import Shape, row_major
+from .._model.vectors import firsts
 from . import zip
-from .layout import Data, Format, Layout
-from .pickling import Call, Name, Persistent, dumps
+from .layout import Format, Layout, Pieces
+from .pickling import Call, Items, Name, Persistent, dumps
 from .plan import Piece, data_size
 
 # Fixed, where torch uses the file's name, so that the bytes do not depend on that.
@@ -30,12 +34,14 @@ def saved_tensor(dtype: str, shape: Shape, key: int) -> Call:
     return Call(Name("torch._utils", "_rebuild_tensor_v3"), (untyped, *view, Name("torch", dtype)))
 
 
-def add_archive(layout: Layout, saved: Any, storages: Iterable[Data]) -> None:
-    """Add one save to a file. The storages' keys are their positions."""
+def add_archive(layout: Layout, saved: Any, storages: Iterable[int]) -> None:
+    """Add one save to a file. The storages are given by their sizes, and keyed by position."""
     # No .format_version: given that, torch may assume the very offsets of its own writer.
-    records: list[tuple[str, bytes | Data]] = [("data.pkl", dumps(saved)), ("byteorder", b"little")]
-    records += [(f"data/{key}", data) for key, data in enumerate(storages)]
-    records.append(("version", b"3\n"))
+    records: Iterable[tuple[str, bytes | int]] = chain(
+        [("data.pkl", dumps(saved)), ("byteorder", b"little")],
+        ((f"data/{key}", size) for key, size in enumerate(storages)),
+        [("version", b"3\n")],
+    )
     zip.add_zip(layout, ((_ROOT + name, content) for name, content in records))
 
 
@@ -48,24 +54,21 @@ class TorchZip(Format):
     def per_file(self) -> int:
         # Its own records may yet need more padding, and ZIP64 fields.
         slack = 3 * zip.most_overhead("")
-        return self.layout([]).size + slack
+        return self.layout(self.listing.whole().take(slice(0)))[0].size + slack
 
-    def per_piece(self, piece: Piece) -> int:
-        tensor, key = self.tensors[piece.name], len(self.tensors)
-        pickled = dumps((piece.name, saved_tensor(tensor.dtype, piece.shape, key)))
-        return len(pickled) + zip.most_overhead(f"{_ROOT}data/{key}") + data_size(piece, tensor)
+    def per_piece(self, piece: Piece, dtype: str) -> int:
+        key = len(self.listing.names)
+        pickled = dumps((piece.name, saved_tensor(dtype, piece.shape, key)))
+        return (
+            len(pickled) + zip.most_overhead(f"{_ROOT}data/{key}") + data_size(piece.shape, dtype)
+        )
 
-    def layout(self, pieces: Sequence[Piece]) -> Layout:
-        keys: dict[str, int] = {}
-        saved: dict[str, Call] = {}
-        storages: list[Data] = []
-        for piece in pieces:
-            tensor = self.tensors[piece.name]
-            first = tensor.name if tensor.alias_of is None else tensor.alias_of
-            if first not in keys:
-                keys[first] = len(storages)
-                storages.append(self.data(piece, checksummed=True))
-            saved[piece.name] = saved_tensor(tensor.dtype, piece.shape, keys[first])
-        layout = Layout()
-        add_archive(layout, saved, storages)
-        return layout
+    def layout(self, pieces: Pieces) -> tuple[Layout, Pieces]:
+        first, keys = np.unique(firsts(self.listing.tie[pieces.tensor]), return_inverse=True)
+        saved = (
+            (piece.name, saved_tensor(dtype, piece.shape, int(keys[at])))
+            for at, (piece, dtype) in enumerate(self.listing.each(pieces))
+        )
+        layout, stored = Layout(), pieces.take(first)
+        add_archive(layout, Items(saved), self.listing.nbytes(stored).tolist())
+        return layout, stored

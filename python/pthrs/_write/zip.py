@@ -6,7 +6,7 @@ import struct
 import zlib
 from collections.abc import Iterable
 
-from .layout import Crc, Data, Layout
+from .layout import Crc, Layout
 
 ALIGNMENT = 64
 #: Sizes and offsets from here up move to a ZIP64 field.
@@ -29,8 +29,8 @@ def most_overhead(name: str) -> int:
     return _MOST_LOCAL + _MOST_DESCRIPTOR + _MOST_CENTRAL + 2 * len(name)
 
 
-def add_zip(layout: Layout, records: Iterable[tuple[str, bytes | Data]]) -> None:
-    """Add an archive, whose offsets count from its own start, to a file."""
+def add_zip(layout: Layout, records: Iterable[tuple[str, bytes | int]]) -> None:
+    """Add an archive, whose offsets count from its own start, to a file. A number is data."""
     base = layout.size
     directory: list[bytes | Crc] = []
     for name, content in records:
@@ -57,12 +57,12 @@ def _wide_field(*values: int) -> bytes:
 
 
 def _add_record(
-    layout: Layout, offset: int, name: bytes, content: bytes | Data
+    layout: Layout, offset: int, name: bytes, content: bytes | int
 ) -> tuple[bytes, bytes | Crc, bytes]:
     """Add a record. Gives its directory entry: what precedes its CRC, that, and what follows."""
-    size = len(content) if isinstance(content, bytes) else content.nbytes
+    size = len(content) if isinstance(content, bytes) else content
     # A tensor's CRC is known only once it has gone by, so it follows in a descriptor.
-    streamed = isinstance(content, Data) and size > 0
+    streamed = isinstance(content, int) and size > 0
     common = _COMMON.pack(_VERSION, _UTF8 | _HAS_DESCRIPTOR * streamed, 0, 0, _DATE)
     sizes = struct.pack("<II", _narrow(size), _narrow(size))
     known = struct.pack("<I", zlib.crc32(content) if isinstance(content, bytes) else 0)
@@ -72,7 +72,7 @@ def _add_record(
     extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
     lengths = struct.pack("<HH", len(name), len(extra))
     layout.add(b"PK\x03\x04" + common + known + sizes + lengths + name + extra)
-    crc = Crc(layout.size) if streamed else known
+    crc = Crc(len(layout.gaps)) if streamed else known
     layout.add(content)
     if streamed:
         layout.add(b"PK\x07\x08", crc, struct.pack("<QQ" if size >= WIDE else "<II", size, size))

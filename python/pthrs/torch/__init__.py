@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from collections.abc import Mapping
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 import torch
 
-from .._api import LoadKeywords, load_as
-from .._base.dtypes import DTYPES, Array
+from .._base.dtypes import DTYPES, Array, carrier
 from .._base.errors import UnsupportedError
-from .._checkpoint import BaseCheckpoint, OpenKeywords
+from .._base.limits import Limits
+from .._base.progress import ProgressOption
+from .._checkpoint import BaseCheckpoint
 from .._formats.locations import Location
-from .._loading import Wrap
-from .._model.records import PerChannel, PerTensor
-from .._read.buffers import Buffer, as_buffer
-from .._read.options import ReadKeywords, ReadOptions, read_options
-from .._read.reader import Item
+from .._read.buffers import as_array
+from .._read.computed import Scheme
+from .._read.options import Cast, Errors, ReadOptions, Verify, read_options
+from .._selection import Names, Rename
 
 __all__ = ["Checkpoint", "load", "open"]
-
-# Every release of torch exchanges the signed integers with NumPy, and views them as any dtype.
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -38,37 +37,30 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def _needs_bits(name: str) -> bool:
-    """Whether a dtype passes between NumPy and torch only as integers of its width."""
+    """Whether every release of torch takes it from NumPy only as signed integers of its width."""
     return DTYPES[name].carrier.startswith("uint") and name != "uint8"
 
 
-def _tensor(array: Array, name: str, item: Item | None) -> torch.Tensor:
-    """A tensor over an array's memory."""
+def _tensors(name: str, arrays: list[Array], schemes: list[Any]) -> list[torch.Tensor]:
+    """Tensors over the memory of arrays that hold this dtype."""
     if DTYPES[name].kind == "quantized":
-        assert item is not None
-        return _quantized(array, name, item)
-    if _needs_bits(name):
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_dtype(name))
-    return torch.from_numpy(array)
+        return list(map(_quantized, arrays, repeat(name), schemes))
+    if not _needs_bits(name):
+        return list(map(torch.from_numpy, arrays))
+    signed = map(np.ndarray.view, arrays, repeat(np.dtype(f"i{DTYPES[name].width}")))
+    return list(map(torch.Tensor.view, map(torch.from_numpy, signed), repeat(_dtype(name))))
 
 
-def _quantized(integers: Array, name: str, item: Item) -> torch.Tensor:
+def _quantized(integers: Array, name: str, scheme: Scheme) -> torch.Tensor:
     """Built as `torch.load` builds it: an empty tensor with the scheme, set to the storage."""
-    scheme, dtype = item.parts[0].tensor.quantization, _dtype(name)
-    if isinstance(scheme, PerTensor):
-        tensor = torch._empty_affine_quantized(
-            [0], scale=scheme.scale, zero_point=scheme.zero_point, dtype=dtype
-        )
+    (scale, zero, axis), dtype = scheme, _dtype(name)
+    if axis is None:
+        tensor = torch._empty_affine_quantized([0], scale=scale, zero_point=zero, dtype=dtype)
     else:
-        assert isinstance(scheme, PerChannel)
-        followed = item.slice.follow(scheme.axis)
-        assert followed is not None
-        axis, direction = followed
-        scales, zeros = (job.out[direction] for job in item.channels)
         tensor = torch._empty_per_channel_affine_quantized(
             [0],
-            scales=torch.from_numpy(scales.copy()),
-            zero_points=torch.from_numpy(zeros.astype("f4" if zeros.dtype.kind == "f" else "i8")),
+            scales=torch.from_numpy(scale.copy()),
+            zero_points=torch.from_numpy(zero.astype("f4" if zero.dtype.kind == "f" else "i8")),
             axis=axis,
             dtype=dtype,
         )
@@ -108,45 +100,94 @@ def _refusal(out: torch.Tensor) -> str | None:
     return None
 
 
+class _Memory:
+    """Lends a tensor's memory to NumPy. `Tensor.numpy` would make its storage unresizable."""
+
+    def __init__(self, tensor: torch.Tensor, dtype: np.dtype[Any]) -> None:
+        self._storage = tensor.untyped_storage()
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": tuple(tensor.shape),
+            "strides": tuple(step * dtype.itemsize for step in tensor.stride()),
+            "typestr": dtype.str,
+            "data": (tensor.data_ptr(), False),
+        }
+
+
 class Checkpoint(BaseCheckpoint[torch.Tensor]):
     """As `pthrs.Checkpoint`, giving torch tensors and taking them as `out`."""
 
-    def _wrap(self) -> Wrap:
-        return _tensor
+    @staticmethod
+    def _options(dtype: Any = None, *others: Any) -> ReadOptions:
+        dtype = _name(dtype) if isinstance(dtype, torch.dtype) else dtype
+        return read_options(dtype, *others)._replace(raw=True, wrap=_tensors)
 
-    def _options(self, keywords: ReadKeywords) -> ReadOptions:
-        if isinstance(dtype := keywords.get("dtype"), torch.dtype):
-            keywords = keywords | {"dtype": _name(dtype)}
-        return read_options(keywords)._replace(
-            carriers=True, copy_on_write=True, keep_dtypes=True, torch_layouts=True
-        )
-
-    def _buffer(self, out: Any) -> Buffer:
+    @staticmethod
+    def _as_array(out: Any) -> tuple[Array, str | None]:
         if not isinstance(out, torch.Tensor):
-            return as_buffer(out)
+            return as_array(out)
         if reason := _refusal(out):
             raise TypeError(f"out {reason}")
-        name, plain = _name(out.dtype), out.detach()
-        if not _needs_bits(name):
-            return Buffer(plain.numpy(), name)
-        bits = plain.view(_INTEGERS[plain.element_size()]).numpy()
-        return Buffer(bits.view(DTYPES[name].carrier), name)
-
-    def _overwriting(self, out: Any) -> None:
         # As after any write in place, autograd must refuse a graph that saved the old values.
-        if isinstance(out, torch.Tensor) and not out.is_inference():
+        if not out.is_inference():
             torch.autograd.graph.increment_version(out)
+        name = _name(out.dtype)
+        if not out.numel():  # and so it may have no address
+            return np.empty(out.shape, carrier(name)), name
+        return np.asarray(_Memory(out, carrier(name))), name
 
 
-def load(source: Location, **keywords: Unpack[LoadKeywords]) -> dict[str, torch.Tensor]:
+def load(
+    source: Location,
+    *,
+    names: Names | None = None,
+    exclude: Names | None = None,
+    rename: Rename | None = None,
+    root: str | None = None,
+    member: str | None = None,
+    limits: Limits | None = None,
+    backend: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    cast: Cast = "floats",
+    mmap: bool = False,
+    verify: Verify = "auto",
+    errors: Errors = "raise",
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> dict[str, torch.Tensor]:
     """As `pthrs.load`, giving CPU tensors in their stored dtypes. Nothing in the file is run.
 
     Tied weights are one tensor, and quantized tensors stay quantized. `dtype` may be a
     `torch.dtype`. With `mmap=True` the tensors are copy-on-write: writable, leaving the file alone.
     """
-    return load_as(Checkpoint, source, keywords)
+    options = Checkpoint._options(dtype, cast, mmap, verify, errors, threads, progress)
+    with Checkpoint(
+        source,
+        root=root,
+        member=member,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+    ) as checkpoint:
+        return checkpoint._load(options, checkpoint._select(names, exclude), rename)
 
 
-def open(source: Location, **keywords: Unpack[OpenKeywords]) -> Checkpoint:
+def open(
+    source: Location,
+    *,
+    root: str | None = None,
+    member: str | None = None,
+    limits: Limits | None = None,
+    backend: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Checkpoint:
     """As `pthrs.open`, giving a checkpoint whose values are torch tensors."""
-    return Checkpoint(source, **keywords)
+    return Checkpoint(
+        source,
+        root=root,
+        member=member,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+    )

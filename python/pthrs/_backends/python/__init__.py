@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import mmap
-import sys
-from collections.abc import Sequence
 from zlib import crc32
 
-import numpy as np
 from numpy import empty
 
-from ..._base.dtypes import Array
 from ..._io.sources import Source
-from ..._model.records import Record
+from ..._model.columns import Tensors
 from . import tar, zip
 from .container import Archive
 from .engine import execute
 from .legacy import parse_stream
+from .memory import layouts, map_file
 from .record import locate
+from .safetensors import safetensors_header
 
 __all__ = [
     "NAME",
@@ -25,9 +22,11 @@ __all__ = [
     "crc32",
     "empty",
     "execute",
+    "layouts",
     "locate",
     "map_file",
     "parse_stream",
+    "safetensors_header",
     "simd",
     "tar_archive",
     "zip_archive",
@@ -48,17 +47,5 @@ def tar_archive(source: Source, start: int, end: int) -> Archive:
     return Archive(tar.list_records(source, start, end))
 
 
-def archive(records: Sequence[Record]) -> Archive:
-    return Archive(records)
-
-
-def map_file(descriptor: int, start: int, length: int, private: bool) -> Array:
-    skipped = start % mmap.ALLOCATIONGRANULARITY
-    access = mmap.ACCESS_COPY if private else mmap.ACCESS_READ
-    untracked = (
-        {"trackfd": False} if sys.version_info >= (3, 13) and sys.platform != "win32" else {}
-    )
-    mapping = mmap.mmap(
-        descriptor, skipped + length, access=access, offset=start - skipped, **untracked
-    )
-    return np.frombuffer(mapping, np.uint8, offset=skipped)
+def archive(records: Tensors) -> Archive:
+    return Archive(records.records())

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from ..._base.errors import CorruptCheckpointError, quote
 from ..._base.limits import Budget, Parsing
 from ..._io.sources import BufferSource
+from ..._model.columns import Tensors, of_records
 from ..._model.nodes import Node
 from ..._model.records import DEFLATED, Record, View, flat_view
-from ..._model.table import Graph, Table
+from ..._model.table import Table
 from . import legacy
 from .interpreter import expect
 from .machine import Cursor
-from .names import tabulate
+from .names import Saved, tabulate
 from .record import check_readable, content_start, read_content
 from .vocabulary import Vocabulary
 
@@ -40,8 +41,8 @@ class Archive:
             name = _folded(record.name)
             self._by_name[name] = None if name in self._by_name else record
 
-    def records(self) -> list[Record]:
-        return self._records
+    def records(self) -> Tensors:
+        return of_records(self._records)
 
     def find(self, name: bytes) -> Record | None:
         record = self._by_name.get(_folded(name))
@@ -80,15 +81,15 @@ class Archive:
         saved = reader.load(self.require(root + b"data.pkl"), [b"data/", b"tensors/"])
         record = self.optional(root + b"constants.pkl")
         if record is None:
-            return reader.table("zip", Graph(saved))
+            return reader.table("zip", Saved(saved))
         constants = reader.load(record, [b"constants/"])
         expect(type(constants) is tuple, "a tuple of constants")
-        return reader.table("torchscript", Graph(saved, constants))
+        return reader.table("torchscript", Saved(saved, constants))
 
     def parse_package(self, root: bytes, pickle: bytes, parsing: Parsing) -> Table:
         reader = _Reader(self, root, parsing)
         saved = reader.load(self.require(pickle), [b".data/"], b".storage")
-        return reader.table("package", Graph(saved))
+        return reader.table("package", Saved(saved))
 
     def parse_tar(self, parsing: Parsing) -> Table:
         storages, tensors, pickle = map(self.require, (b"storages", b"tensors", b"pickle"))
@@ -136,8 +137,9 @@ class _Reader:
             self._words.find_storage = None  # a cycle would keep a dropped checkpoint's file open
         return saved
 
-    def table(self, format: str, graph: Graph) -> Table:
+    def table(self, format: str, graph: Saved) -> Table:
         words = self._words
         table = tabulate(format, graph, words.parsing, words.steps, words.arena)
-        table.skip_data = self._pickle_has_crc and self._storages_have_crcs == {False}
-        return table
+        return table._replace(
+            skip_data=self._pickle_has_crc and self._storages_have_crcs == {False}
+        )

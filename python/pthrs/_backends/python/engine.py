@@ -5,18 +5,22 @@ from __future__ import annotations
 import threading
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
-from ..._base.dtypes import DTYPES, Array, carrier, component_width
+from ..._base.dtypes import DTYPES, NAMES, NUMBERS, Array, carrier, component_width
 from ..._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError
 from ..._base.threads import Worker
 from ..._io.sources import Source, Tuning, detached
 from ..._model.inflate import check_crc, inflate_record
+from ..._model.plan import UNCHECKED, Plan
 from ..._model.records import DEFLATED, Record, View
-from ..protocol import Job
+from ..._model.vectors import unpadded
+from ..protocol import Outcome
 from .convert import convert
 from .record import Read, content_start
 
@@ -24,7 +28,8 @@ _REPORT_SECONDS = 0.05
 # A block of an expanded or overlapping view holds many more elements than it reads.
 _MOST_ELEMENTS = 1 << 22
 
-Failures = list[tuple[Record, CheckpointError]]
+Failures = list[tuple[int, CheckpointError]]
+Sums = dict[int, tuple[int, int]]
 #: Counts bytes done, and raises if the work is to stop.
 Advance = Callable[[int], None]
 
@@ -33,16 +38,29 @@ class _Stopped(Exception):
     """The caller gave up."""
 
 
+class Job(NamedTuple):
+    """Copy a view into an array of its shape, converting to the `target` dtype."""
+
+    view: View
+    target: str
+    out: Array
+
+
 class _Work:
     """All that is wanted of one record."""
 
-    def __init__(self, record: Record) -> None:
-        self.record = record
+    def __init__(self, number: int, record: Record, reached: int, crc: int) -> None:
+        self.number, self.record = number, record
         self.jobs: list[Job] = []
-        self.check = False
+        self.coverage = 0
+        #: How far its CRC is to get, how far it has got, and its value there.
+        self.check, self.reached, self.crc = UNCHECKED, reached, crc
 
     def is_whole(self) -> bool:
-        return self.check or sum(job.view.coverage() for job in self.jobs) >= self.record.size
+        """Whether what is not wanted of it is no more than a gap."""
+        if self.check != UNCHECKED:
+            return self.check - self.reached == self.record.size
+        return self.coverage + self.record.source.tuning.gap >= self.record.size
 
     def weight(self) -> int:
         return sum(job.out.nbytes for job in self.jobs) or self.record.size
@@ -52,23 +70,22 @@ class _Content:
     """A stored record's content, whose CRC advances with every read that continues it."""
 
     def __init__(self, read: Read, work: _Work, advance: Advance) -> None:
-        self._read, self._record, self._advance = read, work.record, advance
-        self._checked = 0 if work.check and work.record.crc else None
-        self._crc = 0
+        self._read, self._work, self._advance = read, work, advance
         self._start = content_start(read, work.record)
 
     def read(self, offset: int, length: int) -> bytes:
         data = self._read(self._start + offset, length)
-        if offset == self._checked:
-            self._crc, self._checked = zlib.crc32(data, self._crc), offset + length
+        if offset == self._work.reached and offset + length <= self._work.check:
+            self._work.crc, self._work.reached = zlib.crc32(data, self._work.crc), offset + length
         return data
 
     def finish(self, block: int) -> None:
-        if self._checked is not None:
-            while self._checked < self._record.size:
-                self.read(self._checked, min(block, self._record.size - self._checked))
-                self._advance(0)
-            check_crc(self._record, self._crc)
+        work = self._work
+        while work.reached < work.check:
+            self.read(work.reached, min(block, work.check - work.reached))
+            self._advance(0)
+        if work.check == work.record.size:
+            check_crc(work.record, work.crc)
 
 
 class _Inflated(_Content):
@@ -81,8 +98,8 @@ class _Inflated(_Content):
         self._window, self._dropped = bytearray(), 0
 
     def _note(self, chunk: bytes) -> bytes:
-        if self._checked is not None:
-            self._crc = zlib.crc32(chunk, self._crc)
+        if self._work.check != UNCHECKED:
+            self._work.crc = zlib.crc32(chunk, self._work.crc)
         self._advance(0)
         return chunk
 
@@ -100,8 +117,8 @@ class _Inflated(_Content):
     def finish(self, block: int) -> None:
         for chunk in self._chunks:
             self._note(chunk)
-        if self._checked is not None:
-            check_crc(self._record, self._crc)
+        if self._work.check != UNCHECKED:
+            check_crc(self._work.record, self._work.crc)
 
 
 def _long_axes(view: View) -> list[int]:
@@ -145,10 +162,10 @@ def _copy(data: bytes, view: View, target: str, out: Array) -> None:
     out.view(bits)[...] = convert(values, view.dtype, target).reshape(out.shape).view(bits)
 
 
-def _runs(works: list[_Work], tuning: Tuning) -> Iterator[list[_Work]]:
+def _runs(works: Iterable[_Work], tuning: Tuning) -> Iterator[list[_Work]]:
     """Group the small neighbouring records that are wanted whole, to be read at once."""
     run: list[_Work] = []
-    for work in sorted(works, key=lambda work: work.record.start):
+    for work in works:
         if run and not (
             work.is_whole()
             and run[-1].is_whole()
@@ -162,14 +179,15 @@ def _runs(works: list[_Work], tuning: Tuning) -> Iterator[list[_Work]]:
         yield run
 
 
-def _perform(source: Source, run: list[_Work], tuning: Tuning, advance: Advance) -> Failures:
+def _perform(source: Source, run: list[_Work], advance: Advance) -> Failures:
+    tuning = run[0].record.source.tuning
     read: Read = source.read
     start, end = run[0].record.start, run[-1].record.end
     if run[0].is_whole() and end - start <= tuning.block:
         try:
             span = source.read(start, end - start)
         except CorruptCheckpointError as error:
-            return [(work.record, detached(error)) for work in run]
+            return [(work.number, detached(error)) for work in run]
         read = lambda at, length: span[at - start : at - start + length]  # noqa: E731
     failures: Failures = []
     for work in run:
@@ -177,26 +195,85 @@ def _perform(source: Source, run: list[_Work], tuning: Tuning, advance: Advance)
             kind = _Inflated if work.record.method == DEFLATED else _Content
             content = kind(read, work, advance)
             for job in sorted(work.jobs, key=lambda job: job.view.offset):
-                for view, out in _blocks(job.view, job.out, tuning) if job.out.size else ():
+                for view, out in _blocks(job.view, job.out, tuning):
                     _copy(content.read(view.offset, view.extent()), view, job.target, out)
                     advance(out.nbytes)
             content.finish(tuning.block)
         except (CorruptCheckpointError, UnsupportedError) as error:
-            failures.append((work.record, detached(error)))
+            failures.append((work.number, detached(error)))
         advance(0 if work.jobs else work.weight())
     return failures
 
 
+def _works(plan: Plan, copies: slice, arrays: list[Array], first: int, sums: Sums) -> list[_Work]:
+    """What a range of a plan's copies want of each record, in the order of the sources."""
+    views, works = plan.copies.between(copies.start, copies.stop), dict[tuple[int, ...], _Work]()
+    columns = views.source, views.record, views.dtype, views.offset, views.big_endian
+    rows = np.vstack([*columns, views.spans()[2], plan.output[copies], plan.check[copies]])
+    axes = (unpadded(each, views.ndim) for each in (views.shape, views.strides, views.corner))
+    for record, row, shape, strides, corner in zip(
+        views.records(), rows.T.tolist(), *axes, strict=True
+    ):
+        source, number, dtype, offset, big_endian, coverage, output, check = row
+        if (key := (source, record.start, number)) not in works:
+            works[key] = _Work(number, record, *sums.get(number, (0, 0)))
+        work = works[key]
+        work.check, work.coverage = max(work.check, check), work.coverage + coverage
+        if 0 in shape:
+            continue
+        out = arrays[output - first]
+        if shape != out.shape:
+            out = out[tuple(slice(at, at + n) for at, n in zip(corner, shape, strict=True))]
+        view = View(record, NAMES[dtype], offset, shape, strides, big_endian)
+        if min(strides, default=0) < 0:
+            # An axis that runs backwards is read from its other end, and written backwards.
+            ways = [slice(None, None, -1 if stride < 0 else 1) for stride in strides]
+            box = [range(length)[way] for length, way in zip(shape, ways, strict=True)]
+            view, out = view.crop(box), out[tuple(ways)]
+        work.jobs.append(Job(view, NAMES[NUMBERS[plan.outputs[0, output]]], out))
+    return [works[key] for key in sorted(works)]
+
+
 def execute(
-    source: Source, jobs: Sequence[Job], checks: Sequence[Record], tuning: Tuning
+    plan: Plan,
+    first: int,
+    last: int,
+    given: list[Array | None] | None,
+    sums: Sums | None,
+    threads: int,
+    progress: Callable[[float], None] | None,
+    /,
+) -> Outcome:
+    outputs, sums = plan.outputs[:, first:last], {} if sums is None else sums
+    wanted = (
+        outputs[0].tolist(),
+        unpadded(outputs[2:], outputs[1]),
+        given or [None] * (last - first),
+    )
+    arrays = [
+        np.empty(shape, plan.dtypes[code]) if array is None else array
+        for code, shape, array in zip(*wanted, strict=True)
+    ]
+    works = _works(plan, slice(*plan.output.searchsorted([first, last])), arrays, first, sums)
+    # Each is what one thread takes at a time: a run, or all the runs of a serial source.
+    tasks: deque[list[list[_Work]]] = deque()
+    sources = []
+    for source, own in groupby(works, lambda work: work.record.source):
+        sources.append(source)
+        runs = list(_runs(own, source.tuning))
+        tasks += [runs] if source.tuning.serial else [[run] for run in runs]
+    failures = _in_parallel(tasks, threads, max(1, sum(map(_Work.weight, works))), progress)
+    unfinished = (work for work in works if 0 <= work.check < work.record.size)
+    sums.update((work.number, (work.reached, work.crc)) for work in unfinished)
+    return Outcome(arrays, sorted(failures, key=lambda failure: failure[0]), sources)
+
+
+def _in_parallel(
+    tasks: deque[list[list[_Work]]],
+    threads: int,
+    total: int,
+    progress: Callable[[float], None] | None,
 ) -> Failures:
-    works = {record: _Work(record) for record in [*(job.view.record for job in jobs), *checks]}
-    for job in jobs:
-        works[job.view.record].jobs.append(job)
-    for record in checks:
-        works[record].check = True
-    runs = deque(_runs(list(works.values()), tuning))
-    total = max(1, sum(work.weight() for work in works.values()))
     caller, done, stopped = threading.get_ident(), 0, False
 
     def advance(count: int) -> None:
@@ -204,16 +281,21 @@ def execute(
         done += count
         if stopped:
             raise _Stopped
-        if tuning.progress and threading.get_ident() == caller:
-            tuning.progress(done / total)
+        if progress and threading.get_ident() == caller:
+            progress(done / total)
 
     failures: Failures = []
 
     def drain() -> None:
         nonlocal stopped
         try:
-            while run := _next(runs):
-                failures.extend(_perform(source, run, tuning, advance))
+            while task := _next(tasks):
+                source = task[0][0].record.source
+                handle = source.handle() if source.tuning.serial else source
+                for run in task:
+                    failures.extend(
+                        _perform(handle if isinstance(handle, Source) else source, run, advance)
+                    )
         except _Stopped:
             pass
         except BaseException:
@@ -222,7 +304,7 @@ def execute(
 
     workers: list[Worker] = []
     try:
-        for _ in range(min(tuning.threads, len(runs)) - 1):
+        for _ in range(min(threads, len(tasks)) - 1):
             workers.append(Worker(drain, "pthrs-read"))
             workers[-1].start()
         drain()
@@ -234,11 +316,11 @@ def execute(
         stopped = True
         for worker in workers:
             worker.join()
-    return sorted(failures, key=lambda failure: failure[0].start)
+    return failures
 
 
-def _next(runs: deque[list[_Work]]) -> list[_Work] | None:
+def _next(tasks: deque[list[list[_Work]]]) -> list[list[_Work]] | None:
     try:
-        return runs.popleft()
+        return tasks.popleft()
     except IndexError:
         return None

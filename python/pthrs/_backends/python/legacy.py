@@ -8,11 +8,11 @@ from ..._base.limits import Parsing
 from ..._io.sources import Source
 from ..._model.nodes import Node
 from ..._model.records import MAX_AXES, Record, Tensor, View, bare_record, flat_view
-from ..._model.table import Graph, Table
+from ..._model.table import Table
 from .interpreter import expect, integer, qualified, text_of
 from .layout import is_magic, read_layout
 from .machine import Cursor
-from .names import tabulate
+from .names import Saved, tabulate
 from .storages import class_dtype, storage_dtype, storage_key, whole_storage, window
 from .tensors import strided_v1
 from .vocabulary import Vocabulary
@@ -36,9 +36,8 @@ def parse_stream(source: Source, start: int, end: int, parsing: Parsing) -> Tabl
 
         words.find_storage = find
     words.resolve_new()
-    table = tabulate(format, Graph(root), parsing, words.steps, words.arena)
-    table.continues = end - after >= 2 and source.read(after, 2) in _FURTHER_SAVES
-    return table
+    table = tabulate(format, Saved(root), parsing, words.steps, words.arena)
+    return table._replace(continues=end - after >= 2 and source.read(after, 2) in _FURTHER_SAVES)
 
 
 def parse_tar(storages: Record, tensors: Record, pickle: Record, parsing: Parsing) -> Table:
@@ -47,7 +46,7 @@ def parse_tar(storages: Record, tensors: Record, pickle: Record, parsing: Parsin
     _read_tensors(words, _cursor(tensors))
     root = words.arena.load(_cursor(pickle))
     words.resolve_new()
-    return tabulate("tar", Graph(root), parsing, words.steps, words.arena)
+    return tabulate("tar", Saved(root), parsing, words.steps, words.arena)
 
 
 def _cursor(member: Record) -> Cursor:

@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from ..._base.limits import Budget, Parsing
-from ..._model.nodes import Call, Dict, Node, OldText, Set, Sparse, meaning, pairs
+from ..._model.nodes import Call, Dict, Node, OldText, Set, Sparse, children, meaning, pairs
 from ..._model.records import Tensor
-from ..._model.table import Graph, Table
+from ..._model.table import Table, of_objects
 from ..._model.walk import Fork, Leaf, name_leaves, settle
 from .interpreter import qualified
 from .machine import Arena
 
 Entry = tuple[str, Node]
 
-SCRIPT_OBJECT = "torch.ScriptObject"
-COMPILED_MODULE = "torch._dynamo.eval_frame.OptimizedModule"
-DTENSORS = (
+_SCRIPT_OBJECT = "torch.ScriptObject"
+_COMPILED_MODULE = "torch._dynamo.eval_frame.OptimizedModule"
+_DTENSORS = (
     "torch.distributed.tensor.DTensor",
     "torch.distributed.tensor._api.DTensor",
     "torch.distributed._tensor.DTensor",
     "torch.distributed._tensor.api.DTensor",
 )
-LONGEST_INTEGER_BITS = 2040
+_LONGEST_INTEGER_BITS = 2040
 
 
-def key_step(key: object, position: int) -> str:
+def _key_step(key: object, position: int) -> str:
     """The step in a dotted name for a mapping's key."""
     if type(key) is str:
         return key
@@ -33,7 +34,7 @@ def key_step(key: object, position: int) -> str:
         return key.decode("utf-8", "replace")
     if key is None or type(key) in (float, bool):
         return repr(key)
-    if type(key) is int and key.bit_length() <= LONGEST_INTEGER_BITS:
+    if type(key) is int and key.bit_length() <= _LONGEST_INTEGER_BITS:
         return repr(key)
     return str(position)
 
@@ -61,7 +62,16 @@ def _same_key(key: Node, position: int) -> Hashable:
     return ("other", position)
 
 
-class _Steps:
+class Saved(NamedTuple):
+    """The saved object, and the constants of a TorchScript archive."""
+
+    root: Node
+    constants: Node = None
+
+
+class Steps:
+    """The naming rules."""
+
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
 
@@ -72,7 +82,7 @@ class _Steps:
             key = meaning(given)
             self._budget.spend(1 + (len(key) // 64 if isinstance(key, str | bytes) else 0))
             same = _same_key(key, len(found))
-            step = found[same][0] if same in found else key_step(key, len(found))
+            step = found[same][0] if same in found else _key_step(key, len(found))
             found[same] = (step, meaning(value))
         return list(found.values())
 
@@ -102,20 +112,20 @@ class _Steps:
         return [
             *self.keyed(parameters.entries),
             *(entry for entry in kept if entry[0] not in skipped),
-            *(entry for entry in attributes if _class(entry[1]) == SCRIPT_OBJECT),
+            *(entry for entry in attributes if _class(entry[1]) == _SCRIPT_OBJECT),
             *self.keyed(children.entries),
         ]
 
     def call(self, call: Call) -> Fork:
         kind, state = _class(call), meaning(call.state)
-        if kind == SCRIPT_OBJECT and type(state) in (tuple, list) and state:
+        if kind == _SCRIPT_OBJECT and type(state) in (tuple, list) and state:
             return Fork("other", [(None, meaning(state[0]))])
         attributes = self.attributes(state)
         if attributes is not None and (steps := self.module(attributes)) is not None:
             return Fork("module", steps)
-        if kind == COMPILED_MODULE and call.args:
+        if kind == _COMPILED_MODULE and call.args:
             return Fork("module", [("_orig_mod", meaning(call.args[0]))])
-        if kind in DTENSORS and attributes is not None:
+        if kind in _DTENSORS and attributes is not None:
             return Fork("other", list(_local_part(attributes)))
         if attributes is None:
             sequence = type(state) in (tuple, list)
@@ -135,7 +145,7 @@ class _Steps:
             return self.call(node)
         if type(node) is Sparse:
             return Fork("other", node.parts)
-        if type(node) is Graph:
+        if type(node) is Saved:
             constants = [(f"c{at}", value) for at, value in self.positional(node.constants)]
             named = Dict([part for entry in constants for part in entry])
             return Fork("other", [(None, meaning(node.root)), ("CONSTANTS", named)])
@@ -149,13 +159,26 @@ def _local_part(attributes: list[Entry]) -> Iterable[Entry]:
 
 
 def tabulate(
-    format: str, graph: Graph, parsing: Parsing, budget: Budget, arena: Arena | None = None
+    format: str, graph: Saved, parsing: Parsing, budget: Budget, arena: Arena | None = None
 ) -> Table:
     """Name the tensors of an interpreted graph."""
     root = graph if graph.constants else meaning(graph.root)
-    named = name_leaves(root, _Steps(budget).describe, parsing)
+    named = name_leaves(root, Steps(budget).describe, parsing)
     rows = settle(named.rows, lambda tensor: tensor.identity)
     mentioned = [str(symbol) for symbol in set(arena.globals)] if arena else []
-    table = Table(format, rows.items(), graph=lambda: graph, globals=lambda: mentioned)
-    table.root, table.rivals = named.root, named.rivals
-    return table
+    leaves = [(tensor, tensor) for tensor in _tensors_in(graph)]
+    table = of_objects(format, rows, lambda: graph, leaves)
+    return table._replace(globals=lambda: mentioned, root=named.root, rivals=named.rivals)
+
+
+def _tensors_in(graph: Saved) -> Iterator[Tensor]:
+    """Every tensor in the structure, named or not, once."""
+    seen: set[int] = set()
+    pending = [graph.constants, graph.root]
+    while pending:
+        node = meaning(pending.pop())
+        if id(node) not in seen:
+            seen.add(id(node))
+            if type(node) is Tensor:
+                yield node
+            pending.extend(reversed(children(node)))

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
+import numpy as np
+
+from ..._base.dtypes import Array
 from ..._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, quote
-from ..._io.sources import Source
+from ..._io.sources import Source, detached
+from ..._model.columns import Tensors
 from ..._model.inflate import check_crc, inflate_record
 from ..._model.records import (
     COUNT_HEADER,
@@ -74,14 +78,14 @@ def content_start(read: Read, record: Record) -> int:
     return start
 
 
-def locate(source: Source, records: Sequence[Record]) -> list[int | CheckpointError]:
-    starts: list[int | CheckpointError] = []
-    for record in records:
+def locate(source: Source, tensors: Tensors) -> tuple[Array, list[CheckpointError]]:
+    starts, errors = np.full(len(tensors), -1, np.int64), []
+    for at, record in enumerate(tensors.records()):
         try:
-            starts.append(content_start(source.read, record))
-        except CheckpointError as error:
-            starts.append(error)
-    return starts
+            starts[at] = content_start(source.read, record)
+        except (CorruptCheckpointError, UnsupportedError) as error:
+            errors.append(detached(error))
+    return starts, errors
 
 
 def read_content(read: Read, record: Record, *, check: bool = True) -> bytes:

@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from ..._base.extras import require
-from ..sources import BufferSource, Source, spool
-from .source import HEAD, Chunks, RemoteSource, changed
+from ..sources import BufferSource, Source, changed, spool
+from .source import HEAD, Chunks, RemoteSource
 from .store import Connection, RemoteFolder, fsspec, in_parallel
 from .urls import guarded, redacted
 
@@ -44,7 +44,10 @@ class Client:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         connect = partial(fsspec().filesystem, url.partition(":")[0].lower(), **options)
         self.aiohttp = require("aiohttp", extra="remote", purpose="reading over HTTP")
-        self.system = Connection(url, connect)
+        self.system, self._arguments = Connection(url, connect), (url, options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, self._arguments
 
 
 class _Response:
@@ -167,7 +170,7 @@ class _HttpFile(RemoteSource):
         self, client: Client, url: str, size: int, version: str | None, head: bytes
     ) -> None:
         super().__init__(size, version, head)
-        self._client, self._url = client, url
+        self._client, self._url, self.opener = client, url, partial(open_file, client, url)
 
     def _request(self, span: range) -> tuple[_Response, range]:
         """A response for the file that was opened, and the bytes that it holds."""

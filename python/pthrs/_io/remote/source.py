@@ -6,7 +6,6 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import NamedTuple
 
-from ..._base.errors import CorruptCheckpointError
 from ..sources import Source, Tuning, cut_short
 
 #: Enough for most safetensors headers, and for the pickle of several hundred tensors.
@@ -14,11 +13,8 @@ HEAD = 64 << 10
 # About what arrives in the time that one more request takes.
 GAP = 256 << 10
 
-_BLOCK = 1 << 20
 _LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 8 << 20
 _EXTENTS_KEPT = 8
-# Threads mostly wait here, so there are more of them than cores.
-_REQUESTS_PER_CORE = 4
 MOST_REQUESTS = 16
 
 Chunks = Generator[bytes, None, None]
@@ -45,15 +41,13 @@ def copy_from(extents: Iterable[Extent], offset: int, buffer: memoryview) -> int
     return 0
 
 
-def changed() -> CorruptCheckpointError:
-    return CorruptCheckpointError("the file changed after it was opened; open it again")
-
-
 class RemoteSource(Source):
     """Subclasses give `_fetch` and `_revalidate`.
 
     There are no locks, which a fork could leave held: shared state is only ever replaced whole.
     """
+
+    tuning, remote = Tuning(1 << 20, GAP), True
 
     def __init__(self, size: int, version: str | None, head: bytes = b"") -> None:
         self.size = size
@@ -121,10 +115,6 @@ class RemoteSource(Source):
         # A large extent serves only the reads that come straight after it.
         self._cache = (extent, *(e for e in cache if len(e.data) <= GAP))[:_EXTENTS_KEPT]
         return extent
-
-    def tuning(self, threads: int, nbytes: int) -> Tuning:
-        requests = 1 if threads == 1 else min(threads * _REQUESTS_PER_CORE, MOST_REQUESTS)
-        return Tuning(requests, _BLOCK, GAP)
 
     def check_unchanged(self) -> None:
         self._check_open()

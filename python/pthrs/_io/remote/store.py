@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from ..._base.extras import require
 from ..folders import Folder
-from ..sources import Source, spool
-from .source import MOST_REQUESTS, Chunks, RemoteSource, changed
+from ..sources import Source, changed, spool
+from .source import MOST_REQUESTS, Chunks, RemoteSource
 from .urls import guarded, redacted
 
 T = TypeVar("T")
@@ -75,8 +75,12 @@ class Store:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         locate = partial(fsspec().core.url_to_fs, url, **options)
         self.url, self.system = url, Connection(url, lambda: locate()[0])
+        self._options = options
         self.system()
         self.path: str = guarded(url, locate)[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.url, self._options)
 
     def call(self, action: Callable[[Any], T]) -> T:
         return guarded(self.url, partial(action, self.system()))
@@ -89,7 +93,8 @@ class Store:
     def info(self, path: str) -> dict[str, Any]:
         return self.afresh(path, lambda system: dict(system.info(path)))
 
-    def open(self, path: str, info: Mapping[str, Any]) -> Source:
+    def open(self, path: str, info: Mapping[str, Any] | None = None) -> Source:
+        info = info or self.info(path)
         if info.get("size") is not None:
             return _StoredFile(self, path, info)
 
@@ -107,7 +112,7 @@ def _version(info: Mapping[str, Any]) -> str | None:
 class _StoredFile(RemoteSource):
     def __init__(self, store: Store, path: str, info: Mapping[str, Any]) -> None:
         super().__init__(int(info["size"]), _version(info))
-        self._store, self._path = store, path
+        self._store, self._path, self.opener = store, path, partial(store.open, path)
 
     def _fetch(self, start: int, end: int) -> Chunks:
         for at in range(start, end, _LARGEST_REQUEST):

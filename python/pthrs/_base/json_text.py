@@ -1,0 +1,39 @@
+"""JSON from a file, read strictly."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from .errors import CorruptCheckpointError, quote
+
+
+def unique(pairs: Sequence[tuple[str, Any]], what: str) -> dict[str, Any]:
+    """An object's members, none of whose keys may repeat."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise CorruptCheckpointError(f"{what} has a duplicate key {quote(key)}, so it is ambiguous")
+    return found
+
+
+def parse_object(data: bytes | str, what: str, *, as_pairs: bool = False) -> Any:
+    """A JSON object. With `as_pairs`, it and each one inside it is a tuple of its members."""
+    try:
+        value = json.loads(data, object_pairs_hook=tuple if as_pairs else lambda p: unique(p, what))
+    except CorruptCheckpointError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise CorruptCheckpointError(f"{what} is not valid JSON: {error}") from None
+    if not isinstance(value, dict | tuple):
+        raise CorruptCheckpointError(f"{what} is not a JSON object")
+    return value
+
+
+def sizes(value: object, what: str) -> tuple[int, ...]:
+    """A list of 64-bit integers that are not negative."""
+    if isinstance(value, list) and all(type(n) is int and 0 <= n < 1 << 63 for n in value):
+        return tuple(value)
+    raise CorruptCheckpointError(f"{what} is not a list of sizes")

@@ -1,0 +1,167 @@
+"""Shards that a Hugging Face index joins into one checkpoint."""
+
+from __future__ import annotations
+
+import re
+from itertools import chain, compress, count, repeat
+
+import numpy as np
+
+from .._base.dtypes import Array
+from .._base.errors import CorruptCheckpointError, UnsupportedError, Within, listing, quote, warn
+from .._base.json_text import parse_object
+from .._io.folders import confined
+from .._model.columns import joined, tabulated
+from .._model.nodes import Dict, Node, meaning, pairs
+from .._model.records import Problem, broken
+from .._model.table import Columns, Graph, Table, flat
+from .._model.vectors import vector
+from .._model.walk import settle
+from . import saved_offsets
+from .shards import Shards, inherit
+
+
+def weight_map(shards: Shards, index: str) -> dict[str, str]:
+    """Each key's file."""
+    source, what = shards.source(index), f"the index {quote(index)}"
+    files = parse_object(source.read(0, source.size), what).get("weight_map")
+    if not isinstance(files, dict) or not set(map(type, files.values())) <= {str}:
+        raise CorruptCheckpointError(f"{what} has no weight_map from names to files")
+    with Within(what):
+        plain = {file: confined(file) for file in dict.fromkeys(files.values())}
+    if all(file == name for file, name in plain.items()):
+        return files
+    return dict(zip(files, map(plain.__getitem__, files.values()), strict=True))
+
+
+class _Shard:
+    """One file that an index names.
+
+    Attributes:
+        keys, places: The key that each row is saved under, and its position in the index or -1.
+        own: Whether the index puts each row here.
+        nested: The listed keys that hold something other than one tensor, with their nodes.
+    """
+
+    def __init__(self, shards: Shards, file: str, positions: dict[str, int], listed: Array) -> None:
+        self.file, self.table = file, shards.parse(file)
+        with Within(f"file {quote(file)}"):
+            self.offsets = saved_offsets.offsets_in(self.table) or {}
+        shards.count(self.table)
+        self.keys, self.nested = self.table.names(), dict[str, Node]()
+        self.graph: Graph | None = None
+        self._match(positions, listed)
+        if np.count_nonzero(self.own) < np.count_nonzero(listed):
+            self._nest(set(compress(positions, listed.tolist())).difference(self.keys))
+            self._match(positions, listed)
+
+    def _match(self, positions: dict[str, int], listed: Array) -> None:
+        self.places = vector(map(positions.get, self.keys, repeat(-1)))
+        self.own = listed[self.places] & (self.places >= 0)
+
+    def _nest(self, wanted: set[str]) -> None:
+        """Find the keys that hold extra state, or packed weights."""
+        graph = self.table.graph()
+        entries = pairs(root.entries) if type(root := meaning(graph.root)) is Dict else ()
+        self.nested = {key: node for key, node in entries if type(key) is str and key in wanted}
+        self.graph, lengths = graph if self.nested else None, set(map(len, self.nested))
+
+        def key_of(name: str) -> str:
+            prefixes = (
+                name[: dot.start()] for dot in re.finditer(r"\.", name) if dot.start() in lengths
+            )
+            return next(filter(self.nested.__contains__, prefixes), name)
+
+        self.keys = [n if own else key_of(n) for n, own in zip(self.keys, self.own, strict=True)]
+
+
+def parse(shards: Shards, files: dict[str, str]) -> Table:
+    """The files' tensors in the index's order, and then those that it omits."""
+    numbers = dict(zip(sorted(set(files.values())), count()))
+    positions, homes = dict(zip(files, count())), vector(map(numbers.__getitem__, files.values()))
+    shards.open(numbers)
+    parsed: list[_Shard] = []
+    problems: dict[str, Problem] = {}
+    for file, number in numbers.items():
+        try:
+            parsed.append(_Shard(shards, file, positions, homes == number))
+        except (CorruptCheckpointError, UnsupportedError) as error:
+            problems[file] = Problem.of(error)
+
+    absent = np.ones(len(files), bool)
+    for shard in parsed:
+        absent[shard.places[shard.own]] = absent[[positions[key] for key in shard.nested]] = False
+    lost = list(compress(files, absent.tolist())) if absent.any() else []
+    shards.names.spend(len(lost))
+    faults = [
+        problems.get(files[key])
+        or Problem("corrupt", f"the index puts it in {quote(files[key])}, which lacks it")
+        for key in lost
+    ]
+    names = [*chain.from_iterable(shard.table.names() for shard in parsed), *lost]
+    places = np.concatenate([*(shard.places for shard in parsed), np.flatnonzero(absent)])
+    own = np.concatenate([*(shard.own for shard in parsed), np.ones(len(lost), bool)])
+    whole, starts = _columns(parsed, faults)
+    if copies := list(compress(names, (~own & (places >= 0)).tolist())) if not own.all() else []:
+        warn(
+            f"{shards.context.label}: ignored copies in other shards than the index names: "
+            f"{listing(copies)}"
+        )
+    if unlisted := list(compress(names, (places < 0).tolist())) if not own.all() else []:
+        # transformers loads them too.
+        warn(
+            f"{shards.context.label}: included tensors that the shards hold but the index omits: "
+            f"{listing(unlisted)}"
+        )
+
+    places[places < 0] = len(files)
+    rows = np.flatnonzero(own | (places == len(files)))
+    rows = rows[places[rows].argsort(kind="stable")]
+    kept, nesting = list(map(names.__getitem__, rows.tolist())), any(s.nested for s in parsed)
+    if unlisted or nesting:
+        unique = settle(zip(kept, rows.tolist(), strict=True), whole.slots.__getitem__)
+        kept, rows = list(unique), vector(unique.values())
+    columns = Columns(whole.tensors, whole.slots[rows], whole.partial[rows])
+    table = inherit(flat("huggingface", kept, lambda: columns), [shard.table for shard in parsed])
+
+    def graph() -> Graph:
+        keys = [*chain.from_iterable(shard.keys for shard in parsed), *lost]
+        bare = [
+            (name, row)
+            for name, row in zip(kept, rows.tolist(), strict=True)
+            if keys[row] == names[row]
+        ]
+        leaves, slots = [object() for _ in bare], [whole.slots[[row for _, row in bare]]]
+        entries = [
+            (places[row], name, leaf) for (name, row), leaf in zip(bare, leaves, strict=True)
+        ]
+        for shard, start in zip(parsed, starts, strict=False):
+            if shard.graph:
+                entries += [(positions[key], key, node) for key, node in shard.nested.items()]
+                leaves, slots = leaves + shard.graph.leaves, [*slots, shard.graph.slots + start]
+        entries.sort(key=lambda entry: entry[0])
+        return Graph(
+            Dict([part for e in entries for part in e[1:]]), None, leaves, np.concatenate(slots)
+        )
+
+    ragged = any(shard.table.ragged for shard in parsed)
+    return table._replace(ragged=ragged, graph=graph if nesting else table.graph)
+
+
+def _columns(parsed: list[_Shard], faults: list[Problem]) -> tuple[Columns, list[int]]:
+    """The shards' rows and then one for each fault, and where each shard's slots start."""
+    parts = [shard.table.columns() for shard in parsed]
+    starts = np.cumsum([0, *(len(part.tensors) for part in parts)]).tolist()
+    slots = [part.slots + start for part, start in zip(parts, starts, strict=False)]
+    slots.append(starts[-1] + np.arange(len(faults)))
+    partial = np.concatenate([*(part.partial for part in parts), np.zeros(len(faults), bool)])
+    for shard, own in zip(parsed, slots, strict=False):
+        for row in compress(count(), map(any, shard.offsets.values())):
+            text = f"{quote(shard.file)} holds only one piece of it, which an index cannot express"
+            own[row] = starts[-1] + len(faults)
+            faults.append(Problem("corrupt", text))
+    failed = [tabulated([broken(None, problem) for problem in faults])] if faults else []
+    tensors = joined([part.tensors for part in parts] + failed)
+    tensors.file[: starts[-1]] = len(tensors.labels) + np.arange(len(parts)).repeat(np.diff(starts))
+    tensors.labels = [*tensors.labels, *(shard.file for shard in parsed)]
+    return Columns(tensors, np.concatenate(slots), partial), starts

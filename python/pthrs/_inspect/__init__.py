@@ -1,0 +1,1 @@
+"""Looking at the values of whole checkpoints."""
