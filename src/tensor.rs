@@ -1,5 +1,7 @@
 //! Where a tensor's bytes are, and what they mean.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
 use crate::error::{corrupt, unsupported};
@@ -153,6 +155,24 @@ pub(crate) fn reach(shape: &[i64], strides: &[i64]) -> u64 {
     shape.iter().zip(strides).fold(1, |reach: u64, (&length, &stride)| {
         reach.saturating_add((length as u64 - 1).saturating_mul(stride as u64))
     })
+}
+
+/// The bytes that a view's elements lie in, given where its first is. Strides may be negative.
+/// `None` if it has no elements, or any that no offset reaches.
+#[inline]
+pub(crate) fn span(
+    offset: i64,
+    shape: &[i64],
+    strides: &[i64],
+    width: usize,
+) -> Option<Range<u64>> {
+    let (mut low, mut high) = (offset, offset.checked_add(width as i64)?);
+    for (&length, &stride) in shape.iter().zip(strides) {
+        let steps = (length > 0).then(|| length - 1)?.checked_mul(stride)?;
+        let end = if steps < 0 { &mut low } else { &mut high };
+        *end = end.checked_add(steps.checked_mul(width as i64)?)?;
+    }
+    (shape.len() == strides.len()).then_some(low.try_into().ok()?..high as u64)
 }
 
 #[inline]

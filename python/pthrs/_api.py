@@ -12,11 +12,17 @@ from ._base.errors import Within
 from ._base.limits import Limits
 from ._base.progress import ProgressOption
 from ._base.version import VERSION
-from ._checkpoint import Checkpoint, new_context
+from ._checkpoint import BaseCheckpoint, Checkpoint, T, new_context, opening
 from ._formats import locations
 from ._formats.locations import Location
 from ._read.options import Cast, Errors, Verify, read_options
 from ._selection import Names, Rename
+
+
+def load_as(kind: type[BaseCheckpoint[T]], arguments: Mapping[str, Any]) -> dict[str, T]:
+    options, selection = kind._options(**arguments), (arguments["names"], arguments["exclude"])
+    with kind(arguments["source"], **opening(arguments)) as opened:
+        return opened._load(options, opened._select(*selection), arguments["rename"], None, None)
 
 
 def load(
@@ -61,16 +67,7 @@ def load(
             a limit.
         KeyError: A name, pattern, root or member matches nothing.
     """
-    options = Checkpoint._options(dtype, cast, mmap, verify, errors, threads, progress)
-    with Checkpoint(
-        source,
-        root=root,
-        member=member,
-        limits=limits,
-        backend=backend,
-        storage_options=storage_options,
-    ) as checkpoint:
-        return checkpoint._load(options, checkpoint._select(names, exclude), rename)
+    return load_as(Checkpoint, locals())
 
 
 def load_object(
@@ -92,12 +89,9 @@ def load_object(
 
     Takes the keywords of `load`, except `root` and those that select by name.
     """
-    options = read_options(dtype, cast, mmap, verify, errors, threads, progress)
-    checkpoint = open(
-        source, member=member, limits=limits, backend=backend, storage_options=storage_options
-    )
-    with checkpoint, Within(checkpoint.source):
-        saved = _loading.structure(checkpoint._context, checkpoint._catalogue, options)
+    options, keywords = read_options(**locals()), opening(locals())
+    with Checkpoint(source, **keywords) as checkpoint, Within(checkpoint.source):
+        saved = _loading.structure(checkpoint._catalogue, options)
         _loading.warn_of_file(checkpoint._catalogue, tensors_expected=False)
         return saved
 
@@ -121,14 +115,7 @@ def open(
         backend: `"rust"` or `"python"`. By default `PTHRS_BACKEND`, else the best installed.
         storage_options: Passed to fsspec, for a URL.
     """
-    return Checkpoint(
-        source,
-        root=root,
-        member=member,
-        limits=limits,
-        backend=backend,
-        storage_options=storage_options,
-    )
+    return Checkpoint(**locals())
 
 
 def members(

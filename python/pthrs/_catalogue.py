@@ -1,18 +1,13 @@
 """A checkpoint's tensors by name, under its root."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
-from ._base.dtypes import Array
-from ._base.errors import listing, missing, quote, warn
+from ._base.errors import listing, missing, prefixed, quote, warn
 from ._model.info import TensorInfo, describe
 from ._model.records import Tensor
-from ._model.table import Table
+from ._model.table import Columns, Table, settle
 from ._model.vectors import vector
-from ._model.walk import settle
+from ._read.context import Context
 
 #: The keys that `root="auto"` enters, in order of preference.
 AUTO_ROOTS = (
@@ -31,8 +26,9 @@ AUTO_ROOTS = (
 class Catalogue(Mapping[str, TensorInfo]):
     """The `tensors` of a checkpoint. Names and descriptions are made when first asked for."""
 
-    def __init__(self, label: str, table: Table, root: str | None) -> None:
-        self.label, self.table = label, table
+    def __init__(self, context: Context, table: Table, root: str | None) -> None:
+        label = context.label
+        self.context, self.label, self.table = context, label, table
         self.root = root or None
         self._is_whole = not root
         # Not `cached_property`: on Python 3.11 its lock can be inherited, held, through a fork.
@@ -69,25 +65,31 @@ class Catalogue(Mapping[str, TensorInfo]):
         """All of them, in a list that is not to be changed."""
         return self.table.names() if self._is_whole else list(self.rows)
 
-    def rows_of(self, names: list[str]) -> Array:
+    def columns(self, names: list[str]) -> Columns:
+        """The table's columns, with only the rows of these names."""
+        tensors, slots, partial = whole = self.table.columns()
         if self._is_whole and names is self.table.names():
-            return np.arange(len(names))
-        return vector(map(self.rows.__getitem__, names))
+            return whole
+        rows = vector(map(self.rows.__getitem__, names))
+        return Columns(tensors, slots[rows], partial[rows])
 
     def tensor(self, name: str) -> Tensor:
-        return self.table.tensor(self.row(name))
-
-    def row(self, name: str) -> int:
         if name not in self.rows:
             if not isinstance(name, str):
                 raise KeyError(name)
             raise missing(f"{self.label}: no tensor {quote(name)}", name, self.rows)
-        return self.rows[name]
+        return self.table.tensor(self.rows[name])
+
+    def require(self, name: str) -> None:
+        """Raise unless there is such a tensor, and it can be read."""
+        doubtful = name not in self.rows or self.table.columns().tensors.specials
+        if doubtful and (problem := self.tensor(name).problem):
+            raise prefixed(f"{self.label}: tensor {quote(name)}", problem.error())
 
     def __getitem__(self, name: str) -> TensorInfo:
         if self._aliases is None:
-            names, (tensors, slots, _) = self.names(), self.table.columns()
-            ties = tensors.ties(slots[self.rows_of(names)])
+            tensors, slots, _ = self.columns(names := self.names())
+            ties = tensors.ties(slots)
             firsts = enumerate(() if ties is None else ties.tolist())
             self._aliases = {names[at]: names[first] for at, first in firsts if at != first}
         return describe(name, self.tensor(name), self._aliases.get(name))

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from . import _backends, _loading
 from ._base.dtypes import Array
-from ._base.errors import CorruptCheckpointError, Within, listing, prefixed, quote
+from ._base.errors import CorruptCheckpointError, Within, listing
 from ._base.limits import Limits
 from ._base.progress import ProgressOption
 from ._catalogue import AUTO_ROOTS, Catalogue
@@ -27,7 +27,12 @@ T = TypeVar("T")
 
 _DEFAULT_LIMITS = Limits()
 _ROWS_FINGERPRINTED = 64
-_OPENING = "root", "member", "limits", "backend", "storage_options"
+
+
+def opening(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `open`, among a call's arguments."""
+    names = "root", "member", "limits", "backend", "storage_options"
+    return {name: arguments.get(name) for name in names}
 
 
 def new_context(source: Location, limits: Limits | None, backend: str | None) -> Context:
@@ -51,10 +56,9 @@ class BaseCheckpoint(Mapping[str, T]):
         backend: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        self._keywords = opening(locals())
         if not isinstance(root, str | None):
             raise TypeError(f"root must be a str or None, not {root!r}")
-        opening = root, member, limits, backend, storage_options
-        self._keywords: dict[str, Any] = dict(zip(_OPENING, opening, strict=True))
         self._digest: tuple[Any, ...] | None = None
         self._lookups: _loading.Lookups | None = None
         self._reference = locations.reference(source)
@@ -67,7 +71,7 @@ class BaseCheckpoint(Mapping[str, T]):
                     from ._formats.ragged import expanded
 
                     table = expanded(context, table)
-            self._catalogue = Catalogue(context.label, table, root)
+            self._catalogue = Catalogue(context, table, root)
         except BaseException:
             context.close()
             raise
@@ -107,7 +111,7 @@ class BaseCheckpoint(Mapping[str, T]):
     def structure(self) -> Any:
         """The whole saved object, as `load_object` gives it but with `TensorInfo` for tensors."""
         with Within(self.source):
-            return _loading.structure(self._context, self._catalogue, None)
+            return _loading.structure(self._catalogue, None)
 
     # Reading
 
@@ -130,13 +134,8 @@ class BaseCheckpoint(Mapping[str, T]):
         Given `out`, a writable array of the result's shape, it converts to that array's dtype,
         fills it and returns it. With nothing else to return, it raises even if `errors="skip"`.
         """
-        tensors, slots, _ = self._catalogue.table.columns()
-        slot = slots[self._catalogue.row(name)]
-        if tensors.special[slot] and (problem := tensors.tensor(slot).problem):
-            raise prefixed(f"{self.source}: tensor {quote(name)}", problem.error())
-        options = self._options(dtype, cast, mmap, verify, errors, threads, progress)._replace(
-            skip=False
-        )
+        options = self._options(**locals())._replace(skip=False)
+        self._catalogue.require(name)
         usual = index is None and out is None and options == self._options()
         if usual and (found := self._prepared().read(name)) is not None:
             return typing.cast(T, found)
@@ -164,27 +163,18 @@ class BaseCheckpoint(Mapping[str, T]):
         `index` and `out` map names, before any renaming, to slices and to buffers. With `out`
         and no `names`, its keys are the names, and with both, each of its keys must be selected.
         """
+        options = self._options(**locals())
         for keyword, given in (("index", index), ("out", out)):
             if not isinstance(given, Mapping | None):
-                raise TypeError(
-                    f"{keyword} must map names to values, not be a {type(given).__name__}"
-                )
-        if index:
-            self._select(index.keys(), None)
-        buffered = self._select(out.keys(), None) if out is not None else None
-        chosen = self._select(buffered if names is None else names, None)
-        if buffered and names is not None and (unfilled := set(buffered).difference(chosen)):
-            raise ValueError(
-                f"out has buffers that names does not select: {listing(sorted(unfilled))}"
-            )
+                kind = type(given).__name__
+                raise TypeError(f"{keyword} must map names to values, not be a {kind}")
+        self._select(index.keys() if index else None)
+        buffered = self._select(out.keys()) if out is not None else None
+        chosen = buffered if names is None and buffered is not None else self._select(names)
+        if out and names is not None and (unfilled := sorted(out.keys() - chosen)):
+            raise ValueError(f"out has buffers that names does not select: {listing(unfilled)}")
         chosen = chosen if exclude is None else self._select(chosen, exclude)
-        return self._load(
-            self._options(dtype, cast, mmap, verify, errors, threads, progress),
-            chosen,
-            rename,
-            index,
-            out,
-        )
+        return self._load(options, chosen, rename, index, out)
 
     def stream(
         self,
@@ -201,61 +191,44 @@ class BaseCheckpoint(Mapping[str, T]):
         progress: ProgressOption = None,
     ) -> Iterator[tuple[str, T]]:
         """`(name, array)` pairs in file order, reading ahead in bounded memory."""
-        chosen, options = (
-            self._select(names, exclude),
-            self._options(dtype, cast, mmap, verify, errors, threads, progress),
-        )
+        options, chosen = self._options(**locals()), self._select(names, exclude)
         with Within(self.source):
-            return _loading.stream(
-                self._context, options, self._catalogue, chosen, renamed(chosen, rename)
-            )
+            return _loading.stream(options, self._catalogue, chosen, renamed(chosen, rename))
 
     def verify(self, *, threads: int | None = None, progress: ProgressOption = None) -> None:
         """Check every CRC and every view's bounds. Raises one error that lists what is wrong."""
         from ._read.verifying import verify
 
+        options = read_options(threads=threads, progress=progress)
         with Within(self.source):
-            verify(
-                self._context,
-                read_options(threads=threads, progress=progress),
-                self._catalogue.table,
-            )
+            verify(self._context, options, self._catalogue.table)
 
     _options = staticmethod(read_options)
     _as_array = staticmethod(as_array)
 
-    def _select(self, names: Names | None, exclude: Names | None) -> list[str]:
+    def _select(self, names: Names | None, exclude: Names | None = None) -> list[str]:
         if names is None and exclude is None:
             return self._catalogue.names()
         return select(self.source, self._catalogue.rows, names, exclude)
 
     def _prepared(self) -> _loading.Lookups:
         if self._lookups is None:
-            self._lookups = _loading.Lookups(self._context, self._options(), self._catalogue)
+            self._lookups = _loading.Lookups(self._options(), self._catalogue)
         return self._lookups
 
     def _load(
-        self,
-        options: ReadOptions,
-        names: list[str],
-        rename: Rename | None = None,
-        index: Mapping[str, Index] | None = None,
-        out: Mapping[str, Any] | None = None,
+        self, options: ReadOptions, names: list[str], rename: Rename | None, index: Any, out: Any
     ) -> dict[str, T]:
-        keys, context = renamed(names, rename), self._context
-        indices = list(map(index.get, names)) if index else None
+        keys, indices = renamed(names, rename), list(map(index.get, names)) if index else None
         given = list(map(out.get, names, repeat(ABSENT))) if out else None
-        buffers = Buffers.of(context.backend, given, self._as_array) if given else None
+        buffers = Buffers.of(self._context.backend, given, self._as_array) if given else None
         with Within(self.source):
-            results, omitted = _loading.load(
-                context, options, self._catalogue, names, indices, buffers
-            )
+            results, omitted = _loading.load(options, self._catalogue, names, indices, buffers)
         if given:
-            results = [
-                r if r is None or g is ABSENT else g for r, g in zip(results, given, strict=True)
-            ]
+            pairs = zip(results, given, strict=True)
+            results = [own if own is not ABSENT and got is not None else got for got, own in pairs]
         loaded = dict(zip(keys, results, strict=True))
-        return {key: r for key, r in loaded.items() if r is not None} if omitted else loaded
+        return {key: got for key, got in loaded.items() if got is not None} if omitted else loaded
 
     # The protocols
 
@@ -315,13 +288,10 @@ class BaseCheckpoint(Mapping[str, T]):
             names, step = table.names(), table.length // _ROWS_FINGERPRINTED + 1
             rows = [(names[row], table.tensor(row)) for row in range(0, table.length, step)]
             crcs, tensors = table.records().crc.tolist(), table.columns().tensors
-            facts = (
-                [(name, t.dtype, t.shape, t.view and t.view.record.crc) for name, t in rows],
-                crcs,
-            )
+            facts = [(name, t.dtype, t.shape, t.view and t.view.record.crc) for name, t in rows]
             bare = (tensors.crc == 0) & (tensors.size > 0) & (tensors.header != INLINE)
             summed = any(crcs) and not (bare.any() or tensors.piece_count.any())
-            digest = self._context.backend.crc32(ascii(facts).encode())
+            digest = self._context.backend.crc32(ascii((facts, crcs)).encode())
             self._digest = table.length, digest, None if summed else self._context.versions()
         return self._digest
 

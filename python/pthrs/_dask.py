@@ -1,7 +1,5 @@
 """Tensors as lazy Dask arrays."""
 
-from __future__ import annotations
-
 import pickle
 import uuid
 import weakref

@@ -1,7 +1,5 @@
 """A checkpoint that another process was sent, opened there once however many tasks need it."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Hashable
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Choosing and renaming tensors, before any data is read."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from bisect import bisect_left

@@ -1,31 +1,87 @@
-//! The JSON header of a safetensors file, in the form that its writers give it.
+//! safetensors: a length, a JSON header, then row-major data with no gaps.
+//!
+//! This takes only sound files whose header has the form that writers give it. JSON parsers differ
+//! at the edges, so every other file is left to the package's general one to read or refuse.
 
 use std::borrow::Cow;
 use std::fmt;
 use std::marker::PhantomData;
 
+use foldhash::HashSet;
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
-use crate::tensor::{Dims, MAX_AXES};
+use crate::DType;
+use crate::error::collected;
+use crate::tensor::{Dims, MAX_AXES, check_shape, elements};
 
-/// One tensor, as the header declares it. Nothing is known but that no number is negative.
+/// One tensor, and where its bytes start and end in the data.
 pub(crate) struct Entry<'a> {
     pub name: Cow<'a, str>,
-    pub dtype: Cow<'a, str>,
+    pub dtype: DType,
     pub shape: Dims,
-    pub offsets: [i64; 2],
+    pub offsets: [u64; 2],
 }
 
-/// Keys may repeat, among the entries and in the metadata.
 #[derive(Default)]
 pub(crate) struct Header<'a> {
     pub entries: Vec<Entry<'a>>,
     pub metadata: Option<Vec<(String, String)>>,
 }
 
-/// `None` if it has any other form, which is for a general parser to judge.
-pub(crate) fn header(text: &[u8]) -> Option<Header<'_>> {
-    serde_json::from_str(std::str::from_utf8(text).ok()?).ok().map(|Json(header)| header)
+/// The header with this text, if its tensors exactly fill data of this length.
+pub(crate) fn header(text: &[u8], data: u64) -> Option<Header<'_>> {
+    let Json::<Header>(header) = serde_json::from_str(std::str::from_utf8(text).ok()?).ok()?;
+    let mut spans = collected(header.entries.iter().map(|entry| entry.offsets)).ok()?;
+    spans.sort_unstable();
+    let reached = spans.iter().try_fold(0, |at, &[begin, end]| (begin == at).then_some(end));
+    let names = header.entries.iter().map(|entry| &*entry.name);
+    let keys = header.metadata.as_deref().unwrap_or_default().iter().map(|(key, _)| &**key);
+    (reached == Some(data) && are_distinct(names) && are_distinct(keys)).then_some(header)
+}
+
+fn are_distinct<'a>(mut keys: impl ExactSizeIterator<Item = &'a str>) -> bool {
+    let mut seen = HashSet::default();
+    seen.try_reserve(keys.len()).is_ok() && keys.all(|key| seen.insert(key))
+}
+
+fn dtype_coded(code: &str) -> Option<DType> {
+    Some(match code {
+        "F64" => DType::Float64,
+        "F32" => DType::Float32,
+        "F16" => DType::Float16,
+        "BF16" => DType::BFloat16,
+        "F8_E4M3" => DType::Float8E4M3Fn,
+        "F8_E5M2" => DType::Float8E5M2,
+        "F8_E4M3FNUZ" => DType::Float8E4M3FnUz,
+        "F8_E5M2FNUZ" => DType::Float8E5M2FnUz,
+        "F8_E8M0" => DType::Float8E8M0FnU,
+        "F4" => DType::Float4E2M1FnX2,
+        "I64" => DType::Int64,
+        "I32" => DType::Int32,
+        "I16" => DType::Int16,
+        "I8" => DType::Int8,
+        "U64" => DType::UInt64,
+        "U32" => DType::UInt32,
+        "U16" => DType::UInt16,
+        "U8" => DType::UInt8,
+        "BOOL" => DType::Bool,
+        "C64" => DType::Complex64,
+        _ => return None,
+    })
+}
+
+impl Entry<'_> {
+    fn checked(code: &str, mut shape: Dims, offsets: &[i64]) -> Option<Self> {
+        let (dtype, &[begin, end]) = (dtype_coded(code)?, offsets) else { return None };
+        if dtype == DType::Float4E2M1FnX2 {
+            // torch counts pairs of values, and safetensors single ones.
+            *shape.last_mut().filter(|last| **last % 2 == 0)? /= 2;
+        }
+        check_shape(&shape, &shape).ok()?;
+        let size = elements(&shape).checked_mul(dtype.width() as u64)?;
+        let (name, offsets) = (Cow::default(), [begin as u64, end as u64]);
+        (u64::try_from(end - begin) == Ok(size)).then_some(Self { name, dtype, shape, offsets })
+    }
 }
 
 /// A value that is made from one kind of JSON value, and refuses the others.
@@ -106,7 +162,8 @@ impl<'a> Part<'a> for Vec<(String, String)> {
 
 impl<'a> Part<'a> for Entry<'a> {
     fn from_object<A: MapAccess<'a>>(mut object: A) -> Result<Self, A::Error> {
-        let (mut dtype, mut shape, mut offsets) = (None, None, None::<Json<Dims>>);
+        let (mut dtype, mut shape, mut offsets) =
+            (None::<Json<Cow<str>>>, None, None::<Json<Dims>>);
         while let Some(Json(key)) = object.next_key::<Json<Cow<str>>>()? {
             match &*key {
                 "dtype" if dtype.is_none() => dtype = Some(object.next_value()?),
@@ -119,8 +176,7 @@ impl<'a> Part<'a> for Entry<'a> {
         else {
             return Err(unusual());
         };
-        let offsets = offsets[..].try_into().map_err(|_| unusual())?;
-        Ok(Self { name: Cow::default(), dtype, shape, offsets })
+        Self::checked(&dtype, shape, &offsets).ok_or_else(unusual)
     }
 }
 

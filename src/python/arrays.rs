@@ -21,7 +21,7 @@ use crate::Error;
 use crate::convert::Conversion;
 use crate::error::collected;
 use crate::read::Tile;
-use crate::tensor::elements;
+use crate::tensor::{elements, span};
 
 pub(super) type Array<'py> = Bound<'py, PyUntypedArray>;
 
@@ -53,11 +53,13 @@ pub(super) struct Owned<'py> {
     owner: Bound<'py, PyAny>,
     data: *mut u8,
     writable: bool,
+    /// In bytes. None are given for a row-major array.
+    strides: SmallVec<[npy_intp; 4]>,
 }
 
 impl<'py> Owned<'py> {
     pub fn new(owner: Bound<'py, PyAny>, data: *mut u8, writable: bool) -> Self {
-        Self { owner, data, writable }
+        Self { owner, data, writable, strides: SmallVec::new() }
     }
 }
 
@@ -69,7 +71,7 @@ impl<'py> Owned<'py> {
 pub(super) unsafe fn new_array<'py>(
     shape: &[i64],
     dtype: &Bound<'py, PyArrayDescr>,
-    memory: Option<Owned<'py>>,
+    mut memory: Option<Owned<'py>>,
 ) -> PyResult<Array<'py>> {
     let py = dtype.py();
     let dims = shape.iter().map(|&length| npy_intp::try_from(length));
@@ -78,6 +80,10 @@ pub(super) unsafe fn new_array<'py>(
     let data = memory.as_ref().map_or(null_mut(), |memory| memory.data);
     let flags =
         if memory.as_ref().is_some_and(|memory| memory.writable) { NPY_ARRAY_WRITEABLE } else { 0 };
+    let strides = match &mut memory {
+        Some(Owned { strides, .. }) if strides.len() == dims.len() => strides.as_mut_ptr(),
+        _ => null_mut(),
+    };
     // SAFETY: the first call takes the new reference to the dtype and copies the sizes, and the
     // second takes the reference to the owner. The caller vouches for the memory.
     unsafe {
@@ -87,7 +93,7 @@ pub(super) unsafe fn new_array<'py>(
             dtype.clone().into_dtype_ptr(),
             dims.len() as _,
             dims.as_mut_ptr(),
-            null_mut(),
+            strides,
             data.cast(),
             flags,
             null_mut(),
@@ -261,6 +267,37 @@ pub(super) fn layouts<'py>(arrays: &Bound<'py, PyList>) -> PyResult<Array<'py>> 
             }
         }
     })
+}
+
+/// A view within an array of bytes, and as writable as that, unless it is empty, out of bounds,
+/// or at an address that is no multiple of `alignment`.
+pub(super) fn view<'py>(
+    bytes: &Array<'py>,
+    start: i64,
+    (shape, strides): (&[i64], &[i64]),
+    dtype: &Bound<'py, PyArrayDescr>,
+    alignment: usize,
+) -> PyResult<Option<Array<'py>>> {
+    let ((data, writable), width) = (fields(bytes), dtype.itemsize());
+    let within =
+        span(start, shape, strides, width).is_some_and(|span| span.end <= bytes.len() as u64);
+    let data = data.wrapping_add(start as usize);
+    if !within
+        || !bytes.is_c_contiguous()
+        || dtype.has_object()
+        || !data.addr().is_multiple_of(alignment)
+    {
+        return Ok(None);
+    }
+    // An axis of length 1 keeps its stride too, unless that is absurd.
+    let step = |(&length, &stride): (&i64, &i64)| {
+        let kept = length > 1 || (0..1 << 40).contains(&stride);
+        if kept { (stride * width as i64) as npy_intp } else { 0 }
+    };
+    let strides = shape.iter().zip(strides).map(step).collect();
+    let memory = Owned { strides, ..Owned::new(bytes.clone().into_any(), data, writable) };
+    // SAFETY: the view's elements were just found to lie within the array that owns it.
+    unsafe { new_array(shape, dtype, Some(memory)) }.map(Some)
 }
 
 /// An array's first byte, and whether it may be written.

@@ -7,13 +7,15 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 
 use super::arrays::{Array, Cells, matrix};
+use super::sources::Handle;
 use super::{Name, bytes, list, name, text};
 use crate::DType;
 use crate::error::collected;
-use crate::formats::safetensors;
+use crate::formats::safetensors::{self, Entry};
 use crate::record::{self, Header, Record};
+use crate::source::Source;
 use crate::table::Table;
-use crate::tensor::{Device, Dims};
+use crate::tensor::{Device, Dims, row_major};
 
 /// The rows before those of the sizes, the strides and the corner.
 #[derive(Clone, Copy)]
@@ -48,8 +50,11 @@ pub(super) struct Matrix<'py> {
 
 impl Matrix<'_> {
     /// Some rows of one column.
+    #[inline]
     pub fn dims(&self, first: usize, count: usize, column: usize) -> Dims {
-        (first..first + count).map(|row| self.cells.get(row, column)).collect()
+        let mut dims = Dims::from_elem(0, count);
+        (first..).zip(&mut dims[..]).for_each(|(row, dim)| *dim = self.cells.get(row, column));
+        dims
     }
 }
 
@@ -137,7 +142,10 @@ struct Column<'a> {
 
 impl Column<'_> {
     fn set(&mut self, row: usize, value: i64) {
-        self.cells[row * self.count + self.at] = value;
+        // Most are zero already, and a row that is never written takes no room in the cache.
+        if value != 0 {
+            self.cells[row * self.count + self.at] = value;
+        }
     }
 
     /// Rows in turn. A number too large can only be a damaged size, and stays too large.
@@ -241,38 +249,35 @@ impl<'a> Labels<'a> {
     }
 }
 
-type Entries<'py> = (
-    Bound<'py, PyList>,
-    Bound<'py, PyBytes>,
-    Bound<'py, PyList>,
-    Array<'py>,
-    Vec<(String, String)>,
-);
+type Safetensors<'py> =
+    (Bound<'py, PyList>, Array<'py>, Bound<'py, PyBytes>, Vec<(String, String)>);
 
-/// The fields of `pthrs._backends.protocol.Header`, unless the header is unusual.
+/// The names, columns, text and metadata of a safetensors file, unless it is unusual. Its header
+/// lies from `start` to `data`.
 #[pyfunction]
-pub(super) fn safetensors_header<'py>(
-    py: Python<'py>,
-    json: &[u8],
-) -> PyResult<Option<Entries<'py>>> {
-    let Some(safetensors::Header { entries, metadata }) = py.detach(|| safetensors::header(json))
-    else {
-        return Ok(None);
-    };
+pub(super) fn parse_safetensors(
+    py: Python<'_>,
+    source: Handle,
+    start: u64,
+    data: u64,
+    end: u64,
+) -> PyResult<Option<Safetensors<'_>>> {
+    let json = py.detach(|| source.read_vec(start, data.saturating_sub(start)))?;
+    let header = py.detach(|| safetensors::header(&json, end.checked_sub(data)?));
+    let Some(safetensors::Header { entries, metadata }) = header else { return Ok(None) };
     let (count, axes) = (entries.len(), entries.iter().fold(1, |n, e| e.shape.len().max(n)));
-    let (mut names, mut dtypes) =
-        (room_for(entries.iter().map(|e| e.name.len()))?, Labels::default());
-    let columns = matrix(py, (5 + axes, count), |cells| {
-        for (at, entry) in entries.iter().enumerate() {
-            names.extend_from_slice(entry.name.as_bytes());
-            let ([begin, end], dtype) = (entry.offsets, dtypes.number(entry.dtype.as_bytes()));
-            let head = [names.len() as i64, begin, end, dtype as i64, entry.shape.len() as i64];
+    let mut names = room_for(entries.iter().map(|entry| entry.name.len()))?;
+    let columns = matrix(py, (FIELDS + 3 * axes, count), |cells| {
+        for (at, Entry { name, dtype, shape, offsets: [begin, end] }) in entries.iter().enumerate()
+        {
             let mut column = Column { cells, at, count };
-            column.set_axes(0, 5, &head, 0);
-            column.set_axes(5, axes, &entry.shape, 1);
+            let record = Record::bare(name.as_bytes(), data + begin, end - begin);
+            column.set_record(at as u32, &record, &mut names);
+            column.set_from(Field::DType, [*dtype as u64, 0, 0, shape.len() as u64]);
+            column.set_axes(FIELDS, axes, shape, 1);
+            column.set_axes(FIELDS + axes, axes, &row_major(shape), 0);
         }
     })?;
     let listed = list(py, entries.iter().map(|entry| text(py, entry.name.as_bytes())))?;
-    let metadata = metadata.unwrap_or_default();
-    Ok(Some((listed, bytes(py, &names)?, dtypes.into_list(py)?, columns, metadata)))
+    Ok(Some((listed, columns, bytes(py, &names)?, metadata.unwrap_or_default())))
 }

@@ -12,6 +12,7 @@ mod reading;
 mod reserve;
 #[cfg(target_os = "linux")]
 mod slabs;
+mod slices;
 mod sources;
 mod tables;
 
@@ -65,13 +66,14 @@ enum Name {
     Handle,
     Native,
     Sources,
+    Stamp,
     Text,
     Tuning,
 }
 
 fn name(py: Python<'_>, name: Name) -> &Bound<'_, PyString> {
-    static NAMES: PyOnceLock<[Py<PyString>; 6]> = PyOnceLock::new();
-    let names = ["data", "handle", "native", "sources", "text", "tuning"];
+    static NAMES: PyOnceLock<[Py<PyString>; 7]> = PyOnceLock::new();
+    let names = ["data", "handle", "native", "sources", "stamp", "text", "tuning"];
     NAMES.get_or_init(py, || names.map(|name| PyString::intern(py, name).unbind()))[name as usize]
         .bind(py)
 }
@@ -129,9 +131,11 @@ mod _native {
     #[pymodule_export]
     use super::arrays::{empty, layouts, map_file};
     #[pymodule_export]
-    use super::columns::safetensors_header;
+    use super::columns::parse_safetensors;
     #[pymodule_export]
-    use super::reading::{crc32, execute, locate};
+    use super::reading::{content_start, crc32, execute, map_views};
+    #[pymodule_export]
+    use super::slices::boxes;
     #[pymodule_export]
     use super::tables::{Archive, Table, listed_archive, parse_stream, tar_archive, zip_archive};
 

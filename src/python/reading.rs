@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use numpy::{PyArrayDescr, PyUntypedArrayMethods};
+use numpy::PyArrayDescr;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use smallvec::SmallVec;
@@ -12,15 +12,14 @@ use smallvec::SmallVec;
 use super::arrays::{self, Array};
 use super::calls::{attach, call};
 use super::columns::{Field, Matrix, Tensors, dtype_coded, malformed};
-use super::sources::{self, Handle, Lent};
+use super::sources::{Engaged, Handle, Lent};
 use super::{exception, list, passing_through};
 use crate::Error;
 use crate::convert::Conversion;
 use crate::error::{collected, filled};
 use crate::read::{self, Check, Tile, Work};
 use crate::record::{DEFLATED, Record};
-use crate::source::Source;
-use crate::tensor::{Dims, MAX_AXES, check_shape};
+use crate::tensor::{Dims, MAX_AXES, elements, span};
 
 /// Below this, releasing the interpreter costs more than a CRC does.
 const LONG_CRC: usize = 64 << 10;
@@ -86,7 +85,8 @@ impl<'py> Plan<'py> {
             let mut sizes = filled(outputs.len(), 0)?;
             for (at, output) in outputs.clone().enumerate() {
                 if given(at)?.is_none() {
-                    sizes[at] = arrays::byte_size(&self.shape(output), &self.dtype(output)?)?;
+                    let width = dtype_coded(self.outputs.cells.get(0, output))?.width();
+                    sizes[at] = (elements(&self.shape(output)) as usize).saturating_mul(width);
                 }
             }
             super::slabs::Slabs::new(sizes.into_iter())
@@ -141,15 +141,8 @@ impl<'py> Plan<'py> {
         }
         let target = self.outputs.cells.get(0, self.output.cells.get(0, at) as usize);
         let (from, to) = (dtype_coded(get(Field::DType))?, dtype_coded(target)?.unquantized());
-        check_shape(&shape, &strides)?;
-        // With the product of the sizes checked, these sums cannot overflow.
-        let moves = || shape.iter().zip(&strides).map(|(&n, &s)| i128::from(n - 1) * i128::from(s));
-        let (back, ahead) =
-            (moves().map(|n| n.min(0)).sum(), moves().map(|n| n.max(0)).sum::<i128>());
-        let byte = |element: i128| {
-            element.saturating_mul(from.width() as i128).saturating_add(get(Field::Offset).into())
-        };
-        if byte(back) < 0 || byte(ahead + 1) > size.into() || array.ndim() != shape.len() {
+        let within = span(get(Field::Offset), &shape, &strides, from.width());
+        if within.is_none_or(|within| within.end > size) {
             return Err(malformed());
         }
         let conversion = Conversion::new(from, to, get(Field::BigEndian) != 0)?;
@@ -204,13 +197,12 @@ pub(super) unsafe fn execute<'py>(
         watch()?;
     }
 
-    let (touched, mut in_hand) = (PyList::empty(py), None);
+    let mut in_hand = None;
     for (keys, record) in groups.iter().zip(&records) {
         if in_hand.replace(keys[0].0) != Some(keys[0].0) {
             let source = plan.copies.sources.get_item(keys[0].0 as usize)?;
             handles.try_reserve(1).map_err(Error::from)?;
-            handles.push(sources::for_engine(&source)?);
-            touched.append(source)?;
+            handles.push(Engaged::new(source)?);
         }
         let mut tiles = SmallVec::new();
         tiles.try_reserve(keys.len()).map_err(|_| Error::out_of_memory())?;
@@ -233,45 +225,52 @@ pub(super) unsafe fn execute<'py>(
         })
         .map_err(passing_through)
     };
-    let sources =
-        collected(handles.iter().map(|(source, tuning)| (&**source as &dyn Source, *tuning)))?;
+    let sources = collected(handles.iter().map(Engaged::for_engine))?;
     let report = py.detach(|| read::execute(&sources, &mut works, threads, &mut observe))?;
     for (position, crc) in report.sums {
         let reached = works[position].check.map(|check| check.end);
         sums.as_ref().ok_or_else(malformed)?.set_item(groups[position][0].2, (reached, crc))?;
     }
+    let doubtful = handles.iter().filter_map(Engaged::doubtful);
     let failures = report.failures.into_iter();
     let failures =
         failures.map(|(position, error)| Ok((groups[position][0].2, exception(py, error))));
-    Ok((list(py, arrays.iter().map(Ok))?, list(py, failures)?, touched))
+    Ok((list(py, arrays.iter().map(Ok))?, list(py, failures)?, list(py, doubtful.map(Ok))?))
 }
 
-/// `pthrs._backends.protocol.Backend.locate`.
+/// `pthrs._backends.protocol.Backend.map_views`.
 #[pyfunction]
-pub(super) fn locate<'py>(
+pub(super) fn map_views<'py>(
+    plan: Plan<'py>,
+    chosen: Matrix,
     source: Handle,
-    tensors: Tensors<'py>,
-) -> PyResult<(Array<'py>, List<'py>)> {
-    let py = tensors.sources.py();
+    mapping: Array<'py>,
+    low: u64,
+    by_element: bool,
+) -> PyResult<List<'py>> {
+    let (py, copies) = (mapping.py(), &plan.copies);
+    let chosen = collected((0..chosen.size[1]).map(|at| chosen.cells.get(0, at) as usize))?;
     let mut records = Vec::new();
-    records.try_reserve_exact(tensors.len()).map_err(Error::from)?;
-    for at in 0..tensors.len() {
-        records.push(tensors.record(at)?);
-    }
-    let (mut starts, mut errors) = (filled(records.len(), -1)?, Vec::new());
-    py.detach(|| {
-        records.iter().zip(&mut starts).try_for_each(|(record, start)| {
-            match record.content_start(&source) {
-                Ok(found) => *start = found as i64,
-                Err(error) if error.is_local() => errors.push(error),
-                Err(error) => return Err(error),
-            }
-            Ok(())
-        })
-    })?;
-    let starts = arrays::matrix(py, (1, starts.len()), |cells| cells.copy_from_slice(&starts))?;
-    let errors = list(py, errors.into_iter().map(|error| Ok(exception(py, error))))?;
-    Ok((starts.get_item(0)?.cast_into()?, errors))
+    records.try_reserve_exact(chosen.len()).map_err(Error::from)?;
+    chosen.iter().try_for_each(|&at| copies.record(at).map(|record| records.push(record)))?;
+    let starts = py.detach(|| collected(records.iter().map(|r| r.content_start(&source).ok())))?;
+    let view = |(&at, start): (&usize, Option<u64>)| {
+        let Some(start) = start.and_then(|start| start.checked_sub(low)) else { return Ok(None) };
+        let [shape, strides, _] = copies.axes(copies.get(Field::Axes, at) as usize, at)?;
+        let stored = dtype_coded(copies.get(Field::DType, at))?;
+        let alignment = if by_element { stored.width() } else { stored.component_width() };
+        let start = (start as i64).saturating_add(copies.get(Field::Offset, at));
+        let dtype = plan.dtype(plan.output.cells.get(0, at) as usize)?;
+        arrays::view(&mapping, start, (&shape, &strides), &dtype, alignment)
+    };
+    list(py, chosen.iter().zip(starts).map(view))
+}
+
+/// Where the content of the first record starts.
+#[pyfunction]
+pub(super) fn content_start(py: Python<'_>, source: Handle, records: Tensors) -> PyResult<u64> {
+    let record = records.record(0)?;
+    Ok(py.detach(|| record.content_start(&source))?)
 }
 
 #[pyfunction]

@@ -127,15 +127,53 @@ impl Source for Transient {
     }
 }
 
-/// A `Source`, as the engine takes it.
-pub(super) fn for_engine(source: &Bound<'_, PyAny>) -> PyResult<(Box<dyn Source + Send>, Tuning)> {
-    let tuning = source.getattr(name(source.py(), Name::Tuning))?;
-    let (block, gap, serial, transient): (u64, u64, bool, bool) = tuning.extract()?;
-    let tuning = Tuning { block: block.clamp(1, 1 << 30), gap: gap.min(1 << 30), serial };
-    if transient {
-        return Ok((Box::new(Transient(Held::new(source.clone()))), tuning));
+enum Access {
+    Held(Handle),
+    Transient(Transient),
+}
+
+/// A `Source` that the engine is to read from.
+pub(super) struct Engaged<'py> {
+    object: Bound<'py, PyAny>,
+    access: Access,
+    tuning: Tuning,
+}
+
+impl<'py> Engaged<'py> {
+    pub fn new(object: Bound<'py, PyAny>) -> PyResult<Self> {
+        let tuning = object.getattr(name(object.py(), Name::Tuning))?;
+        let (block, gap, serial, transient): (u64, u64, bool, bool) = tuning.extract()?;
+        let tuning = Tuning { block: block.clamp(1, 1 << 30), gap: gap.min(1 << 30), serial };
+        let access = if transient {
+            Access::Transient(Transient(Held::new(object.clone())))
+        } else {
+            Access::Held(object.extract()?)
+        };
+        Ok(Self { object, access, tuning })
     }
-    Ok((Box::new(source.extract::<Handle>()?), tuning))
+
+    pub fn for_engine(&self) -> (&dyn Source, Tuning) {
+        match &self.access {
+            Access::Held(handle) => (handle, self.tuning),
+            Access::Transient(source) => (source, self.tuning),
+        }
+    }
+
+    /// The source, unless it is an open file that still has its `stamp`.
+    pub fn doubtful(&self) -> Option<&Bound<'py, PyAny>> {
+        #[cfg(unix)]
+        if let Access::Held(Handle::File(file, _)) = &self.access
+            && let Ok(now) = file.0.metadata()
+            && let Ok(stamp) = self.object.getattr(name(self.object.py(), Name::Stamp))
+        {
+            use std::os::unix::fs::MetadataExt;
+            let time = now.mtime().wrapping_mul(1_000_000_000).wrapping_add(now.mtime_nsec());
+            if stamp.extract().ok() == Some((now.size(), time, now.ino())) {
+                return None;
+            }
+        }
+        Some(&self.object)
+    }
 }
 
 /// By a copy, since Python could keep a view of the buffer for longer than it lives.

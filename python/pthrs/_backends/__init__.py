@@ -1,7 +1,5 @@
 """The two backends, and the choice between them."""
 
-from __future__ import annotations
-
 import importlib
 import os
 from functools import cache

@@ -1,45 +1,23 @@
 """The narrow protocol that the Rust extension and the Python fallback both follow."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from .._base.dtypes import Array
-from .._base.errors import CheckpointError
+from .._base.errors import CheckpointError, Namer
 from .._base.limits import Parsing
 from .._io.sources import Descriptor, Source
 from .._model.columns import Tensors
 from .._model.plan import Plan
 from .._model.records import Record, Shape
+from .._model.slices import Boxes, Index
 from .._model.table import Table
 
-
-class Header(NamedTuple):
-    """What a safetensors header declares, none of it checked. Names and keys may repeat."""
-
-    names: list[str]
-    #: The names in UTF-8, end to end.
-    text: bytes
-    #: Each dtype that it mentions. `None` stands for any that is not text.
-    dtypes: list[str | None]
-    #: For each name: where it ends in `text`, its two offsets, its position in `dtypes`, its number
-    #: of axes, and its sizes. A negative offset or number of axes stands for a malformed one.
-    columns: Array
-    #: The members of its metadata, or `None` if that is not an object.
-    metadata: Sequence[tuple[str, object]] | None
-
-
-class Outcome(NamedTuple):
-    """What came of running part of a plan. A plain tuple will do."""
-
-    arrays: list[Array]
-    #: The numbers of the records that failed, each with its error.
-    failures: list[tuple[int, CheckpointError]]
-    #: Those that were read from.
-    sources: list[Source]
+#: The arrays, the numbers of the records that failed with their errors, and those of the sources
+#: read from that may have changed.
+Outcome: TypeAlias = tuple[list[Array], list[tuple[int, CheckpointError]], list[Source]]
 
 
 class Archive(Protocol):
@@ -82,10 +60,22 @@ class Backend(Protocol):
     def parse_stream(self, source: Source, start: int, end: int, parsing: Parsing) -> Table:
         """A legacy stream or a plain pickle."""
 
-    def safetensors_header(self, text: bytes) -> Header: ...
+    def parse_safetensors(
+        self, source: Source, start: int, end: int, parsing: Parsing
+    ) -> Table: ...
 
-    def locate(self, source: Source, tensors: Tensors) -> tuple[Array, list[CheckpointError]]:
-        """Where each one's record has its content, or -1; and what is wrong with those that do."""
+    def content_start(self, record: Record) -> int:
+        """Check a record's header, and give the offset of what follows it."""
+
+    def boxes(self, indices: list[Index], shape: Array, ndim: Array, name: Namer) -> Boxes:
+        """What each index takes of the tensor with that shape. A bare `None` takes it all."""
+
+    def map_views(
+        self, plan: Plan, copies: Array, source: Source, mapping: Array, start: int, whole: bool, /
+    ) -> list[Array | None]:
+        """Some copies as views of their source's mapping from `start` on, if they are sound and
+        aligned: complex numbers by their parts, or as a `whole`.
+        """
 
     def execute(
         self,

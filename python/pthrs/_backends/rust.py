@@ -1,18 +1,17 @@
 """The Rust extension, behind the backend protocol."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from .. import _native
 from .._base.dtypes import CODES, UNKNOWN, Array
+from .._base.errors import Namer
 from .._base.limits import Parsing
 from .._io.sources import BufferSource, Descriptor, Source
-from .._model.columns import Tensors
+from .._model.columns import Tensors, of_records
 from .._model.records import (
     INLINE,
     Jagged,
@@ -24,21 +23,24 @@ from .._model.records import (
     Tensor,
     View,
 )
-from .._model.table import Columns, Graph, Table
-from .._native import empty, execute, layouts, locate, simd
-from .protocol import Header
+from .._model.slices import Boxes, Index
+from .._model.table import Columns, Graph, Table, listed
+from .._native import empty, execute, layouts, map_views, simd
+from .protocol import Backend
 
 __all__ = [
     "NAME",
     "archive",
+    "boxes",
+    "content_start",
     "crc32",
     "empty",
     "execute",
     "layouts",
-    "locate",
     "map_file",
+    "map_views",
+    "parse_safetensors",
     "parse_stream",
-    "safetensors_header",
     "simd",
     "tar_archive",
     "zip_archive",
@@ -183,13 +185,34 @@ def parse_stream(source: Source, start: int, end: int, parsing: Parsing) -> Tabl
     return _parse(source, _native.parse_stream, parsing, start, end)
 
 
-def safetensors_header(text: bytes) -> Header:
-    if fields := _native.safetensors_header(text):
-        return Header(*fields)
-    # JSON parsers differ at the edges, so an unusual header is judged by Python's alone.
-    from .python import safetensors_header
+def parse_safetensors(source: Source, start: int, end: int, parsing: Parsing) -> Table:
+    data = start + 8 + int.from_bytes(source.read(start, 8), "little")
+    found = data <= end and _native.parse_safetensors(source, start + 8, data, end)
+    if not found or len(found[0]) > parsing.max_tensors:
+        return _general().parse_safetensors(source, start, end, parsing)
+    names, columns, text, metadata = found
+    return listed("safetensors", names, Tensors(columns, [source], text))._replace(
+        metadata=dict(metadata)
+    )
 
-    return safetensors_header(text)
+
+def boxes(indices: list[Index], shape: Array, ndim: Array, name: Namer) -> Boxes:
+    found, axes = _native.boxes(indices, shape, ndim, np.integer), len(shape)
+    if np.count_nonzero(found[0]):
+        return _general().boxes(indices, shape, ndim, name)
+    start, step, count = found[2 : 2 + 3 * axes].reshape(3, axes, -1)
+    return Boxes(start, step, count, found[1], found[2 + 3 * axes :])
+
+
+def _general() -> Backend:
+    """The backend that takes unusual headers and indices, and words their errors."""
+    from . import python
+
+    return cast(Backend, python)
+
+
+def content_start(record: Record) -> int:
+    return _native.content_start(record.source, of_records([record]))
 
 
 def map_file(descriptor: Descriptor, start: int, length: int, private: bool) -> Array:

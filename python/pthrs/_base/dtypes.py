@@ -1,7 +1,5 @@
 """torch's dtypes, and what each one becomes in NumPy and in the file formats."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -9,7 +7,7 @@ import numpy as np
 
 from .extras import require
 
-Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Kind: TypeAlias = Literal["float", "integer", "bool", "complex", "bits", "quantized"]
 
 

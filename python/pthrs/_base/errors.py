@@ -1,12 +1,11 @@
 """The exceptions and the warning, and the helpers that word them."""
 
-from __future__ import annotations
-
 import os
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import FrameType, TracebackType
+from typing import TypeAlias
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST_QUOTE = 200
@@ -15,6 +14,9 @@ _SUGGESTIONS = 3
 # Fuzzy matching is slow, so it sees only the names with the most steps in common.
 _CANDIDATES = 200
 _LONGEST_COMPARED = 200
+
+#: Gives the name of the tensor at a position. Only a message needs it.
+Namer: TypeAlias = Callable[[int], str]
 
 
 class CheckpointError(ValueError):
@@ -39,6 +41,10 @@ class UnsupportedError(CheckpointError):
     """The checkpoint may be sound, but it uses something that pthrs cannot handle."""
 
     __module__ = "pthrs"
+
+
+#: The errors that concern one tensor or record, and need not stop the others.
+FAULTS = CorruptCheckpointError, UnsupportedError
 
 
 class LimitError(CheckpointError):

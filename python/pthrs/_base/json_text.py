@@ -1,7 +1,5 @@
 """JSON from a file, read strictly."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Sequence

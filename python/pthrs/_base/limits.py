@@ -1,7 +1,5 @@
 """Bounds on what a file can make pthrs do."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple

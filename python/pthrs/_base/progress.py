@@ -1,11 +1,9 @@
 """Reporting how much of a call is done."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from .extras import require
 
@@ -31,7 +29,7 @@ class Progress:
         self._stack = ExitStack() if option is True else nullcontext()
         self._done = self._reported = 0
 
-    def __enter__(self) -> Progress:
+    def __enter__(self) -> Self:
         if isinstance(self._stack, ExitStack):
             self._callback = _bar(self._stack, self._title)
         if self._callback:

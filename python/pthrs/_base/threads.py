@@ -1,7 +1,5 @@
 """How many threads a call may usefully run, and threads that end with it."""
 
-from __future__ import annotations
-
 import math
 import mmap
 import os

@@ -4,8 +4,6 @@ Each command is a module with its help text, `configure(parser)` and `run(args, 
 returns a `Report`. Nothing is printed until the work is done.
 """
 
-from __future__ import annotations
-
 import argparse
 import re
 import sys

@@ -1,7 +1,5 @@
 """`pthrs check`."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 

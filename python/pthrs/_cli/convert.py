@@ -1,7 +1,5 @@
 """`pthrs convert`."""
 
-from __future__ import annotations
-
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator

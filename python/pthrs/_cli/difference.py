@@ -1,7 +1,5 @@
 """How far apart two series of numbers are, whatever their dtypes."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

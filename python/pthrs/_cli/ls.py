@@ -1,7 +1,5 @@
 """`pthrs ls`."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

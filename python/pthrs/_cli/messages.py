@@ -1,7 +1,5 @@
 """The library's errors and warnings, worded for someone at a shell."""
 
-from __future__ import annotations
-
 import re
 
 _FLAGS = (

@@ -1,7 +1,5 @@
 """The flags that several commands share, and the keywords that they become."""
 
-from __future__ import annotations
-
 import dataclasses
 import sys
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace

@@ -3,8 +3,6 @@
 These are drawn without rich, which takes longer to import than `pthrs ls` takes to run.
 """
 
-from __future__ import annotations
-
 import math
 import os
 import sys

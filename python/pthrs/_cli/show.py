@@ -1,7 +1,5 @@
 """`pthrs show`."""
 
-from __future__ import annotations
-
 import math
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace

@@ -1,7 +1,5 @@
 """The statistics of a series of real numbers, gathered in one pass."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from typing import Any

@@ -1,7 +1,5 @@
 """The globals that `torch.load(weights_only=True)` accepts after a plain `import torch`."""
 
-from __future__ import annotations
-
 #: The release whose list this is. A test compares it with the torch installed.
 TORCH_VERSION = "2.13"
 

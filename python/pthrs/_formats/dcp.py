@@ -1,23 +1,30 @@
 """`torch.distributed.checkpoint` folders: flattened items, nested again by the planner's paths."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
+from .._backends.python.names import Steps
+from .._backends.python.walk import Fork, Leaf, name_leaves
 from .._base.dtypes import DTYPES
-from .._base.errors import CorruptCheckpointError, UnsupportedError, Within, listing, quote, warn
+from .._base.errors import (
+    FAULTS,
+    CorruptCheckpointError,
+    UnsupportedError,
+    Within,
+    listing,
+    quote,
+    warn,
+)
 from .._base.limits import Budget, exceeded
 from .._model.columns import of_records
-from .._model.nodes import Call, Dict, Node, meaning
+from .._model.nodes import Dict, Node, meaning
 from .._model.records import Problem, Record, Shape, StoredPiece, Tensor, bare_record, broken
-from .._model.table import Table, of_objects
-from .._model.walk import Fork, Leaf, Named, name_leaves, settle
+from .._model.table import Leaves, Table, of_objects, settle
 from .dcp_metadata import Declared, Item, Path, Place, read_items
 from .dcp_saves import Saves, checksum, rank_of
-from .shards import Shards, assembled, inherit, tagged
+from .shards import Shards, assembled, inherit
 
 METADATA = ".metadata"
 
@@ -52,27 +59,6 @@ def missing_metadata(file: str) -> CorruptCheckpointError:
     )
 
 
-class _Value:
-    """An item that was saved whole, and may have tensors inside."""
-
-    def __init__(self, shards: Shards, place: Place, table: Table) -> None:
-        self.place, self.table = place, table
-        shards.count(table)
-        self.rows = [(name, tagged(tensor, place)) for name, tensor in table.rows()]
-        graph, tensors = table.graph(), table.columns().tensors
-        saved = (tagged(tensors.tensor(slot), place) for slot in graph.slots.tolist())
-        self.node, self.leaves = meaning(graph.root), list(zip(graph.leaves, saved, strict=True))
-
-    def fork(self) -> Fork:
-        for leaf, tensor in self.leaves[:1]:
-            if leaf is self.node:
-                return Fork("other", [(None, tensor)])
-        state = meaning(self.node.state) if type(self.node) is Call else None
-        is_module = type(state) is Dict and "_modules" in state.entries[::2]
-        # To the walk a module is what a root may enter but not go beyond; `_name` goes on.
-        return Fork("module" if is_module or type(self.node) is Dict else "other", self.rows)
-
-
 def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
     """The checkpoint that these metadata files describe between them."""
     shards.open(files)
@@ -88,15 +74,13 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
         tables.append(of_objects(table.format, {})._replace(globals=facts[0], records=facts[1]))
 
     saves = Saves(shards, _places(item for items in listed.values() for item in items))
-    leaves = _leaves(shards, saves, listed)
-    tree = _nest(shards, ((listed[name][0].path, leaf) for name, leaf in leaves.items()))
-    named = _name(shards, saves, tree, roots)
+    items, leaves = _items(shards, saves, listed, tables)
+    tree = _nest(shards, ((listed[name][0].path, node) for name, node in items.items()))
+    rules = Steps(shards.steps, {id(node): tensor for node, tensor in leaves})
+    named = name_leaves(tree, partial(_describe, rules), shards.context.parsing(roots))
     rows = settle(named.rows, lambda tensor: tensor.identity)
-    values = [leaf for leaf in leaves.values() if isinstance(leaf, _Value)]
-    nodes = [(leaf, leaf) for leaf in leaves.values() if isinstance(leaf, Tensor)]
-    nodes += [leaf for value in dict.fromkeys(values) for leaf in value.leaves]
-    table = of_objects("dcp", rows, cache(lambda: _graph(tree, shards.steps)), nodes)
-    table = inherit(table, tables + [value.table for value in values])
+    saved = cache(lambda: _graph(tree, shards.steps))
+    table = inherit(of_objects("dcp", rows, saved, leaves), tables)
     eager = table.globals
     return table._replace(
         root=named.root,
@@ -120,11 +104,13 @@ def _places(items: Iterable[Item]) -> Iterator[Place]:
             yield from (chunk.place for chunk in value.chunks)
 
 
-def _leaves(
-    shards: Shards, saves: Saves, listed: dict[str, list[Item]]
-) -> dict[str, Tensor | _Value]:
-    leaves: dict[str, Tensor | _Value] = {}
-    values: dict[Place, _Value] = {}
+def _items(
+    shards: Shards, saves: Saves, listed: dict[str, list[Item]], tables: list[Table]
+) -> tuple[dict[str, Node], Leaves]:
+    """Each item's node, and the tensors in them. Those saved whole add to `tables`."""
+    nodes: dict[str, Node] = {}
+    values: dict[Place, Node] = {}
+    leaves: list[tuple[Node, Tensor]] = []
     disputed = []
     for name, items in listed.items():
         accounts = [item.value for item in items]
@@ -132,21 +118,28 @@ def _leaves(
         try:
             if len(places) < len(accounts):
                 shards.names.spend(1)
-                leaves[name] = _tensor(saves, name, accounts)
+                nodes[name] = _tensor(saves, name, accounts)
                 continue
             if places[0] not in values:
-                values[places[0]] = _Value(shards, places[0], saves.parse(places[0]))
-            leaves[name] = values[places[0]]
+                tables.append(table := saves.parse(places[0]))
+                shards.count(table)
+                graph, tensors = table.graph(), table.columns().tensors
+                for leaf, slot in zip(graph.leaves, graph.slots.tolist(), strict=True):
+                    leaves.append((leaf, tensors.tensor(slot)._replace(identity=(places[0], slot))))
+                values[places[0]] = graph.root
+            nodes[name] = meaning(values[places[0]])
             if saves.dissenter(places):
                 disputed.append(name)
-        except (CorruptCheckpointError, UnsupportedError) as error:
-            leaves[name] = broken(name, Problem.of(error))
+        except FAULTS as error:
+            nodes[name] = broken(name, Problem.of(error))
     if disputed:
         warn(
             f"{shards.context.label}: ranks saved different values of {listing(disputed)}; "
             "those of the lowest rank are given"
         )
-    return leaves
+    return nodes, leaves + [
+        (n, n) for name, n in nodes.items() if type(n) is Tensor and n.identity == name
+    ]
 
 
 def _tensor(saves: Saves, name: str, accounts: list[Declared | Place | Problem]) -> Tensor:
@@ -179,7 +172,7 @@ def _tensor(saves: Saves, name: str, accounts: list[Declared | Place | Problem])
     try:
         for places in copies.values():
             saves.check(places[0])
-    except (CorruptCheckpointError, UnsupportedError) as error:
+    except FAULTS as error:
         return tensor._replace(problem=Problem.of(error))
     if DTYPES[dtype].kind == "quantized" and not tensor.problem and pieces:
         # Scales are saved with each piece, and the metadata does not repeat them.
@@ -189,7 +182,7 @@ def _tensor(saves: Saves, name: str, accounts: list[Declared | Place | Problem])
     return tensor
 
 
-def _nest(shards: Shards, leaves: Iterable[tuple[Path, Tensor | _Value]]) -> Tree:
+def _nest(shards: Shards, leaves: Iterable[tuple[Path, Node]]) -> Tree:
     tree: Tree = {}
     deepest = shards.context.limits.max_depth
     for path, leaf in leaves:
@@ -211,35 +204,20 @@ def _is_list(branch: Tree) -> bool:
     return bool(branch) and all(type(step) is int for step in branch)
 
 
-def _describe(value: Tree | Tensor | _Value) -> Leaf | Fork:
-    if isinstance(value, _Value):
-        return value.fork()
+def _describe(rules: Steps, value: Tree | Node) -> Leaf | Fork | None:
     if not isinstance(value, dict):
-        return Leaf(value)
+        return rules.describe(value)
     if _is_list(value):
         return Fork("other", [(str(at), value[at]) for at in sorted(value)])
     return Fork("mapping", [(str(key), child) for key, child in value.items()])
 
 
-def _name(shards: Shards, saves: Saves, tree: Tree, roots: Sequence[str]) -> Named:
-    named = name_leaves(tree, _describe, shards.context.parsing(roots))
-    entered: Any = tree
-    for key in named.root:
-        entered = entered[key]
-    if not isinstance(entered, _Value):
-        return named
-    inner = saves.parse(entered.place, roots)
-    rivals = [".".join([*named.root, rival]) for rival in inner.rivals]
-    rows = [(name, tagged(tensor, entered.place)) for name, tensor in inner.rows()]
-    return Named(rows, [*named.root, *inner.root], named.rivals + rivals)
-
-
 def _graph(tree: Tree, steps: Budget) -> tuple[Node, None]:
     pending: list[tuple[Tree, Node]] = []
 
-    def node(value: Tree | Tensor | _Value | None) -> Node:
+    def node(value: Tree | Node) -> Node:
         if not isinstance(value, dict):
-            return value.node if isinstance(value, _Value) else value
+            return value
         pending.append((value, [] if _is_list(value) else Dict([])))
         return pending[-1][1]
 

@@ -1,11 +1,9 @@
 """The `.metadata` pickle of a distributed checkpoint, as plain records."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from .._base.dtypes import DTYPES
-from .._base.errors import CorruptCheckpointError, UnsupportedError, quote
+from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, quote
 from .._base.limits import Budget
 from .._io.folders import confined
 from .._model.nodes import Call, Dict, Global, Node, meaning, pairs
@@ -174,7 +172,7 @@ def read_items(root: Node, steps: Budget) -> dict[str, Item]:
         value: Declared | Place | Problem
         try:
             value = reader.value(name, node)
-        except (CorruptCheckpointError, UnsupportedError) as error:
+        except FAULTS as error:
             value = Problem.of(error)
         items[name] = Item(reader.path(name, paths.get(name)), value)
     return items

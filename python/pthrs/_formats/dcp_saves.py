@@ -1,13 +1,12 @@
 """The `torch.save` archives that lie end to end in a distributed checkpoint's data files."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from .._base.errors import (
+    FAULTS,
     CheckpointError,
     CorruptCheckpointError,
     LimitError,
@@ -69,10 +68,10 @@ class Saves:
                 "save it again without that"
             )
 
-    def parse(self, place: Place, roots: Sequence[str] = ()) -> Table:
+    def parse(self, place: Place) -> Table:
         self.check(place)
         try:
-            table = self._shards.parse(place.file, place.span, roots)
+            table = self._shards.parse(place.file, place.span)
         except (LimitError, UnsupportedError):
             raise
         except CheckpointError as error:
@@ -91,7 +90,7 @@ class Saves:
         if place not in self._known:
             try:
                 self._shards.names.spend(max(0, self.parse(place).length - 1))
-            except (CorruptCheckpointError, UnsupportedError) as error:
+            except FAULTS as error:
                 self._known[place] = Problem.of(error)
         known = self._known[place]
         if isinstance(known, Problem):
@@ -103,7 +102,7 @@ class Saves:
         for place in self._places:
             try:
                 yield self._save(place)
-            except (CorruptCheckpointError, UnsupportedError):
+            except FAULTS:
                 continue
 
     def tensor(self, place: Place) -> Tensor:

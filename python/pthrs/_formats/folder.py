@@ -1,7 +1,5 @@
 """Opening a folder as one checkpoint."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

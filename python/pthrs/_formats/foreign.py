@@ -1,7 +1,5 @@
 """Saying what a file is, when it is not a checkpoint."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from .._base.errors import NotACheckpointError, listing, quote

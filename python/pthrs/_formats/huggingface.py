@@ -1,7 +1,5 @@
 """Hugging Face folders: which files are the weights."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

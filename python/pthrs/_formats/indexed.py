@@ -1,22 +1,26 @@
 """Shards that a Hugging Face index joins into one checkpoint."""
 
-from __future__ import annotations
-
 import re
 from itertools import chain, compress, count, repeat
 
 import numpy as np
 
 from .._base.dtypes import Array
-from .._base.errors import CorruptCheckpointError, UnsupportedError, Within, listing, quote, warn
+from .._base.errors import (
+    FAULTS,
+    CorruptCheckpointError,
+    Within,
+    listing,
+    quote,
+    warn,
+)
 from .._base.json_text import parse_object
 from .._io.folders import confined
 from .._model.columns import joined, tabulated
 from .._model.nodes import Dict, Node, meaning, pairs
 from .._model.records import Problem, broken
-from .._model.table import Columns, Graph, Table, flat
+from .._model.table import Columns, Graph, Table, flat, settle
 from .._model.vectors import vector
-from .._model.walk import settle
 from . import saved_offsets
 from .shards import Shards, inherit
 
@@ -85,7 +89,7 @@ def parse(shards: Shards, files: dict[str, str]) -> Table:
     for file, number in numbers.items():
         try:
             parsed.append(_Shard(shards, file, positions, homes == number))
-        except (CorruptCheckpointError, UnsupportedError) as error:
+        except FAULTS as error:
             problems[file] = Problem.of(error)
 
     absent = np.ones(len(files), bool)

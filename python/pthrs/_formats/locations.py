@@ -1,7 +1,5 @@
 """From what a caller passes as `source` to the contents found there."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import IO, Any, TypeAlias

@@ -1,18 +1,13 @@
 """`torch.export` archives: JSON that describes raw records and nested checkpoints."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
 from .._backends.protocol import Archive
-from .._base.errors import CorruptCheckpointError, UnsupportedError, listing, quote
+from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, listing, quote
 from .._base.json_text import parse_object, sizes
-from .._base.limits import Budget
 from .._model.records import Problem, Record, Tensor, broken, check_shape, checked_view, flat_view
-from .._model.table import Table, of_objects
-from .._model.walk import settle
-from .._read.content import content_start
+from .._model.table import Table, of_objects, settle
 from .._read.context import Context
 
 _CLASSIC = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128"
@@ -60,10 +55,7 @@ class _Reader:
         self.globals: set[str] = set()
         # Failures are kept too, since any number of names can lead to one record.
         self._nested: dict[Record, Table | Problem] = {}
-        self._names = Budget(
-            "max_tensors", context.limits.max_tensors, "the number of tensor names"
-        )
-        self._text = Budget("max_bytes", context.max_bytes, "the text of the tensors' names")
+        self._names, self._text = context.name_budgets()
         record = self._optional(root + b"byteorder")
         order = b"little" if record is None else context.content(record)
         if order not in (b"little", b"big"):
@@ -75,7 +67,7 @@ class _Reader:
         record = self._archive.find(name)
         for other in self._archive.records().records() if record is None else ():
             if len(other.name) == len(name):
-                content_start(self._context.backend, other)
+                self._context.backend.content_start(other)
         return record
 
     def _parse(self, record: Record) -> Table:
@@ -93,7 +85,7 @@ class _Reader:
         if record not in self._nested:
             try:
                 self._nested[record] = self._parse(record)
-            except (CorruptCheckpointError, UnsupportedError) as error:
+            except FAULTS as error:
                 self._nested[record] = Problem.of(error)
         table = self._nested[record]
         if isinstance(table, Problem):
@@ -124,7 +116,7 @@ class _Reader:
         for key, fields in config.items():
             try:
                 yield from list(self._entry(folder, key, fields))
-            except (CorruptCheckpointError, UnsupportedError) as error:
+            except FAULTS as error:
                 yield key, broken((folder, key), Problem.of(error))
 
     def _entry(self, folder: bytes, name: str, fields: Any) -> Rows:

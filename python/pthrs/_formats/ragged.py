@@ -1,14 +1,12 @@
 """Nested tensors. Their components' shapes are stored as tensors, so are read at open."""
 
-from __future__ import annotations
-
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .._base.errors import CorruptCheckpointError, UnsupportedError
-from .._base.limits import Budget
+from .._base.errors import FAULTS, CorruptCheckpointError
 from .._model.columns import joined, of_views, tabulated
 from .._model.records import (
     MAX_AXES,
@@ -20,9 +18,8 @@ from .._model.records import (
     check_shape,
     checked_view,
 )
-from .._model.table import Columns, Table
-from .._model.vectors import vector
-from .._model.walk import settle
+from .._model.table import Columns, Table, settle
+from .._model.vectors import padded, vector
 from .._read.context import Context
 from .._read.options import read_options
 from .._read.request import Request
@@ -33,9 +30,7 @@ class _Splitter:
 
     def __init__(self, context: Context) -> None:
         self._context, self._output = context, context.output_budget()
-        self._count = Budget(
-            "max_tensors", context.limits.max_tensors, "the number of tensor names"
-        )
+        self._count, _ = context.name_budgets()
 
     def split(self, tensor: Tensor) -> list[Tensor] | Tensor:
         """Its components, or the tensor with the problem that hides them."""
@@ -44,16 +39,15 @@ class _Splitter:
                 return self._nested(tensor, tensor.ragged)
             assert tensor.ragged is not None
             return self._jagged(tensor, tensor.ragged)
-        except (CorruptCheckpointError, UnsupportedError) as error:
+        except FAULTS as error:
             return tensor._replace(ragged=None, view=None, problem=Problem.of(error))
 
     def _numbers(self, view: View) -> Any:
         # An expanded view could declare millions of components in a few bytes.
         _require(math.prod(view.shape) <= view.record.size)
         wanted = of_views([view]), vector([0]), lambda _: "layout"
-        return (
-            Request(self._context, read_options(), *wanted, budget=self._output).load()[0].tolist()
-        )
+        (array,) = Request(self._context, read_options(), *wanted, budget=self._output).load()
+        return array.tolist()
 
     def _nested(self, tensor: Tensor, layout: Nested) -> list[Tensor]:
         buffer, count = tensor.view, layout.offsets.shape[0]
@@ -112,33 +106,25 @@ def expanded(context: Context, table: Table) -> Table:
     """The table with a row for each component of its nested tensors."""
     splitter, (tensors, slots, partial) = _Splitter(context), table.columns()
     added: list[Tensor] = []
-    components: dict[int, range | int] = {}
+    components: dict[int, Sequence[int]] = {}
     for slot in np.flatnonzero(tensors.special).tolist():
         if getattr(tensors.specials[tensors.special[slot] - 1], "ragged", None):
-            parts, start = splitter.split(tensors.tensor(slot)), len(tensors) + len(added)
-            components[slot] = (
-                range(start, start + len(parts)) if isinstance(parts, list) else start
-            )
+            parts, at = splitter.split(tensors.tensor(slot)), len(tensors) + len(added)
+            components[slot] = range(at, at + len(parts)) if isinstance(parts, list) else [at]
             added += parts if isinstance(parts, list) else [parts]
 
-    count = Budget("max_tensors", context.limits.max_tensors, "the number of tensor names")
-    text = Budget("max_bytes", context.max_bytes, "the text of the tensors' names")
+    count, text = context.name_budgets()
     rows: list[tuple[str, tuple[int, bool]]] = []
     for name, slot, is_part in zip(table.names(), slots.tolist(), partial.tolist(), strict=True):
-        if isinstance(found := components.get(slot, slot), range):
+        count.spend(len(found := components.get(slot, [slot])))
+        if isinstance(found, range):
             prefix = "" if name == "tensor" and table.graph().is_one_tensor() else f"{name}."
-            count.spend(len(found))
             text.spend(len(prefix) * len(found))
             rows += [(f"{prefix}{at}", (part, is_part)) for at, part in enumerate(found)]
         else:
-            count.spend(1)
-            rows.append((name, (found, is_part)))
+            rows.append((name, (found[0], is_part)))
     settled = settle(rows, lambda row: row[0])
-    names, (slots, partial) = (
-        list(settled),
-        np.array(list(settled.values()), np.int64).reshape(-1, 2).T,
-    )
+    names, (slots, partial) = list(settled), padded(list(settled.values()), 0, 2)[0]
     columns = Columns(joined([tensors, tabulated(added)]), slots, partial > 0)
-    return table._replace(
-        length=len(names), names=lambda: names, columns=lambda: columns, components=components
-    )
+    table = table._replace(length=len(names), components=components)
+    return table._replace(names=lambda: names, columns=lambda: columns)

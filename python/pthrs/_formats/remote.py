@@ -1,7 +1,5 @@
 """From a URL to the contents found there."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial

@@ -1,15 +1,13 @@
 """safetensors shards whose headers say where each piece lies, as torch.distributed writes them."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from .._base.errors import (
+    FAULTS,
     CorruptCheckpointError,
-    UnsupportedError,
     Within,
     listing,
     prefixed,
@@ -74,7 +72,7 @@ def parse(shards: Shards, tables: Mapping[str, Table]) -> Table:
     for name, saved in found.items():
         try:
             rows.append((name, _tensor(name, saved)))
-        except (CorruptCheckpointError, UnsupportedError) as error:
+        except FAULTS as error:
             rows.append((name, broken(name, Problem.of(error))))
     return inherit(of_objects("safetensors", dict(rows)), list(tables.values()))
 

@@ -1,8 +1,6 @@
 """What the sharded formats share: their files, one set of limits, and tensors made of pieces."""
 
-from __future__ import annotations
-
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -24,9 +22,8 @@ class Shards:
     def __init__(self, context: Context, folder: Folder) -> None:
         self.context, self._folder = context, folder
         self._sources: dict[str, Source | None] = {}
-        limits = context.limits
-        self.names = Budget("max_tensors", limits.max_tensors, "the number of tensor names")
-        self.steps = Budget("max_objects", limits.max_objects, "the steps taken to list the shards")
+        self.names, steps = context.name_budgets()[0], context.limits.max_objects
+        self.steps = Budget("max_objects", steps, "the steps taken to list the shards")
 
     def open(self, files: Iterable[str]) -> None:
         """Open these files together. One that is missing is an error only when it is needed."""
@@ -65,11 +62,6 @@ class Shards:
         text = "".join(table.names())
         self.context.charge(len(text), "the text of the tensors' names")
         self.steps.spend(text.count(".") + table.length)
-
-
-def tagged(tensor: Tensor, origin: Hashable) -> Tensor:
-    """A tensor whose identity is its own among those of other files."""
-    return tensor._replace(identity=(origin, tensor.identity))
 
 
 def assembled(name: str, dtype: str, shape: Shape, pieces: Iterable[StoredPiece]) -> Tensor:

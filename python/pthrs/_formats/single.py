@@ -1,7 +1,5 @@
 """Opening one file, by its content: a checkpoint, or a bundle of them."""
 
-from __future__ import annotations
-
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +9,7 @@ from typing import NamedTuple
 
 from .._backends.protocol import Archive
 from .._base.errors import (
+    FAULTS,
     CheckpointError,
     CorruptCheckpointError,
     UnsupportedError,
@@ -24,7 +23,7 @@ from .._model.columns import Tensors
 from .._model.inflate import GZIP_MAGIC
 from .._model.records import DEFLATED, Record
 from .._model.table import Table
-from .._read.content import chunks, content_start
+from .._read.content import chunks
 from .._read.context import Context
 from . import foreign
 
@@ -98,9 +97,9 @@ def examine(
         start, end, head = 0, source.size, source.read(0, min(_HEAD, source.size))
 
     if _is_safetensors(head):
-        from . import safetensors
-
-        return Contents(lambda _: safetensors.parse(context, source, start, end), {})
+        return Contents(
+            lambda _: backend.parse_safetensors(source, start, end, context.parsing()), {}
+        )
     if head.startswith((_ZIP_MAGIC, b"PK\x05\x06")):
         archive = backend.zip_archive(source, start, end)
         contents = torch_layout(context, archive)
@@ -138,7 +137,7 @@ def _open_stream(
 ) -> Table:
     try:
         return context.backend.parse_stream(source, start, end, context.parsing(roots))
-    except (CorruptCheckpointError, UnsupportedError):
+    except FAULTS:
         # A line of text can start as those pickles do, but does not go on as they do.
         if head.startswith(_EARLY_PICKLES) and not re.search(_FIRST_MEMO, head):
             raise foreign.unrecognised(head) from None
@@ -219,7 +218,7 @@ def _text(name: bytes) -> str:
 def _head(context: Context, record: Record) -> bytes:
     """A record's first bytes, or none if they cannot be had."""
     with suppress(UnsupportedError, zlib.error):
-        start = content_start(context.backend, record)
+        start = context.backend.content_start(record)
         data = record.source.read(start, min(record.packed, 4 * _HEAD))
         if record.method == DEFLATED:
             return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, _HEAD)

@@ -1,7 +1,5 @@
 """Reading tensors of any size in bounded memory, from one checkpoint or from two in step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
 from typing import TypeAlias
@@ -49,22 +47,21 @@ def scan(
     axes = max(len(each._catalogue.table.columns().tensors.shape) for each in checkpoints)
     for checkpoint in checkpoints:
         catalogue, omissions = checkpoint._catalogue, Omissions(False)
-        (tensors, slots, _), rows = catalogue.table.columns(), catalogue.rows_of(names)
+        tensors, slots, partial = catalogue.columns(names)
         with Within(checkpoint.source):
-            readable.append(omissions.readable(tensors, slots[rows], names.__getitem__))
+            readable.append(omissions.readable(tensors, slots, names.__getitem__))
             # Before they are cut up, since a stride of 0 can declare any number of blocks.
-            counts = tensors.shape[:, slots[rows]].prod(axis=0)
-            charge(checkpoint._context.output_budget(), counts, WIDTHS[tensors.dtype[slots[rows]]])
-        warn_of_parts(catalogue, names, rows)
+            counts, widths = tensors.shape[:, slots].prod(axis=0), WIDTHS[tensors.dtype[slots]]
+            charge(checkpoint._context.output_budget(), counts, widths)
+        warn_of_parts(catalogue, names, partial)
         omissions.warn(checkpoint.source)
         warn_of_file(catalogue)
-        columns.append((tensors.widened(axes), slots[rows]))
+        columns.append((tensors.widened(axes), slots))
 
     kept = np.intersect1d(readable[0], readable[-1])
     first = columns[0][0].take(columns[0][1][kept])
-    owners, boxes, _ = chunked(
-        Boxes.at(0 * first.shape, first.shape, first.ndim), BLOCK, first.strides
-    )
+    whole = Boxes.at(0 * first.shape, first.shape, first.ndim)
+    owners, boxes, _ = chunked(whole, BLOCK, first.strides)
     counts, positions = boxes.shape.prod(axis=0), kept[owners]
     requests = []
     for checkpoint, (tensors, slots) in zip(checkpoints, columns, strict=True):

@@ -1,7 +1,5 @@
 """Folders of files, wherever they are."""
 
-from __future__ import annotations
-
 import errno
 import os
 import re

@@ -159,7 +159,7 @@ class FileSource(Source):
     def __init__(self, descriptor: Descriptor, path: str = "", *, hold: bool = True) -> None:
         status = os.fstat(descriptor.number)
         self.size = status.st_size if stat.S_ISREG(status.st_mode) else 0
-        self._stamp = (status.st_size, status.st_mtime_ns, status.st_ino)
+        self.stamp = (status.st_size, status.st_mtime_ns, status.st_ino)
         self._file: Descriptor | str | None = descriptor if hold else path
         self._mapping: Array | None = None
         self.tuning = Tuning(transient=not hold)
@@ -211,7 +211,7 @@ class FileSource(Source):
     def check_unchanged(self) -> None:
         descriptor = self.handle()
         status = os.fstat(descriptor.number)
-        if (status.st_size, status.st_mtime_ns, status.st_ino) != self._stamp:
+        if (status.st_size, status.st_mtime_ns, status.st_ino) != self.stamp:
             raise changed("was truncated" if status.st_size < self.size else "changed")
 
     def close(self) -> None:

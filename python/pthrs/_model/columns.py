@@ -9,8 +9,9 @@ import numpy as np
 
 from .._base.dtypes import CODES, NAMES, WIDTHS, Array
 from .._io.sources import Source
+from .info import PieceInfo, describe
 from .records import INT64_MAX, Record, Shape, StoredPiece, Tensor, View, flat_view, sameness
-from .vectors import firsts, padded, rises, spread
+from .vectors import are_distinct, firsts, padded, spread
 
 #: The rows before those of the axes. `src/python/columns.rs` has the same order.
 FIELDS = 22
@@ -92,6 +93,16 @@ class Tensors:
         copy.device[:] = copy.special[:] = 0
         return copy
 
+    def viewing(self, slots: Array, views: Sequence[View]) -> Tensors:
+        """Compact columns for views that come from these tensors, and so from their files."""
+        made = of_views(views)
+        made.labels, made.file[:] = self.labels, self.file[slots]
+        return made.compacted()
+
+    def renumber(self) -> None:
+        """After a join, give one number to records that are the same bytes."""
+        self.record[:] = firsts(self.source, self.start, self.end, self.crc)
+
     def spans(self) -> tuple[Array, Array, Array]:
         """Where in its record each view starts and ends, and at most how many bytes it holds."""
         moves, width = (self.shape - 1) * self.strides, WIDTHS[self.dtype]
@@ -101,7 +112,7 @@ class Tensors:
 
     def ties(self, slots: Array) -> Array | None:
         """For each of these, the first among them that is the same view. `None` if none repeats."""
-        if not self.specials and rises(self.record[slots]):
+        if not self.specials and are_distinct(self.record[slots]):
             return None
         some, numbers = self.take(slots), dict[Hashable, int]()
         for at in np.flatnonzero(some.special).tolist():
@@ -126,6 +137,12 @@ class Tensors:
         return StoredPiece(
             tuple(offsets.tolist()), tensor.shape, file, rank - 1 if rank else None, tensor
         )
+
+    def origin(self, slot: int) -> tuple[str, tuple[PieceInfo, ...]]:
+        """Where one was saved: its device and its pieces."""
+        if self.special[slot] or self.piece_count[slot] or self.labels[self.file[slot]]:
+            return (info := describe("", self.tensor(slot))).device, info.pieces
+        return self.labels[self.device[slot]] or "cpu", ()
 
     def tensor(self, slot: int) -> Tensor:
         """One, as an object whose identity is its slot. For a piece, this may parse and fail."""

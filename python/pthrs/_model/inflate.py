@@ -1,7 +1,5 @@
 """Deflate and gzip streams, inflated a block at a time."""
 
-from __future__ import annotations
-
 import itertools
 import zlib
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """What the catalogue says about a tensor."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import NamedTuple

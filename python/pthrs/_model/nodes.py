@@ -5,8 +5,6 @@ here, or a leaf that stands for a tensor. Nothing in a graph is ever hashed or c
 hostile file cannot make building one slow or deep.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias

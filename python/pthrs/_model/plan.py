@@ -1,17 +1,20 @@
-"""What an engine is given to do."""
+"""What an engine is given to do, and the parts that it is made from."""
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._base.dtypes import WIDTHS, Array
 from .columns import Tensors
-from .vectors import dense_strides, unpadded
+from .slices import Boxes, intersect
+from .vectors import rounds, spread
 
 #: In `Plan.check`: no part of the CRC is due.
 UNCHECKED = -1
+_PAIRS_AT_ONCE = 1 << 18
 
 
 class Plan(NamedTuple):
@@ -45,14 +48,42 @@ class Plan(NamedTuple):
         check = self.check[low:high].copy()
         return Plan(self.outputs[:, first:last], self.dtypes, copies, output, check)
 
-    def views(
-        self, outputs: Any, memory: Array, offsets: Array, strides: Any = None
-    ) -> list[Array]:
-        """Some outputs as arrays over bytes. Strides count elements, and default to row-major."""
-        chosen = self.outputs[:, outputs]
-        codes, ndim, shape = chosen[0], chosen[1], chosen[2:]
-        steps = (dense_strides(shape) if strides is None else strides) * WIDTHS[codes]
-        dtypes, memories = map(self.dtypes.__getitem__, codes.tolist()), [memory] * len(codes)
-        where = memories, offsets.tolist(), unpadded(steps, ndim)
-        make: Any = np.ndarray
-        return list(map(make, unpadded(shape, ndim), dtypes, *where))
+
+class Parts(NamedTuple):
+    """Boxes of stored tensors, each with its output and its corner there."""
+
+    tensors: Tensors
+    boxes: Boxes
+    corner: Array
+    output: Array
+
+    def take(self, chosen: Array) -> Parts:
+        tensors, boxes = self.tensors.take(chosen), self.boxes.take(chosen)
+        return Parts(tensors, boxes, self.corner[:, chosen], self.output[chosen])
+
+    def copies(self) -> Tensors:
+        """The boxes as views with their outputs' axes."""
+        tensors, boxes = self.tensors, self.boxes
+        shape = boxes.arranged(boxes.shape, 1)
+        copies, axes = tensors.widened(len(shape)), len(shape)
+        copies.offset += (boxes.start * tensors.strides).sum(axis=0) * WIDTHS[tensors.dtype]
+        copies.ndim[:], copies.shape[:axes], copies.shape[axes:] = boxes.ndim, shape, 1
+        copies.strides[:axes] = boxes.arranged(tensors.strides * boxes.step, 0)
+        copies.corner[:axes] = boxes.arranged(self.corner, 0)
+        return copies
+
+    def in_pieces(self, tensors: Tensors, slots: Array) -> Parts:
+        """With each sharded tensor replaced by the pieces that it meets. `slots` are by output."""
+        if not (counts := self.tensors.piece_count).any():
+            return self
+        first, found = np.where(counts, self.tensors.first_piece, slots[self.output]), []
+        for low, high in pairwise(rounds(np.maximum(counts, 1), _PAIRS_AT_ONCE)):
+            owner, number = spread(np.maximum(counts[low:high], 1))
+            owner, piece = owner + low, first[owner + low] + number
+            places = tensors.corner[:, piece], tensors.shape[:, piece]
+            met = intersect(self.boxes.take(owner), *places)[0].shape.all(axis=0)
+            found.append(np.vstack([owner, piece])[:, met | (counts[owner] == 0)])
+        owner, piece = np.hstack(found)
+        pieces = tensors.take(piece)
+        boxes, corner = intersect(self.boxes.take(owner), pieces.corner, pieces.shape)
+        return Parts(pieces, boxes, corner, self.output[owner])

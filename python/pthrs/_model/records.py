@@ -1,7 +1,5 @@
 """Where a tensor's bytes are and what they mean: the terms shared with both backends."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
@@ -61,7 +59,7 @@ class View(NamedTuple):
     strides: Shape
     big_endian: bool = False
 
-    def crop(self, box: Sequence[range]) -> View:
+    def crop(self, box: Sequence[range]) -> "View":
         """The view of a range along each axis."""
         skipped = sum(span.start * stride for span, stride in zip(box, self.strides, strict=True))
         shape = tuple(map(len, box))
@@ -86,7 +84,7 @@ class Problem(NamedTuple):
     text: str
 
     @classmethod
-    def of(cls, error: CheckpointError) -> Problem:
+    def of(cls, error: CheckpointError) -> "Problem":
         return cls("unsupported" if isinstance(error, UnsupportedError) else "corrupt", str(error))
 
     def error(self) -> CheckpointError:
@@ -131,11 +129,11 @@ class StoredPiece(NamedTuple):
     shape: Shape
     file: str
     rank: int | None
-    stored: Tensor | Callable[[], Tensor]
+    stored: "Tensor | Callable[[], Tensor]"
     #: Where in its file it starts, if that is known before its tensor is.
     start: int = 0
 
-    def resolve(self) -> Tensor:
+    def resolve(self) -> "Tensor":
         """Its tensor. This may read its file's metadata, and may fail."""
         return self.stored() if callable(self.stored) else self.stored
 

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import operator
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from itertools import chain, repeat
-from types import EllipsisType, NoneType
+from types import EllipsisType
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from .._base.dtypes import Array
-from .._base.errors import quote
-from .records import INT64_MAX
-from .vectors import spread, vector
+from .vectors import spread
 
 _Item: TypeAlias = SupportsIndex | slice | EllipsisType | None
 Index: TypeAlias = _Item | tuple[_Item, ...]
@@ -53,89 +47,6 @@ class Boxes(NamedTuple):
             *(each[:ndim, at].tolist() for each in self[:3] if each is not None), strict=True
         )
         return tuple(range(start, start + count * step, step) for start, step, count in axes)
-
-
-def resolve(
-    indices: Sequence[Index], shape: Array, ndim: Array, name: Callable[[int], str]
-) -> Boxes:
-    """Integers, slices, `...` and new axes. A bare `None` means the whole tensor."""
-    items = [i if isinstance(i, tuple) else () if i is None else (i,) for i in indices]
-    # Indices of one form are worked out together.
-    forms: defaultdict[tuple[int, tuple[type, ...]], list[int]] = defaultdict(list)
-    kinds = map(tuple, map(map, repeat(type), items))
-    for at, form in enumerate(zip(ndim.tolist(), kinds, strict=True)):
-        forms[form].append(at)
-    boxes = Boxes.at(np.zeros(shape.shape, np.int64), shape.copy(), ndim.copy())
-    results = []
-    for form, members in forms.items():
-        chosen = vector(members) if len(forms) > 1 else slice(None)
-        try:
-            columns = zip(*map(items.__getitem__, members), strict=True)
-            results.append((chosen, _narrow(boxes, chosen, *form, list(columns))))
-        except (IndexError, TypeError, ValueError) as error:
-            for at in members if len(members) > 1 else ():
-                resolve([indices[at]], shape[:, [at]], ndim[[at]], lambda _: name(at))  # noqa: B023
-            raise type(error)(f"index for {quote(name(members[0]))}: {error}") from None
-    if all(axes == list(range(form[0])) for form, (_, axes) in zip(forms, results, strict=True)):
-        return boxes
-    order = np.full((max(1, *(len(axes) for _, axes in results)), len(ndim)), -1)
-    for chosen, axes in results:
-        order[: len(axes), chosen], boxes.ndim[chosen] = vector(axes)[:, None], len(axes)
-    return boxes._replace(axes=order)
-
-
-def _narrow(
-    boxes: Boxes, chosen: Any, ndim: int, kinds: tuple[type, ...], columns: list[tuple[Any, ...]]
-) -> list[int]:
-    """Apply indices whose items have these types. Gives the result's axes."""
-    spare = ndim - len(kinds) + kinds.count(NoneType) + kinds.count(EllipsisType)
-    if kinds.count(EllipsisType) > 1:
-        raise IndexError("an index can have only one ellipsis")
-    if spare < 0:
-        shape = tuple(boxes.shape[:ndim, chosen][:, 0].tolist())
-        raise IndexError(f"too many indices for a tensor of shape {shape}")
-    axis, axes = 0, []
-    for kind, items in zip(kinds, columns, strict=True):
-        if kind is NoneType:
-            axes.append(-1)
-        elif kind is EllipsisType:
-            axes += range(axis, axis + spare)
-            axis += spare
-        else:
-            lengths = boxes.shape[axis, chosen].tolist()
-            found = _ranges(items, lengths) if kind is slice else _positions(items, lengths, axis)
-            boxes.start[axis, chosen], boxes.step[axis, chosen], boxes.shape[axis, chosen] = found
-            axes += [axis] * (kind is slice)
-            axis += 1
-    return [*axes, *range(axis, ndim)]
-
-
-def _ranges(items: Sequence[slice], lengths: list[int]) -> tuple[Any, Any, Any]:
-    numbers = list(chain.from_iterable(map(slice.indices, items, lengths)))
-    try:
-        start, stop, step = vector(numbers).reshape(-1, 3).T
-    except OverflowError:
-        start, stop, step = (
-            vector(max(-INT64_MAX, min(n, INT64_MAX)) for n in numbers).reshape(-1, 3).T
-        )
-    count = np.maximum(-((start - stop) // step), 0)
-    return start * (count > 0), np.where(count > 1, step, 1), count
-
-
-def _positions(items: Sequence[Any], lengths: list[int], axis: int) -> tuple[Any, Any, Any]:
-    first = items[0]
-    arrays = any(map(getattr, items, repeat("ndim"), repeat(0)))
-    if arrays or isinstance(first, bool | np.bool_) or not hasattr(first, "__index__"):
-        raise TypeError(
-            f"index takes integers, slices, ... and None, not {type(first).__name__}; "
-            "read a slice and index the array further"
-        )
-    try:
-        return vector(map(operator.getitem, map(range, lengths), items)), 1, 1
-    except IndexError:
-        raise IndexError(
-            f"index {operator.index(first)} is out of bounds for axis {axis} with size {lengths[0]}"
-        ) from None
 
 
 def intersect(boxes: Boxes, corner: Array, shape: Array) -> tuple[Boxes, Array]:

@@ -1,11 +1,9 @@
 """What parsing a checkpoint gives: its named tensors, and the rest on request."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from itertools import chain, repeat, starmap
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,6 +16,7 @@ from .vectors import vector
 #: The key under which a safetensors header gives the offsets of its pieces.
 SHARDING_INFO = "DCP_SHARDING_INFO"
 
+T = TypeVar("T")
 #: Nodes, each with the tensor that it stands for.
 Leaves: TypeAlias = Sequence[tuple[Node, Tensor]]
 
@@ -65,8 +64,8 @@ class Table(NamedTuple):
     continues: bool = False
     #: It may hold nested tensors that are not yet split.
     ragged: bool = False
-    #: For the slot of each nested tensor, those of its components, or of its problem.
-    components: Mapping[int, range | int] = {}
+    #: For the slot of each nested tensor, the range of its components', or a list of its problem's.
+    components: Mapping[int, Sequence[int]] = {}
     #: A safetensors header's text.
     metadata: Mapping[str, str] = {}
 
@@ -88,6 +87,12 @@ def flat(format: str, names: list[str], columns: Callable[[], Columns]) -> Table
         return Graph(Dict(entries), None, leaves, columns().slots)
 
     return Table(format, len(names), lambda: names, columns, graph)
+
+
+def listed(format: str, names: list[str], tensors: Tensors) -> Table:
+    """A flat table with a name for each slot."""
+    columns = Columns(tensors, np.arange(len(names)), np.zeros(len(names), bool))
+    return flat(format, names, lambda: columns)
 
 
 def of_objects(
@@ -115,3 +120,22 @@ def of_objects(
         return table
     nodes, held = [node for node, _ in leaves], vector(slots[t.identity] for _, t in leaves)
     return table._replace(graph=lambda: Graph(*saved(), nodes, held))
+
+
+def settle(rows: Iterable[tuple[str, T]], identity: Callable[[T], Hashable]) -> dict[str, T]:
+    """Make names unique: the same object appears once, and another gets `#2`, `#3`, ..."""
+    settled: dict[str, T] = {}
+    numbers: dict[str, int] = {}
+    renamed: set[tuple[str, Hashable]] = set()
+    for name, value in rows:
+        free = name
+        if name in settled:
+            claim = (name, identity(value))
+            if claim in renamed or claim[1] == identity(settled[name]):
+                continue
+            renamed.add(claim)
+            while free in settled:
+                numbers[name] = numbers.get(name, 1) + 1
+                free = f"{name}#{numbers[name]}"
+        settled[free] = value
+    return settled

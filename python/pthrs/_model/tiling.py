@@ -6,8 +6,6 @@ its axes, of the differences between its two ends. These products add up as the 
 pieces' sum equals the whole's if they tile it, and otherwise only with a chance under 2**-120.
 """
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 A matrix has a row for each field or axis, and a column for each thing described.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
 from operator import getitem
@@ -38,8 +36,11 @@ def spread(counts: Array) -> tuple[Array, Array]:
 
 
 def rises(numbers: Array) -> bool:
-    """A cheap proof that none repeats."""
     return len(numbers) < 2 or not np.count_nonzero(numbers[1:] <= numbers[:-1])
+
+
+def are_distinct(numbers: Array) -> bool:
+    return rises(numbers) or rises(np.sort(numbers))
 
 
 def firsts(*keys: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._backends.protocol import Backend
 from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS, Array, result_dtype
-from .._base.errors import quote
+from .._base.errors import Namer, quote
 from .._model.vectors import dense_strides, spread, vector
 
 #: Stands for the buffer of a tensor that has none.
@@ -61,7 +61,7 @@ class Buffers(NamedTuple):
         shape: Array,
         stored: Array,
         wanted: str | None,
-        name: Callable[[int], str],
+        name: Namer,
     ) -> Array:
         """The dtype to convert each result to, so that it fills its buffer; or -1."""
         given, (sizes, strides) = self.dtype != _NONE, _axes(self.layout)
@@ -92,9 +92,7 @@ class Buffers(NamedTuple):
             targets[own] = CODES[_target(name(int(own.argmax())), NAMES[old], NAMES[new], wanted)]
         return targets
 
-    def check_disjoint(
-        self, backend: Backend, sources: list[Array], name: Callable[[int], str]
-    ) -> None:
+    def check_disjoint(self, backend: Backend, sources: list[Array], name: Namer) -> None:
         """Refuse buffers that overlap one another or a source: threads fill them in no order."""
         arrays, layout, widths = self.arrays, self.layout, WIDTHS[self.dtype]
         if sources:

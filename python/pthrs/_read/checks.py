@@ -1,13 +1,11 @@
 """Which CRCs a call checks, and when. No other code decides that."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from .._base.dtypes import Array
 from .._model.columns import Tensors
 from .._model.plan import UNCHECKED
-from .._model.vectors import firsts, rises
+from .._model.vectors import are_distinct, firsts
 
 
 def checks(copies: Tensors, verify: bool | None, mapped: Array | None, deliveries: Array) -> Array:
@@ -18,11 +16,11 @@ def checks(copies: Tensors, verify: bool | None, mapped: Array | None, deliverie
     copied in several rounds is read only once.
     """
     due = (copies.crc != 0) & (verify is not False)
-    if not np.count_nonzero(due):
+    if not np.count_nonzero(due if verify or mapped is None else due & ~mapped):
         return np.full(len(copies), UNCHECKED, np.int64)
     low, high, held = copies.spans()
     held = held if mapped is None else held * ~mapped
-    if rises(copies.record):
+    if are_distinct(copies.record):
         return np.where(due if verify else due & (held >= copies.size), copies.size, UNCHECKED)
 
     numbers, record = np.unique(copies.record, return_inverse=True)

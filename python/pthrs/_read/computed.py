@@ -1,7 +1,5 @@
 """Tensors whose values are computed from what is stored: quantized, negated, conjugated, cast."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +20,6 @@ from .._model.records import (
 )
 from .._model.slices import Box
 from .._model.vectors import vector
-
-#: Working this many at a time keeps the intermediate arrays small, and in cache.
-STEP_ELEMENTS = 1 << 18
 
 
 class Step(NamedTuple):

@@ -1,13 +1,10 @@
 """One record's content, read outside any plan."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from .._backends.protocol import Backend
 from .._io.sources import spool
-from .._model.columns import of_records
 from .._model.inflate import check_crc, inflate_record
 from .._model.records import DEFLATED, Record, bare_record
 
@@ -16,17 +13,9 @@ _BLOCK = 1 << 20
 Pulse: TypeAlias = Callable[[float], None] | None
 
 
-def content_start(backend: Backend, record: Record) -> int:
-    """Where a record's content starts in its source."""
-    starts, errors = backend.locate(record.source, of_records([record]))
-    if errors:
-        raise errors.pop()
-    return int(starts[0])
-
-
 def chunks(backend: Backend, record: Record, pulse: Pulse = None) -> Iterator[bytes]:
     """A record's content in blocks. The CRC is checked after the last."""
-    start, read = content_start(backend, record), record.source.read
+    start, read = backend.content_start(record), record.source.read
     end = start + record.size
     blocks = (
         inflate_record(read, record, start)
@@ -46,4 +35,4 @@ def unpacked(backend: Backend, record: Record, pulse: Pulse = None) -> Record:
     """The same content as a bare record: in place, or inflated into a temporary source."""
     if record.method == DEFLATED:
         return bare_record(spool(chunks(backend, record, pulse)), record.name, 0, record.size)
-    return bare_record(record.source, record.name, content_start(backend, record), record.size)
+    return bare_record(record.source, record.name, backend.content_start(record), record.size)

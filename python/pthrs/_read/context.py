@@ -1,7 +1,5 @@
 """What one open checkpoint holds on to: its backend, its limits and its sources."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -46,6 +44,11 @@ class Context:
         if self.closed:
             raise ValueError("the checkpoint is closed")
         return Budget("max_bytes", self.max_bytes, "the bytes to produce")
+
+    def name_budgets(self) -> tuple[Budget, Budget]:
+        """How many names one table may have, and how much text."""
+        count = Budget("max_tensors", self.limits.max_tensors, "the number of tensor names")
+        return count, Budget("max_bytes", self.max_bytes, "the text of the tensors' names")
 
     def adopt(self, source: S) -> S:
         """Take on one of the caller's files, to be closed with the checkpoint."""

@@ -5,8 +5,6 @@ are first turned into byte ranges, and neighbouring ones into parts. Each part i
 thread, whose reads are served from one response for each range, as it arrives.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Mapping
@@ -38,9 +36,6 @@ class _Part(Source):
 
     def handle(self) -> Source:
         return _Responses(self)
-
-    def check_unchanged(self) -> None:
-        self.source.check_unchanged()
 
 
 class _Responses(Source):

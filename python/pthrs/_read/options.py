@@ -1,7 +1,5 @@
 """The keywords of the reading calls, checked once."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -49,6 +47,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def read_options(
+    *,
     dtype: Any = None,
     cast: Cast = "floats",
     mmap: bool = False,
@@ -56,7 +55,9 @@ def read_options(
     errors: Errors = "raise",
     threads: int | None = None,
     progress: ProgressOption = None,
+    **_: object,
 ) -> ReadOptions:
+    """The options among a call's arguments."""
     _one_of("cast", cast, "floats", "all")
     _one_of("verify", verify, "auto", True, False)
     _one_of("errors", errors, "raise", "skip")

@@ -1,8 +1,5 @@
 """Doing planned work, all at once or a round at a time."""
 
-from __future__ import annotations
-
-import math
 from collections import Counter
 from collections.abc import Mapping
 from itertools import pairwise
@@ -11,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from .._backends.protocol import Backend
-from .._base.dtypes import DTYPES, Array
+from .._base.dtypes import Array
 from .._base.errors import (
+    FAULTS,
     CheckpointError,
-    CorruptCheckpointError,
     UnsupportedError,
     prefixed,
     quote,
@@ -23,7 +20,7 @@ from .._base.progress import Progress
 from .._io.sources import Source, detached
 from .._model.plan import UNCHECKED, Plan
 from .._model.records import BARE, DEFLATED, STORED
-from .._model.vectors import grouped, rises, rounds
+from .._model.vectors import grouped, rounds
 from . import computed, content
 from .planner import Work
 
@@ -56,91 +53,66 @@ class Reader:
         self._remote = False
         # For deflated records that several copies share: how many are left, whether the CRC is
         # due, and the content while later calls need it.
-        self._uses: dict[int, int] = {}
+        self._uses: Counter[int] = Counter()
         self._checked: set[int] = set()
         self._inflated: dict[int, Source | None] = {}
-        deflated = []
-        for plan in filter(None, (work.plan, work.staging)):
+        self._plans = [(work.plan, work.plan.output)]
+        self._plans += [(work.staging.plan, work.staging.owners())] if work.staging else []
+        for plan, _ in self._plans:
             copies = plan.copies
-            sources = map(copies.sources.__getitem__, set(copies.source.tolist()))
-            self._remote |= any(source.remote for source in sources)
-            if np.count_nonzero(which := copies.method == DEFLATED):
-                deflated.append(copies.record[which])
-                self._checked.update(copies.record[which & (plan.check != UNCHECKED)].tolist())
-        if deflated and not rises(records := np.concatenate(deflated)):
-            self._uses = Counter(records.tolist())
+            self._remote |= any(copies.sources[at].remote for at in set(copies.source.tolist()))
+            if np.count_nonzero(deflated := copies.method == DEFLATED):
+                self._uses.update(copies.record[deflated].tolist())
+                self._checked.update(copies.record[deflated & (plan.check != UNCHECKED)].tolist())
+        if max(self._uses.values(), default=0) < 2:
+            self._uses.clear()
 
     def run(
-        self,
-        first: int,
-        last: int,
-        progress: Progress,
-        share: int,
-        given: list[Array] | None = None,
+        self, first: int, last: int, progress: Progress, share: int, given: Any = None
     ) -> list[Array]:
         """The outputs, which make up `share` of the progress. Those with faults mean nothing."""
-        work = self.work
-        low, high = work.step_output.searchsorted([first, last]).tolist() if work.steps else (0, 0)
-        steps = [step for step in work.steps[low:high] if step.place is not None]
-        later = sum(math.prod(map(len, s.box)) * DTYPES[s.target].width for s in steps)
-        buffers = given or (work.given and work.given[first:last])
-        arrays = self._execute(work.plan, first, last, buffers, progress, share - later)
-        if work.staging and low < high:
-            bounds = work.staged_step.searchsorted(range(low, high + 1))
-            totals = np.append(0, work.staging.part(bounds[0], bounds[-1]).nbytes().cumsum())
-            for start, end in pairwise(in_rounds(np.diff(totals[bounds - bounds[0]]))):
-                share = later * (end - start) // (high - low)
-                self._compute(
-                    low + start, bounds[start : end + 1].tolist(), arrays, first, progress, share
-                )
+        plan, staging, buffers, _ = self.work
+        given = given or (buffers and buffers[first:last])
+        if not staging:
+            return self._execute(plan, first, last, given, progress, share)
+        steps, outputs, ingredients, bounds = staging.part(first, last)
+        totals = np.append(0, ingredients.nbytes().cumsum())[bounds]
+        later = min(share, int(totals[-1]))
+        arrays = self._execute(plan, first, last, given, progress, share - later)
+        for low, high in pairwise(in_rounds(np.diff(totals))):
+            share = later * (high - low) // len(steps)
+            staged = self._execute(ingredients, bounds[low], bounds[high], None, progress, share)
+            for at in range(low, high):
+                output, parts = int(outputs[at]), staged[slice(*bounds[at : at + 2] - bounds[low])]
+                try:
+                    if steps[at].place is None:
+                        self.schemes[first + output] = computed.scheme_of(steps[at], parts)
+                    elif first + output not in self.faults:
+                        computed.derive(self.backend, steps[at], parts, arrays[output])
+                except UnsupportedError as error:
+                    self.faults[first + output] = detached(error)
         return arrays
-
-    def _compute(
-        self,
-        step: int,
-        bounds: list[int],
-        arrays: list[Array],
-        first: int,
-        progress: Progress,
-        share: int,
-    ) -> None:
-        """Do the steps from this one on, whose ingredients have these bounds."""
-        work = self.work
-        assert work.staging is not None
-        staged = self._execute(work.staging, bounds[0], bounds[-1], None, progress, share)
-        for at, (start, end) in enumerate(pairwise(bounds), step):
-            output, parts = int(work.step_output[at]), staged[start - bounds[0] : end - bounds[0]]
-            try:
-                if work.steps[at].place is None:
-                    self.schemes[output] = computed.scheme_of(work.steps[at], parts)
-                elif output not in self.faults:
-                    computed.derive(self.backend, work.steps[at], parts, arrays[output - first])
-            except UnsupportedError as error:
-                self.faults[output] = detached(error)
 
     def _execute(
         self, plan: Plan, first: int, last: int, given: Any, progress: Progress, share: int
     ) -> list[Array]:
-        threads = self._threads
+        threads, touched, report = self._threads, [], progress.partial(share)
         if self._uses or self._remote:
             plan, first, last = plan.part(first, last), 0, last - first
-        touched = list(plan.copies.sources) if self._uses else []
+            touched += plan.copies.sources
         if self._uses:
             self._inflate(plan, progress)
         if self._remote:
             from .fetching import reroute
 
             threads = reroute(plan, self._sums, threads)
-        report = progress.partial(share)
-        arrays, failures, sources = self.backend.execute(
-            plan, first, last, given, self._sums, threads, report
-        )
+        outcome = self.backend.execute(plan, first, last, given, self._sums, threads, report)
         # After failures too: those that are skipped must not hide a change from the rest.
-        for source in touched or sources:
+        for source in touched or outcome[2]:
             source.check_unchanged()
-        self.blame(dict(failures))
+        self.blame(dict(outcome[1]))
         progress.advance(share)
-        return arrays
+        return outcome[0]
 
     def _inflate(self, plan: Plan, progress: Progress) -> None:
         """Have copies read from a temporary file, if later calls need their record too."""
@@ -153,7 +125,7 @@ class Reader:
                 try:
                     plain = content.unpacked(self.backend, record, progress.partial(0))
                     self._inflated[number] = plain.source
-                except (CorruptCheckpointError, UnsupportedError) as error:
+                except FAULTS as error:
                     self._inflated[number] = None
                     self.blame({number: detached(error)})
             if number in self._inflated:
@@ -173,11 +145,12 @@ class Reader:
 
     def blame(self, failures: Mapping[int, CheckpointError]) -> None:
         """Give a fault to every output that needs one of these records, naming its shard."""
-        new, work = list(failures.keys() - self.failures.keys()), self.work
-        self.failures = {**failures, **self.failures}
-        for plan in filter(None, (work.plan, work.staging)) if new else ():
+        new, self.failures = (
+            list(failures.keys() - self.failures.keys()),
+            {**failures, **self.failures},
+        )
+        for plan, outputs in self._plans if new else ():
             copies = plan.copies
-            outputs = plan.output if plan is work.plan else work.step_output[work.staged_step]
             for at in np.flatnonzero(np.isin(copies.record, new)).tolist():
                 error, file = failures[copies.record[at]], copies.labels[copies.file[at]]
                 error = prefixed(f"file {quote(file)}", error) if file else error

@@ -1,16 +1,14 @@
 """One reading call: from the tensors asked for to their results, their errors and warnings."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
 from itertools import repeat
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from .._base.dtypes import NAMES, Array
 from .._base.errors import (
     CheckpointError,
+    Namer,
     UnsupportedError,
     abridge,
     listing,
@@ -23,16 +21,13 @@ from .._base.progress import Progress
 from .._io.sources import detached
 from .._model.columns import Tensors
 from .._model.records import Tensor
-from .._model.slices import Boxes, Index, resolve
+from .._model.slices import Boxes, Index
 from .._model.vectors import firsts, grouped
 from .buffers import ABSENT, Buffers
 from .context import Context
 from .options import ReadOptions
 from .planner import Deliveries, plan
 from .reader import Reader
-
-#: Gives the name of the tensor at a position. Only a message needs it.
-Namer: TypeAlias = Callable[[int], str]
 
 
 class Omissions:
@@ -118,7 +113,7 @@ class Request:
             return name(int(chosen[at]))
 
         if index:
-            boxes = resolve(index, tensors.shape[:, slots], tensors.ndim[slots], named)
+            boxes = backend.boxes(index, tensors.shape[:, slots], tensors.ndim[slots], named)
         self.outputs = np.arange(len(slots))
         if chunks is None and len(slots) > 1 and (ties := tensors.ties(slots)) is not None:
             keys = [*(boxes or ()), *(out[1:] if out else ())]

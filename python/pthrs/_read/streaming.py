@@ -1,7 +1,5 @@
 """Doing work a round at a time, with the next round under way meanwhile."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import threading

@@ -1,16 +1,14 @@
 """Checking a whole checkpoint, and keeping none of it."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from .._base.dtypes import CODES
 from .._base.errors import CheckpointError, abridge, prefixed, quote
 from .._base.progress import Progress
-from .._model.columns import joined, of_views
+from .._model.columns import joined
 from .._model.records import PerChannel, View
 from .._model.table import Table
-from .._model.vectors import firsts, spread, vector
+from .._model.vectors import spread, vector
 from .context import Context
 from .options import ReadOptions
 from .planner import plan
@@ -29,7 +27,8 @@ def verify(context: Context, options: ReadOptions, table: Table) -> None:
         return prefixed(f"tensor {name}" if name else "the archive", error)
 
     faults: dict[int, CheckpointError] = {}
-    views: list[tuple[int, View]] = []
+    views: list[View] = []
+    origins: list[int] = []
     for slot in np.flatnonzero(tensors.special).tolist():
         try:
             tensor = tensors.tensor(slot)
@@ -39,18 +38,15 @@ def verify(context: Context, options: ReadOptions, table: Table) -> None:
             faults.setdefault(wholes[slot], fault(slot, error))
             continue
         channels = tensor.quantization[:2] if isinstance(tensor.quantization, PerChannel) else ()
-        views += [(slot, view) for view in (tensor.view, *channels) if view]
+        views += filter(None, (tensor.view, *channels))
+        origins += [slot] * (len(views) - len(origins))
 
-    plain, more = (
-        np.flatnonzero(tensors.special + tensors.piece_count == 0),
-        vector(s for s, _ in views),
-    )
-    others, listed = of_views([view for _, view in views]), table.records()
-    others.labels, others.file[:] = tensors.labels, tensors.file[more]
-    records = joined([tensors.take(plain).compacted(), others.compacted(), listed])
-    owners = np.concatenate([plain, more, np.full(len(listed), -1)])
+    plain, listed = np.flatnonzero(tensors.special + tensors.piece_count == 0), table.records()
+    others = tensors.viewing(vector(origins), views)
+    records = joined([tensors.take(plain).compacted(), others, listed])
+    records.renumber()
+    owners = [*plain.tolist(), *origins, *[-1] * len(listed)]
     # Each record is asked for once, as a tensor of no elements.
-    records.record[:] = firsts(records.source, records.start, records.end, records.crc)
     records.dtype[:], records.ndim[:], records.shape[0] = CODES["uint8"], 1, 0
     once = np.flatnonzero(records.record == np.arange(len(records)))
     work = plan(context.backend, budget, options._replace(verify=True), records, once)

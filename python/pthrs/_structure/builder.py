@@ -1,7 +1,5 @@
 """The saved structure, built from a graph of nodes without recursion."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -28,6 +26,7 @@ from .._model.table import Graph
 from .objects import Object
 from .sparse import SparseTensor
 
+_SCALARS = frozenset((str, int, float, bool, type(None)))
 _BUILT = frozenset((tuple, list, Dict, Set, Call, Sparse, OldText))
 # Hashing a tuple recurses in C, over every path through it.
 _HEAVIEST_KEY = 1000
@@ -138,8 +137,12 @@ class Builder:
 
     def _values(self, nodes: Sequence[Node]) -> list[Any]:
         """As `_value` for each, but with no call for a tensor or a scalar."""
+        if (kinds := set(map(type, nodes))) <= _SCALARS:
+            return list(nodes)
         values = list(map(self._built.get, map(id, nodes), nodes))
-        for at in compress(count(), map(_BUILT.__contains__, map(type, nodes))):
+        for at in (
+            compress(count(), map(_BUILT.__contains__, map(type, nodes))) if kinds & _BUILT else ()
+        ):
             values[at] = self._value(nodes[at])
         return values
 
@@ -210,8 +213,7 @@ class Builder:
             yield value
 
     def _mapping(self, entries: list[Node]) -> Iterator[tuple[Any, Any]]:
-        values = self._values(entries)
-        return zip(self._keys(values[::2]), values[1::2], strict=True)
+        return zip(self._keys(self._values(entries[::2])), self._values(entries[1::2]), strict=True)
 
     def _fill(self, node: Node, shell: Any) -> None:
         if type(node) is list:

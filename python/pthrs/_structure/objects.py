@@ -13,7 +13,7 @@ from .._base.limits import Budget, Limits, Parsing, byte_limit
 from .._model.info import TensorInfo
 from .._model.nodes import Call, Dict, Global, Node, Set, Sparse
 from .._model.records import Tensor
-from .._model.walk import name_leaves, settle
+from .._model.table import settle
 from .sparse import SparseTensor
 
 _LONGEST_INTEGER_BITS = 2040
@@ -78,6 +78,7 @@ class Object:
     def state_dict(self) -> dict[str, Any]:
         """A module's tensors, under the names that `pthrs.load` gives them."""
         from .._backends.python.names import Steps
+        from .._backends.python.walk import name_leaves
 
         limits, tensors = Limits(), dict[int, Any]()
         root = _as_nodes(self, tensors)

@@ -15,10 +15,9 @@ from .._base.dtypes import DTYPES, WIDTHS, Array
 from .._base.errors import CheckpointError, UnsupportedError, Within, quote
 from .._base.limits import Limits, exceeded
 from .._base.progress import Progress, ProgressOption
-from .._checkpoint import Checkpoint
+from .._checkpoint import Checkpoint, opening
 from .._formats.locations import Location
 from .._loading import warn_of_file
-from .._model.info import describe
 from .._model.records import INT64_MAX, Tensor
 from .._model.slices import chunked
 from .._model.table import SHARDING_INFO
@@ -83,11 +82,10 @@ def convert(
         UnsupportedError: A tensor has no values, or only part of them, or the format cannot hold
             its name or dtype.
     """
-    options = read_options(dtype, cast, False, verify, errors, threads, progress)
+    options, keywords = read_options(**locals()), opening(locals())
     # The output gets CRCs of its own or none, so damage that is not found now never will be.
-    options = options._replace(
-        dtype=options.dtype or "stored", verify=options.verify is not False, raw=True
-    )
+    checked = options.verify is not False
+    options = options._replace(dtype=options.dtype or "stored", verify=checked, raw=True)
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError(
             "executor must be a concurrent.futures.Executor, such as a Dask client's "
@@ -96,15 +94,7 @@ def convert(
     output = Output(destination, format, policy, metadata, overwrite, source)
 
     with ExitStack() as staging:
-        checkpoint = Checkpoint(
-            source,
-            root=root,
-            member=member,
-            limits=limits,
-            backend=backend,
-            storage_options=storage_options,
-        )
-        with checkpoint, Within(checkpoint.source):
+        with Checkpoint(source, **keywords) as checkpoint, Within(checkpoint.source):
             chosen = checkpoint._select(names, exclude)
             conversion = _Conversion(checkpoint, options, chosen, renamed(chosen, rename), output)
             draft, staged = conversion.write(staging, executor)
@@ -118,35 +108,25 @@ class _Conversion:
     """The chosen tensors of an open checkpoint, on their way to an output."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        options: ReadOptions,
-        old: list[str],
-        new: list[str],
-        output: Output,
+        self, source: Checkpoint, options: ReadOptions, old: list[str], new: list[str], to: Output
     ) -> None:
-        self._checkpoint, self._options, self._old, self._output = checkpoint, options, old, output
-        self._omissions, catalogue = Omissions(options.skip), checkpoint._catalogue
-        (tensors, slots, partial), rows = catalogue.table.columns(), catalogue.rows_of(old)
-        self._tensors, self._slots = tensors, slots[rows]
-        self._kept = np.ones(len(rows), bool)
-        doubtful = (tensors.special[self._slots] > 0) | partial[rows] | catalogue.table.skip_data
+        self._checkpoint, self._options, self._old, self._output = source, options, old, to
+        self._omissions, catalogue = Omissions(options.skip), source._catalogue
+        tensors, slots, partial = catalogue.columns(old)
+        self._tensors, self._slots, self._kept = tensors, slots, np.ones(len(old), bool)
+        doubtful = (tensors.special[slots] > 0) | partial | catalogue.table.skip_data
         for key in np.flatnonzero(doubtful).tolist():
             if error := self._objection(old[key], catalogue.tensor(old[key])):
                 self._leave_out(key, error)
-        slots, keys = self._slots, np.arange(len(rows))
-        dtype, ties = (
-            targets(options.dtype, options.cast, True)[tensors.dtype[slots]],
-            tensors.ties(slots),
+        dtype = targets(options.dtype, options.cast, True)[tensors.dtype[slots]]
+        keys, ties = np.arange(len(old)), tensors.ties(slots)
+        columns = (
+            dtype,
+            tensors.ndim[slots],
+            tensors.shape[:, slots],
+            keys if ties is None else ties,
         )
-        self._listing = layout.Listing(
-            *(new, dtype, tensors.ndim[slots], tensors.shape[:, slots]),
-            *(
-                keys if ties is None else ties,
-                keys,
-                lambda key: describe("", tensors.tensor(int(slots[key]))),
-            ),
-        )
+        self._listing = layout.Listing(new, *columns, keys, lambda key: tensors.origin(slots[key]))
 
     def _objection(self, name: str, tensor: Tensor) -> CheckpointError | None:
         """Why a tensor cannot be read, or why its copy would only look right."""

@@ -1,7 +1,5 @@
 """Writing a `torch.distributed.checkpoint` folder: a save for each piece, and `.metadata`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any

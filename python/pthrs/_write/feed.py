@@ -1,17 +1,16 @@
 """Writing shards from planned work, with the next round read while this one is written."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from itertools import cycle, pairwise
-from typing import TypeAlias
+from itertools import cycle, pairwise, repeat
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from .._base.dtypes import Array
 from .._base.progress import Progress
+from .._model.vectors import unpadded
 from .._read.reader import Reader, in_rounds
 from .._read.streaming import Abandoned, read_ahead
 from .files import Feed, write_file
@@ -39,7 +38,10 @@ def write_shards(
 
     def run(first: int, last: int, progress: Progress) -> Array:
         buffer, starts = next(buffers), offsets[first : last + 1] - offsets[first]
-        reader.run(first, last, progress, 0, plan.views(slice(first, last), buffer, starts[:-1]))
+        codes, ndim, shape = np.split(plan.outputs[:, first:last], [1, 2])
+        dtypes, view = map(plan.dtypes.__getitem__, codes[0].tolist()), cast(Any, np.ndarray)
+        views = map(view, unpadded(shape, ndim[0]), dtypes, repeat(buffer), starts.tolist())
+        reader.run(first, last, progress, 0, list(views))
         if reader.faults and not thorough:
             raise Abandoned
         return buffer[: starts[-1]]

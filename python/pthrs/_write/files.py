@@ -1,7 +1,5 @@
 """Writing one laid-out file to disk."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress

@@ -6,7 +6,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
@@ -32,14 +32,14 @@ class Listing(NamedTuple):
     tie: Array
     #: The caller's number for each.
     key: Array
-    #: Gives a key's tensor as it was saved, if it was.
-    saved: Callable[[int], TensorInfo] | None = None
+    #: Gives the device and the pieces that a key's tensor was saved with.
+    origin: Callable[[int], tuple[str, Any]] = lambda _: ("cpu", ())
 
     def take(self, chosen: Array) -> Listing:
-        columns = (
-            each[..., chosen] for each in (self.dtype, self.ndim, self.shape, self.tie, self.key)
+        columns: list[Any] = [each[..., chosen] for each in cast(Any, self[1:6])]
+        return Listing._make(
+            [[*map(self.names.__getitem__, chosen.tolist())], *columns, self.origin]
         )
-        return Listing(list(map(self.names.__getitem__, chosen.tolist())), *columns, self.saved)  # type: ignore[call-arg, arg-type]
 
     def whole(self) -> Pieces:
         return Pieces(np.arange(len(self.names)), 0 * self.shape, self.shape)
@@ -59,21 +59,12 @@ class Listing(NamedTuple):
 
     def described(self, shares_tied: bool) -> dict[str, TensorInfo]:
         """What a policy is given, with `alias_of` only where the format will share them."""
-        tensors = {}
-        rows = zip(
-            self.each(self.whole()), firsts(self.tie).tolist(), self.key.tolist(), strict=True
-        )
-        for at, (((name, _, shape), dtype), first, key) in enumerate(rows):
-            saved = self.saved(key) if self.saved else None
-            tensors[name] = TensorInfo(
-                name=name,
-                shape=shape,
-                dtype=dtype,
-                strides=row_major(shape),
-                device=saved.device if saved else "cpu",
-                pieces=saved.pieces if saved else (),
-                alias_of=self.names[first] if shares_tied and first != at else None,
-            )
+        tensors, leaders = {}, firsts(self.tie).tolist()
+        for at, ((name, _, shape), dtype) in enumerate(self.each(self.whole())):
+            device, pieces = self.origin(self.key[at])
+            alias = self.names[leaders[at]] if shares_tied and leaders[at] != at else None
+            facts: Any = {"name": name, "shape": shape, "dtype": dtype, "strides": row_major(shape)}
+            tensors[name] = TensorInfo(**facts, device=device, pieces=pieces, alias_of=alias)
         return tensors
 
 

@@ -1,7 +1,5 @@
 """From the writing keywords and the tensors to a published file or folder."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

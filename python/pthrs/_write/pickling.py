@@ -1,7 +1,5 @@
 """Writing pickles of classes that are not installed, in opcodes that `weights_only` accepts."""
 
-from __future__ import annotations
-
 import pickle
 import struct
 from collections.abc import Iterable

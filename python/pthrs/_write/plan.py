@@ -1,7 +1,5 @@
 """What a policy is given and what it returns, and the check on what it returns."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence

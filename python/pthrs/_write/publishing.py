@@ -4,8 +4,6 @@ Everything is first written into a hidden staging folder on the destination's fi
 rename then publishes it: of the file, of a new folder, or of the index of a folder that exists.
 """
 
-from __future__ import annotations
-
 import errno
 import json
 import os

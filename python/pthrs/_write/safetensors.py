@@ -1,7 +1,5 @@
 """Writing safetensors."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping
 from itertools import repeat

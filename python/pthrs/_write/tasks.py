@@ -1,7 +1,5 @@
 """Writing a conversion's shards as one task each on an executor."""
 
-from __future__ import annotations
-
 import errno
 import io
 import os

@@ -1,7 +1,5 @@
 """What `torch.save` writes for a flat dictionary of tensors."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from itertools import chain

@@ -1,7 +1,5 @@
 """The layout of a ZIP as torch writes one: stored, aligned, with CRCs and ZIP64."""
 
-from __future__ import annotations
-
 import struct
 import zlib
 from collections.abc import Iterable

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._api import load_as
 from .._base.dtypes import DTYPES, Array, carrier
 from .._base.errors import UnsupportedError
 from .._base.limits import Limits
@@ -118,9 +119,9 @@ class Checkpoint(BaseCheckpoint[torch.Tensor]):
     """As `pthrs.Checkpoint`, giving torch tensors and taking them as `out`."""
 
     @staticmethod
-    def _options(dtype: Any = None, *others: Any) -> ReadOptions:
+    def _options(*, dtype: Any = None, **others: Any) -> ReadOptions:
         dtype = _name(dtype) if isinstance(dtype, torch.dtype) else dtype
-        return read_options(dtype, *others)._replace(raw=True, wrap=_tensors)
+        return read_options(dtype=dtype, **others)._replace(raw=True, wrap=_tensors)
 
     @staticmethod
     def _as_array(out: Any) -> tuple[Array, str | None]:
@@ -161,16 +162,7 @@ def load(
     Tied weights are one tensor, and quantized tensors stay quantized. `dtype` may be a
     `torch.dtype`. With `mmap=True` the tensors are copy-on-write: writable, leaving the file alone.
     """
-    options = Checkpoint._options(dtype, cast, mmap, verify, errors, threads, progress)
-    with Checkpoint(
-        source,
-        root=root,
-        member=member,
-        limits=limits,
-        backend=backend,
-        storage_options=storage_options,
-    ) as checkpoint:
-        return checkpoint._load(options, checkpoint._select(names, exclude), rename)
+    return load_as(Checkpoint, locals())
 
 
 def open(
@@ -183,11 +175,4 @@ def open(
     storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
     """As `pthrs.open`, giving a checkpoint whose values are torch tensors."""
-    return Checkpoint(
-        source,
-        root=root,
-        member=member,
-        limits=limits,
-        backend=backend,
-        storage_options=storage_options,
-    )
+    return Checkpoint(**locals())

@@ -8,25 +8,29 @@ from numpy import empty
 
 from ..._io.sources import Source
 from ..._model.columns import Tensors
+from ..._model.records import Record
 from . import tar, zip
 from .container import Archive
 from .engine import execute
 from .legacy import parse_stream
-from .memory import layouts, map_file
-from .record import locate
-from .safetensors import safetensors_header
+from .memory import layouts, map_file, map_views
+from .record import content_start as _content_start
+from .safetensors import parse_safetensors
+from .slices import boxes
 
 __all__ = [
     "NAME",
     "archive",
+    "boxes",
+    "content_start",
     "crc32",
     "empty",
     "execute",
     "layouts",
-    "locate",
     "map_file",
+    "map_views",
+    "parse_safetensors",
     "parse_stream",
-    "safetensors_header",
     "simd",
     "tar_archive",
     "zip_archive",
@@ -49,3 +53,7 @@ def tar_archive(source: Source, start: int, end: int) -> Archive:
 
 def archive(records: Tensors) -> Archive:
     return Archive(records.records())
+
+
+def content_start(record: Record) -> int:
+    return _content_start(record.source.read, record)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._base.dtypes import DTYPES, NAMES, NUMBERS, Array, carrier, component_width
-from ..._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError
+from ..._base.errors import FAULTS, CheckpointError, CorruptCheckpointError
 from ..._base.threads import Worker
 from ..._io.sources import Source, Tuning, detached
 from ..._model.inflate import check_crc, inflate_record
@@ -199,7 +199,7 @@ def _perform(source: Source, run: list[_Work], advance: Advance) -> Failures:
                     _copy(content.read(view.offset, view.extent()), view, job.target, out)
                     advance(out.nbytes)
             content.finish(tuning.block)
-        except (CorruptCheckpointError, UnsupportedError) as error:
+        except FAULTS as error:
             failures.append((work.number, detached(error)))
         advance(0 if work.jobs else work.weight())
     return failures
@@ -265,7 +265,7 @@ def execute(
     failures = _in_parallel(tasks, threads, max(1, sum(map(_Work.weight, works))), progress)
     unfinished = (work for work in works if 0 <= work.check < work.record.size)
     sums.update((work.number, (work.reached, work.crc)) for work in unfinished)
-    return Outcome(arrays, sorted(failures, key=lambda failure: failure[0]), sources)
+    return arrays, sorted(failures, key=lambda failure: failure[0]), sources
 
 
 def _in_parallel(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..._base.dtypes import DTYPES
-from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
+from ..._base.errors import FAULTS, CorruptCheckpointError, quote
 from ..._io.sources import BufferSource, cut_short
 from ..._model.nodes import Call, Node, OldText
 from ..._model.records import COUNT_HEADER, Record
@@ -64,7 +64,7 @@ def embedded_storage(words: Interpreter, call: Call, args: tuple[Node, ...]) -> 
                 return None
             record = records[found.key]
             return found, content_start(cursor.source.read, record), record.size
-        except (CorruptCheckpointError, UnsupportedError):
+        except FAULTS:
             return None
         finally:
             words.arena.globals += arena.globals

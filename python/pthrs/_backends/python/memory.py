@@ -10,9 +10,12 @@ import weakref
 
 import numpy as np
 
-from ..._base.dtypes import Array
-from ..._io.sources import Descriptor
+from ..._base.dtypes import DTYPES, Array, component_width
+from ..._base.errors import FAULTS
+from ..._io.sources import Descriptor, Source
+from ..._model.plan import Plan
 from ..._model.vectors import padded, vector
+from .record import content_start
 
 
 class _Mapping:
@@ -52,3 +55,24 @@ def layouts(arrays: list[Array]) -> Array:
     strides, _ = padded([array.strides for array in arrays], 0)
     addresses = vector([array.__array_interface__["data"][0] for array in arrays])
     return np.vstack([addresses, vector([a.flags.writeable for a in arrays]), ndim, shape, strides])
+
+
+def map_views(
+    plan: Plan, copies: Array, source: Source, mapping: Array, start: int, whole: bool, /
+) -> list[Array | None]:
+    own, address = plan.copies.take(copies), mapping.__array_interface__["data"][0]
+    views: list[Array | None] = [None] * len(own)
+    for at, code in enumerate(plan.outputs[0, plan.output[copies]].tolist()):
+        view = own.tensor(at).view
+        assert view is not None
+        try:
+            offset = content_start(source.read, view.record) - start + view.offset
+        except FAULTS:
+            continue
+        width = DTYPES[view.dtype].width
+        # An axis of length 1 keeps its stride too, unless that is absurd.
+        axes = zip(view.shape, view.strides, strict=True)
+        strides = [s * width if n > 1 or 0 <= s < 1 << 40 else 0 for n, s in axes]
+        if not (address + offset) % (width if whole else component_width(view.dtype)):
+            views[at] = np.ndarray(view.shape, plan.dtypes[code], mapping, offset, strides)
+    return views

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..._base.limits import Budget, Parsing
 from ..._model.nodes import Call, Dict, Node, OldText, Set, Sparse, children, meaning, pairs
 from ..._model.records import Tensor
-from ..._model.table import Table, of_objects
-from ..._model.walk import Fork, Leaf, name_leaves, settle
+from ..._model.table import Table, of_objects, settle
 from .interpreter import qualified
 from .machine import Arena
+from .walk import Fork, Leaf, name_leaves
 
 Entry = tuple[str, Node]
 
@@ -70,10 +70,10 @@ class Saved(NamedTuple):
 
 
 class Steps:
-    """The naming rules."""
+    """The naming rules. `leaves` has, by id, other nodes that stand for tensors."""
 
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self, budget: Budget, leaves: Mapping[int, Tensor] | None = None) -> None:
+        self._budget, self._leaves = budget, leaves or {}
 
     def keyed(self, entries: list[Node]) -> list[Entry]:
         """A key that repeats keeps its first place and its last value, as in a dict."""
@@ -126,7 +126,7 @@ class Steps:
         if kind == _COMPILED_MODULE and call.args:
             return Fork("module", [("_orig_mod", meaning(call.args[0]))])
         if kind in _DTENSORS and attributes is not None:
-            return Fork("other", list(_local_part(attributes)))
+            return Fork("other", list(self.local_part(attributes)))
         if attributes is None:
             sequence = type(state) in (tuple, list)
             attributes = self.positional(state) if sequence else [("state", state)]
@@ -134,8 +134,14 @@ class Steps:
         steps += self.keyed(call.entries) + attributes
         return Fork("mapping" if call.entries else "other", steps)
 
+    def local_part(self, attributes: list[Entry]) -> Iterator[Entry]:
+        for step, node in attributes:
+            if step == "_local_tensor":
+                value = self._leaves.get(id(node), node)
+                yield step, value._replace(partial=True) if type(value) is Tensor else value
+
     def describe(self, node: Node) -> Leaf | Fork | None:
-        if type(node) is Tensor:
+        if type(node := self._leaves.get(id(node), node)) is Tensor:
             return Leaf(node)
         if type(node) is Dict:
             return Fork("mapping", self.keyed(node.entries))
@@ -150,12 +156,6 @@ class Steps:
             named = Dict([part for entry in constants for part in entry])
             return Fork("other", [(None, meaning(node.root)), ("CONSTANTS", named)])
         return None
-
-
-def _local_part(attributes: list[Entry]) -> Iterable[Entry]:
-    for step, value in attributes:
-        if step == "_local_tensor":
-            yield step, value._replace(partial=True) if type(value) is Tensor else value
 
 
 def tabulate(

@@ -6,12 +6,7 @@ import struct
 import zlib
 from collections.abc import Callable
 
-import numpy as np
-
-from ..._base.dtypes import Array
-from ..._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, quote
-from ..._io.sources import Source, detached
-from ..._model.columns import Tensors
+from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
 from ..._model.inflate import check_crc, inflate_record
 from ..._model.records import (
     COUNT_HEADER,
@@ -76,16 +71,6 @@ def content_start(read: Read, record: Record) -> int:
     if start + record.packed > record.end:
         raise CorruptCheckpointError(f"{entry_name(record)} overlaps what follows it")
     return start
-
-
-def locate(source: Source, tensors: Tensors) -> tuple[Array, list[CheckpointError]]:
-    starts, errors = np.full(len(tensors), -1, np.int64), []
-    for at, record in enumerate(tensors.records()):
-        try:
-            starts[at] = content_start(source.read, record)
-        except (CorruptCheckpointError, UnsupportedError) as error:
-            errors.append(detached(error))
-    return starts, errors
 
 
 def read_content(read: Read, record: Record, *, check: bool = True) -> bytes:

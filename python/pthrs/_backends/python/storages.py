@@ -6,7 +6,13 @@ import struct
 from typing import NamedTuple
 
 from ..._base.dtypes import DTYPES
-from ..._base.errors import CorruptCheckpointError, NotACheckpointError, UnsupportedError, quote
+from ..._base.errors import (
+    FAULTS,
+    CorruptCheckpointError,
+    NotACheckpointError,
+    UnsupportedError,
+    quote,
+)
 from ..._model.nodes import Call, Global, Node
 from ..._model.records import (
     MAX_AXES,
@@ -135,7 +141,7 @@ def _referenced(words: Interpreter, found: StorageId) -> Tensor:
                 f"its storage, {entry_name(data.record)}, has {data.record.size} bytes, "
                 f"but the pickle says {declared}"
             )
-    except (CorruptCheckpointError, UnsupportedError) as error:
+    except FAULTS as error:
         return _storage(words, lost._replace(problem=Problem.of(error)))
     storage = whole_storage(words, data, found.dtype, found.device)
     return window(words, storage, *found.window) if found.window else storage

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._base.errors import CorruptCheckpointError, UnsupportedError
+from ..._base.errors import FAULTS, CorruptCheckpointError
 from ..._model.nodes import Call, Dict, Global, Node, Set
 from ..._model.records import Problem, broken
 from . import arrays, storages, tensors
@@ -132,5 +132,5 @@ class Vocabulary(Interpreter):
     def _as_tensor(self, handler: Handler, call: Call) -> Node:
         try:
             return handler(self, call, call.args)
-        except (CorruptCheckpointError, UnsupportedError) as error:
+        except FAULTS as error:
             return broken(self.identity(), Problem.of(error))

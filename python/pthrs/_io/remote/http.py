@@ -4,8 +4,6 @@ Requests go through fsspec's session, so `storage_options` mean what they do the
 `cat_file` will not do: it returns whatever body comes, be it the whole file or another version.
 """
 
-from __future__ import annotations
-
 import html
 import re
 import time

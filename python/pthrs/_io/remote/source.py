@@ -1,7 +1,5 @@
 """A file that is fetched by ranges, with a small cache for the scattered reads of parsing."""
 
-from __future__ import annotations
-
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Files and folders on any fsspec file system."""
 
-from __future__ import annotations
-
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence

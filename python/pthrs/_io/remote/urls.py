@@ -1,7 +1,5 @@
 """Telling URLs from paths, and keeping their credentials out of what is shown."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import TypeVar

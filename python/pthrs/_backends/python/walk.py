@@ -6,12 +6,11 @@ the branches that lead to a leaf, each with its totals. Only then are the branch
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from .._base.limits import Parsing, exceeded
+from ..._base.limits import Parsing, exceeded
 
-T = TypeVar("T")
 Kind: TypeAlias = Literal["mapping", "module", "other"]
 #: A step of `None` leads to a value that stands in its parent's place.
 Steps: TypeAlias = Sequence[tuple[str | None, Any]]
@@ -180,22 +179,3 @@ def name_leaves(
         raise exceeded("max_bytes", parsing.max_bytes, "the text of the tensors' names")
     named.rows.extend(_expand(branch))
     return named
-
-
-def settle(rows: Iterable[tuple[str, T]], identity: Callable[[T], Hashable]) -> dict[str, T]:
-    """Make names unique: the same object appears once, and another gets `#2`, `#3`, ..."""
-    settled: dict[str, T] = {}
-    numbers: dict[str, int] = {}
-    renamed: set[tuple[str, Hashable]] = set()
-    for name, value in rows:
-        free = name
-        if name in settled:
-            claim = (name, identity(value))
-            if claim in renamed or claim[1] == identity(settled[name]):
-                continue
-            renamed.add(claim)
-            while free in settled:
-                numbers[name] = numbers.get(name, 1) + 1
-                free = f"{name}#{numbers[name]}"
-        settled[free] = value
-    return settled

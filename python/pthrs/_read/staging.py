@@ -1,0 +1,125 @@
+"""Planning the steps that compute what no engine can copy: a bounded box of a tensor at a time."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._base.dtypes import CODES, DTYPES, NAMES, NUMBERS, Array, carrier
+from .._base.errors import FAULTS, CheckpointError
+from .._io.sources import detached
+from .._model.columns import Tensors, joined
+from .._model.plan import Parts, Plan
+from .._model.records import PerChannel, Tensor, View
+from .._model.slices import Boxes, chunked
+from .._model.vectors import vector
+from . import computed
+from .computed import Step
+
+# Working this many at a time keeps the intermediate arrays small, and in cache.
+_STEP_ELEMENTS = 1 << 18
+
+
+class Staging(NamedTuple):
+    """Steps in the order of their `output`, and a plan whose outputs are their ingredients."""
+
+    steps: list[Step]
+    output: Array
+    plan: Plan
+    #: Where each step's ingredients start, and where the last one's end.
+    bounds: Array
+
+    def owners(self) -> Array:
+        """The output that each ingredient is for."""
+        return self.output.repeat(np.diff(self.bounds))
+
+    def part(self, first: int, last: int) -> "Staging":
+        """That of a range of the outputs."""
+        low, high = self.output.searchsorted([first, last]).tolist()
+        plan, bounds = (
+            self.plan.part(self.bounds[low], self.bounds[high]),
+            self.bounds[low : high + 1],
+        )
+        return Staging(
+            self.steps[low:high], self.output[low:high] - first, plan, bounds - bounds[0]
+        )
+
+
+def _channel_axis(tensor: Tensor, boxes: Boxes | None, at: int) -> int | None:
+    """The result's axis that has a scale for each position, or -1 if an integer took it."""
+    if not isinstance(scheme := tensor.quantization, PerChannel):
+        return None
+    if boxes is None or boxes.axes is None:
+        return scheme.axis
+    return next(iter(np.flatnonzero(boxes.axes[:, at] == scheme.axis).tolist()), -1)
+
+
+def settle_quantized(tensors: Tensors, boxes: Boxes | None, target: Array) -> None:
+    """Have those results dequantized that were to stay quantized, but that no scheme describes."""
+    for at in np.flatnonzero(NUMBERS[target] != target).tolist():
+        tensor = tensors.tensor(at)
+        if tensor.view is None or _channel_axis(tensor, boxes, at) == -1:
+            target[at] = CODES[DTYPES[tensor.dtype].default]
+
+
+def set_apart(
+    parts: Parts, odd: Array, target: Array, faults: dict[int, CheckpointError]
+) -> tuple[Tensors, Array, Staging]:
+    """The copies and their outputs, and steps for those of the `odd` parts that need them."""
+    direct: dict[int, View] = {}
+    derived: dict[int, Tensor] = {}
+    steps: list[tuple[int, Step]] = []
+    for at in np.flatnonzero(odd).tolist():
+        try:
+            tensor = parts.tensors.tensor(at)._replace(pieces=())
+        except FAULTS as error:
+            faults.setdefault(int(parts.output[at]), detached(error))
+            continue
+        if tensor.view is None:  # it is sharded, and empty
+            continue
+        if computed.is_direct(tensor, numbers := NAMES[NUMBERS[target[at]]]):
+            direct[at] = tensor.view
+        else:
+            derived[at] = tensor
+        if numbers != NAMES[target[at]]:
+            box, axis = (
+                parts.boxes.box(at, len(tensor.shape)),
+                _channel_axis(tensor, parts.boxes, at),
+            )
+            steps.append((at, Step(tensor, box, numbers, None, axis)))
+    steps = sorted(steps + _chunks(parts, derived, target), key=lambda step: step[0])
+
+    plain, found = np.flatnonzero(~odd), parts.tensors.viewing(vector(direct), [*direct.values()])
+    copied, stored = (
+        np.append(plain, vector(direct)),
+        [parts.tensors.take(plain).compacted(), found],
+    )
+    kept = parts.take(np.sort(copied))._replace(tensors=joined(stored).take(copied.argsort()))
+    wanted, origins = (
+        [computed.ingredients(step) for _, step in steps],
+        vector(at for at, _ in steps),
+    )
+    counts, views = vector(map(len, wanted)), [view for each in wanted for view, _ in each]
+    both = joined([kept.copies(), parts.tensors.viewing(origins.repeat(counts), views)])
+    both.renumber()
+    staged, every = both.between(len(copied), len(both)), np.arange(len(views))
+    outputs = np.vstack(
+        [vector(CODES[to] for w in wanted for _, to in w), staged.ndim, staged.shape]
+    )
+    plan, bounds = Plan(outputs, [*map(carrier, NAMES)], staged, every, every), np.append(0, counts)
+    staging = Staging([step for _, step in steps], parts.output[origins], plan, bounds.cumsum())
+    return both.between(0, len(copied)), kept.output, staging
+
+
+def _chunks(parts: Parts, derived: dict[int, Tensor], target: Array) -> list[tuple[int, Step]]:
+    """Steps of a bounded size that compute some of the parts, each with its part's position."""
+    positions = vector(derived)
+    some = parts.take(positions)
+    owners, boxes, corner = chunked(some.boxes, _STEP_ELEMENTS, some.tensors.strides)
+    low = boxes.arranged(corner + some.corner[:, owners], 0)
+    places = zip(low.T.tolist(), (low + boxes.arranged(boxes.shape, 1)).T.tolist(), strict=True)
+    steps = []
+    for chunk, (at, ends) in enumerate(zip(positions[owners].tolist(), places, strict=True)):
+        tensor, place = derived[at], tuple(map(slice, *ends))[: boxes.ndim[chunk]]
+        box = boxes.box(chunk, len(tensor.shape))
+        steps.append((at, Step(tensor, box, NAMES[NUMBERS[target[at]]], place)))
+    return steps
