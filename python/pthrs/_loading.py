@@ -82,7 +82,7 @@ class Lookups:
         ready &= (each.special + each.piece_count == 0) & (each.ndim <= planner.NUMPY_AXES)
         ready &= not (_oddities(catalogue.table) or any(s.remote for s in tensors.sources))
         budget, chosen = Budget("max_bytes", INT64_MAX, ""), np.flatnonzero(ready)
-        self._plan = planner.plan(context.backend, budget, options, each, chosen).plan
+        self._plan = planner.plan(context, options, each, chosen, budget=budget).plan
         self._outputs = dict(zip(compress(names, ready.tolist()), count()))
         self._context, self._execute = context, context.backend.execute
         self._threads, self._wrap = options.threads, options.wrap

@@ -4,14 +4,8 @@ import importlib
 import sys
 from types import ModuleType
 
-_MOVED = {
-    "_info": "_model.info",
-    "_limits": "_base.limits",
-    "_objects": "_model.nodes",
-    "_writing": "_write",
-    "_writing.converting": "_write.converting",
-    "_writing.saving": "_write.saving",
-}
+_MOVED = {"_info": "_model.info", "_limits": "_base.limits", "_objects": "_model.nodes"}
+_MOVED |= {f"_writing{module}": f"_write{module}" for module in ("", ".converting", ".saving")}
 
 
 class _Moved(ModuleType):

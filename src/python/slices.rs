@@ -49,8 +49,9 @@ fn narrow(items: &Items, spans: &mut [Span], integer: &Bound<PyAny>) -> Option<S
     Some(axes)
 }
 
-/// A column for each index: whether it is unusual, the result's number of axes, then the starts,
-/// steps and counts, and then the result's axes. `integer` is NumPy's type of that name.
+/// A column for each index: its kind, the result's number of axes, the starts, steps and counts,
+/// and the result's axes. The kind is 0 if those are the stored ones, 2 if the index is unusual,
+/// and otherwise 1. `integer` is NumPy's type of that name.
 #[pyfunction]
 pub(super) fn boxes<'py>(
     indices: &Bound<'py, PyList>,
@@ -71,7 +72,8 @@ pub(super) fn boxes<'py>(
             (0..axes).map(|axis| [0, 1, shape.cells.get(axis, at)]).collect();
         let stored = spans.get_mut(..ndim.cells.get(0, at) as usize).ok_or_else(malformed)?;
         let result = narrow(&items_of(index), stored, integer);
-        let head = [result.is_none().into(), result.as_ref().map_or(0, |axes| axes.len() as i64)];
+        let moved = |axes: &[i64]| !axes.iter().copied().eq(0..stored.len() as i64);
+        let head = result.as_ref().map_or([2, 0], |axes| [moved(axes).into(), axes.len() as i64]);
         let spans = (0..3).flat_map(|part| spans.iter().map(move |span| span[part]));
         let column = head.into_iter().chain(spans).chain(result.into_iter().flatten());
         cells[at..].iter_mut().step_by(count).zip(column).for_each(|(cell, value)| *cell = value);

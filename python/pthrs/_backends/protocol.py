@@ -1,6 +1,6 @@
 """The narrow protocol that the Rust extension and the Python fallback both follow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -15,6 +15,8 @@ from .._model.records import Record, Shape
 from .._model.slices import Boxes, Index
 from .._model.table import Table
 
+#: Is told the fraction done now and then, on the caller's thread. Raising stops the work.
+Report: TypeAlias = Callable[[float], None]
 #: The arrays, the numbers of the records that failed with their errors, and those of the sources
 #: read from that may have changed.
 Outcome: TypeAlias = tuple[list[Array], list[tuple[int, CheckpointError]], list[Source]]
@@ -67,6 +69,9 @@ class Backend(Protocol):
     def content_start(self, record: Record) -> int:
         """Check a record's header, and give the offset of what follows it."""
 
+    def chunks(self, record: Record, pulse: Report | None = None) -> Iterator[bytes]:
+        """A record's content in blocks, and then its CRC's error if it has one."""
+
     def boxes(self, indices: list[Index], shape: Array, ndim: Array, name: Namer) -> Boxes:
         """What each index takes of the tensor with that shape. A bare `None` takes it all."""
 
@@ -85,7 +90,7 @@ class Backend(Protocol):
         given: list[Array | None] | None,
         sums: dict[int, tuple[int, int]] | None,
         threads: int,
-        progress: Callable[[float], None] | None,
+        progress: Report | None,
         /,
     ) -> Outcome:
         """Produce a range of a plan's outputs, from all their sources together.
@@ -93,7 +98,6 @@ class Backend(Protocol):
         An output's dtype is its copies', one of `FLOAT_TARGETS` for real numbers, or complex64 for
         complex32. Arrays are made for those not `given`, and none that is may overlap another.
         `sums` has, by record, how far each unfinished CRC has got and its value, and is updated.
-        `progress` gets the fraction done now and then, on this thread. Raising stops the work.
         """
 
     def layouts(self, arrays: list[Array]) -> Array:

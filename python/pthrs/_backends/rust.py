@@ -1,6 +1,6 @@
 """The Rust extension, behind the backend protocol."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, cast
 
@@ -32,6 +32,7 @@ __all__ = [
     "NAME",
     "archive",
     "boxes",
+    "chunks",
     "content_start",
     "crc32",
     "empty",
@@ -198,10 +199,10 @@ def parse_safetensors(source: Source, start: int, end: int, parsing: Parsing) ->
 
 def boxes(indices: list[Index], shape: Array, ndim: Array, name: Namer) -> Boxes:
     found, axes = _native.boxes(indices, shape, ndim, np.integer), len(shape)
-    if np.count_nonzero(found[0]):
+    if (kind := found[0].max(initial=0)) > 1:
         return _general().boxes(indices, shape, ndim, name)
     start, step, count = found[2 : 2 + 3 * axes].reshape(3, axes, -1)
-    return Boxes(start, step, count, found[1], found[2 + 3 * axes :])
+    return Boxes(start, step, count, found[1], found[2 + 3 * axes :] if kind else None)
 
 
 def _general() -> Backend:
@@ -209,6 +210,12 @@ def _general() -> Backend:
     from . import python
 
     return cast(Backend, python)
+
+
+def chunks(record: Record, pulse: Callable[[float], None] | None = None) -> Iterator[bytes]:
+    from .python.record import chunks
+
+    return chunks(record, pulse, crc32)
 
 
 def content_start(record: Record) -> int:

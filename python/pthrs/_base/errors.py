@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import TypeAlias
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -99,12 +99,7 @@ class Within:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, CheckpointError) and not str(error).startswith(f"{self._where}: "):
             error.args = (f"{self._where}: {error}",)
 

@@ -7,16 +7,9 @@ from typing import Any
 
 from .._backends.python.names import Steps
 from .._backends.python.walk import Fork, Leaf, name_leaves
+from .._base import errors
 from .._base.dtypes import DTYPES
-from .._base.errors import (
-    FAULTS,
-    CorruptCheckpointError,
-    UnsupportedError,
-    Within,
-    listing,
-    quote,
-    warn,
-)
+from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, Within, quote
 from .._base.limits import Budget, exceeded
 from .._model.columns import of_records
 from .._model.nodes import Dict, Node, meaning
@@ -43,9 +36,9 @@ def metadata_files(names: Sequence[str]) -> list[str]:
     if not ranks:
         return [METADATA] if METADATA in names else []
     if METADATA in names:
+        both = errors.listing([METADATA, rank_metadata(min(ranks))])
         raise CorruptCheckpointError(
-            f"it holds both {listing([METADATA, rank_metadata(min(ranks))])}, from different "
-            "saves, so it is ambiguous; remove the older"
+            f"it holds both {both}, from different saves, so it is ambiguous; remove the older"
         )
     last = max(*ranks, 0, *(rank_of(name) or 0 for name in names))
     if (absent := next((rank for rank in range(last + 1) if rank not in ranks), None)) is not None:
@@ -81,12 +74,8 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
     rows = settle(named.rows, lambda tensor: tensor.identity)
     saved = cache(lambda: _graph(tree, shards.steps))
     table = inherit(of_objects("dcp", rows, saved, leaves), tables)
-    eager = table.globals
-    return table._replace(
-        root=named.root,
-        rivals=named.rivals,
-        globals=lambda: set(eager()).union(*(save.globals for save in saves.sound())),
-    )
+    eager, table = table.globals, table._replace(root=named.root, rivals=named.rivals)
+    return table._replace(globals=lambda: set(eager()).union(*(s.globals for s in saves.sound())))
 
 
 def _summed(shards: Shards, file: str) -> Record:
@@ -133,13 +122,12 @@ def _items(
         except FAULTS as error:
             nodes[name] = broken(name, Problem.of(error))
     if disputed:
-        warn(
-            f"{shards.context.label}: ranks saved different values of {listing(disputed)}; "
+        errors.warn(
+            f"{shards.context.label}: ranks saved different values of {errors.listing(disputed)}; "
             "those of the lowest rank are given"
         )
-    return nodes, leaves + [
-        (n, n) for name, n in nodes.items() if type(n) is Tensor and n.identity == name
-    ]
+    own = [(n, n) for name, n in nodes.items() if type(n) is Tensor and n.identity == name]
+    return nodes, leaves + own
 
 
 def _tensor(saves: Saves, name: str, accounts: list[Declared | Place | Problem]) -> Tensor:
@@ -161,13 +149,10 @@ def _tensor(saves: Saves, name: str, accounts: list[Declared | Place | Problem])
             raise CorruptCheckpointError("the metadata gives neither its dtype nor any piece")
         dtype = saves.tensor(next(iter(copies.values()))[0]).dtype
 
-    pieces = [
-        StoredPiece(
-            *box, file, rank_of(file), partial(saves.piece, places, dtype, box[1]), span.start
-        )
-        for box, places in copies.items()
-        for file, span, _ in places[:1]
-    ]
+    pieces = []
+    for (offsets, sizes), places in copies.items():
+        (file, span, _), stored = places[0], partial(saves.piece, places, dtype, sizes)
+        pieces.append(StoredPiece(offsets, sizes, file, rank_of(file), stored, span.start))
     tensor = assembled(name, dtype, shape, pieces)
     try:
         for places in copies.values():

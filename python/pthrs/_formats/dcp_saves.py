@@ -5,19 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from .._base.errors import (
-    FAULTS,
-    CheckpointError,
-    CorruptCheckpointError,
-    LimitError,
-    UnsupportedError,
-    listing,
-    prefixed,
-    quote,
-)
+from .._base import errors
+from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, quote
 from .._model.records import DEFLATED, Problem, Record, Shape, Tensor, bare_record
 from .._model.table import Table
-from .._read.content import chunks
 from .._read.context import Context
 from .dcp_metadata import Place
 from .shards import Shards
@@ -72,18 +63,15 @@ class Saves:
         self.check(place)
         try:
             table = self._shards.parse(place.file, place.span)
-        except (LimitError, UnsupportedError):
+        except (errors.LimitError, UnsupportedError):
             raise
-        except CheckpointError as error:
+        except errors.CheckpointError as error:
             # The metadata says that an archive is here, so anything else is damage.
             raise CorruptCheckpointError(f"{error} (at byte {place.span.start})") from None
         alone = table.length == 1 and table.names() == ["tensor"] and not table.skip_data
         names = frozenset(table.globals())
-        self._known[place] = Save(
-            table.tensor(0) if alone else None,
-            self._globals.setdefault(names, names),
-            table.records().records(),
-        )
+        names, records = self._globals.setdefault(names, names), table.records().records()
+        self._known[place] = Save(table.tensor(0) if alone else None, names, records)
         return table
 
     def _save(self, place: Place) -> Save:
@@ -110,7 +98,7 @@ class Saves:
         if tensor is None or tensor.ragged:
             raise CorruptCheckpointError(f"{where} is not one tensor with values")
         if tensor.problem:
-            raise prefixed(where, tensor.problem.error())
+            raise errors.prefixed(where, tensor.problem.error())
         return tensor
 
     def piece(self, copies: Sequence[Place], dtype: str, shape: Shape) -> Tensor:
@@ -122,10 +110,9 @@ class Saves:
                 f"but the metadata says {dtype}{list(shape)}"
             )
         if (other := self.dissenter(copies)) is not None:
-            raise CorruptCheckpointError(
-                f"ranks saved different values of it, in {listing([copies[0].file, other.file])}, "
-                "so it is ambiguous"
-            )
+            files = errors.listing([copies[0].file, other.file])
+            why = f"ranks saved different values of it, in {files}, so it is ambiguous"
+            raise CorruptCheckpointError(why)
         return tensor
 
     def dissenter(self, copies: Sequence[Place]) -> Place | None:
@@ -148,6 +135,6 @@ def checksum(context: Context, record: Record) -> int:
     crc = record.crc
     if not crc:
         context.charge(record.size if record.method == DEFLATED else 0)
-        for chunk in chunks(context.backend, record):
+        for chunk in context.backend.chunks(record):
             crc = context.backend.crc32(chunk, crc)
     return crc

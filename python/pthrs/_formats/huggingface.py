@@ -3,11 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from .._base.errors import (
-    CheckpointError,
-    CorruptCheckpointError,
-    listing,
-)
+from .._base.errors import CheckpointError, CorruptCheckpointError, listing
 from .._io.folders import is_index
 from .._model.table import SHARDING_INFO, Table
 from . import indexed, saved_offsets

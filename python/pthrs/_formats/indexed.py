@@ -6,14 +6,7 @@ from itertools import chain, compress, count, repeat
 import numpy as np
 
 from .._base.dtypes import Array
-from .._base.errors import (
-    FAULTS,
-    CorruptCheckpointError,
-    Within,
-    listing,
-    quote,
-    warn,
-)
+from .._base.errors import FAULTS, CorruptCheckpointError, Within, listing, quote, warn
 from .._base.json_text import parse_object
 from .._io.folders import confined
 from .._model.columns import joined, tabulated
@@ -71,10 +64,8 @@ class _Shard:
         self.graph, lengths = graph if self.nested else None, set(map(len, self.nested))
 
         def key_of(name: str) -> str:
-            prefixes = (
-                name[: dot.start()] for dot in re.finditer(r"\.", name) if dot.start() in lengths
-            )
-            return next(filter(self.nested.__contains__, prefixes), name)
+            ends = (dot.start() for dot in re.finditer(r"\.", name) if dot.start() in lengths)
+            return next((name[:end] for end in ends if name[:end] in self.nested), name)
 
         self.keys = [n if own else key_of(n) for n, own in zip(self.keys, self.own, strict=True)]
 
@@ -85,7 +76,8 @@ def parse(shards: Shards, files: dict[str, str]) -> Table:
     positions, homes = dict(zip(files, count())), vector(map(numbers.__getitem__, files.values()))
     shards.open(numbers)
     parsed: list[_Shard] = []
-    problems: dict[str, Problem] = {}
+    lacks = "the index puts it in {}, which lacks it"
+    problems = {file: Problem("corrupt", lacks.format(quote(file))) for file in numbers}
     for file, number in numbers.items():
         try:
             parsed.append(_Shard(shards, file, positions, homes == number))
@@ -97,32 +89,24 @@ def parse(shards: Shards, files: dict[str, str]) -> Table:
         absent[shard.places[shard.own]] = absent[[positions[key] for key in shard.nested]] = False
     lost = list(compress(files, absent.tolist())) if absent.any() else []
     shards.names.spend(len(lost))
-    faults = [
-        problems.get(files[key])
-        or Problem("corrupt", f"the index puts it in {quote(files[key])}, which lacks it")
-        for key in lost
-    ]
+    faults = [problems[files[key]] for key in lost]
     names = [*chain.from_iterable(shard.table.names() for shard in parsed), *lost]
     places = np.concatenate([*(shard.places for shard in parsed), np.flatnonzero(absent)])
     own = np.concatenate([*(shard.own for shard in parsed), np.ones(len(lost), bool)])
     whole, starts = _columns(parsed, faults)
-    if copies := list(compress(names, (~own & (places >= 0)).tolist())) if not own.all() else []:
-        warn(
-            f"{shards.context.label}: ignored copies in other shards than the index names: "
-            f"{listing(copies)}"
-        )
-    if unlisted := list(compress(names, (places < 0).tolist())) if not own.all() else []:
-        # transformers loads them too.
-        warn(
-            f"{shards.context.label}: included tensors that the shards hold but the index omits: "
-            f"{listing(unlisted)}"
-        )
+    # transformers loads those that the index omits too.
+    for which, what in (
+        (~own & (places >= 0), "ignored copies in other shards than the index names"),
+        (places < 0, "included tensors that the shards hold but the index omits"),
+    ):
+        if which.any():
+            warn(f"{shards.context.label}: {what}: {listing(compress(names, which.tolist()))}")
 
     places[places < 0] = len(files)
     rows = np.flatnonzero(own | (places == len(files)))
     rows = rows[places[rows].argsort(kind="stable")]
     kept, nesting = list(map(names.__getitem__, rows.tolist())), any(s.nested for s in parsed)
-    if unlisted or nesting:
+    if nesting or not own.all():
         unique = settle(zip(kept, rows.tolist(), strict=True), whole.slots.__getitem__)
         kept, rows = list(unique), vector(unique.values())
     columns = Columns(whole.tensors, whole.slots[rows], whole.partial[rows])
@@ -130,23 +114,15 @@ def parse(shards: Shards, files: dict[str, str]) -> Table:
 
     def graph() -> Graph:
         keys = [*chain.from_iterable(shard.keys for shard in parsed), *lost]
-        bare = [
-            (name, row)
-            for name, row in zip(kept, rows.tolist(), strict=True)
-            if keys[row] == names[row]
-        ]
-        leaves, slots = [object() for _ in bare], [whole.slots[[row for _, row in bare]]]
-        entries = [
-            (places[row], name, leaf) for (name, row), leaf in zip(bare, leaves, strict=True)
-        ]
+        leaves = {at: object() for at, row in enumerate(rows.tolist()) if keys[row] == names[row]}
+        entries = [(places[rows[at]], kept[at], leaf) for at, leaf in leaves.items()]
+        nodes, slots = list(leaves.values()), [columns.slots[list(leaves)]]
         for shard, start in zip(parsed, starts, strict=False):
             if shard.graph:
                 entries += [(positions[key], key, node) for key, node in shard.nested.items()]
-                leaves, slots = leaves + shard.graph.leaves, [*slots, shard.graph.slots + start]
-        entries.sort(key=lambda entry: entry[0])
-        return Graph(
-            Dict([part for e in entries for part in e[1:]]), None, leaves, np.concatenate(slots)
-        )
+                nodes, slots = nodes + shard.graph.leaves, [*slots, shard.graph.slots + start]
+        saved = [part for entry in sorted(entries, key=lambda e: e[0]) for part in entry[1:]]
+        return Graph(Dict(saved), None, nodes, np.concatenate(slots))
 
     ragged = any(shard.table.ragged for shard in parsed)
     return table._replace(ragged=ragged, graph=graph if nesting else table.graph)

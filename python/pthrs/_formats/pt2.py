@@ -44,9 +44,8 @@ def parse(context: Context, archive: Archive, root: bytes, model: bytes | None) 
         rows = [row for name in _EARLY_NAMES for row in reader.saved_dict(name)]
     else:
         rows = [row for kind in _KINDS for row in reader.described(kind, model)]
-    return of_objects("pt2", settle(rows, lambda t: t.identity))._replace(
-        globals=reader.globals.copy
-    )
+    table = of_objects("pt2", settle(rows, lambda tensor: tensor.identity))
+    return table._replace(globals=reader.globals.copy)
 
 
 class _Reader:

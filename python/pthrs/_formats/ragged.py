@@ -7,17 +7,9 @@ from typing import Any
 import numpy as np
 
 from .._base.errors import FAULTS, CorruptCheckpointError
+from .._model import records
 from .._model.columns import joined, of_views, tabulated
-from .._model.records import (
-    MAX_AXES,
-    Jagged,
-    Nested,
-    Problem,
-    Tensor,
-    View,
-    check_shape,
-    checked_view,
-)
+from .._model.records import MAX_AXES, Jagged, Nested, Problem, Tensor, View
 from .._model.table import Columns, Table, settle
 from .._model.vectors import padded, vector
 from .._read.context import Context
@@ -60,10 +52,9 @@ class _Splitter:
         columns = map(self._numbers, (layout.offsets, layout.sizes, layout.strides))
         components = []
         for offset, sizes, strides in zip(*columns, strict=True):
-            check_shape(tuple(sizes), tuple(strides))
-            components.append(
-                checked_view(buffer, buffer.dtype, offset, tuple(sizes), tuple(strides))
-            )
+            axes = tuple(sizes), tuple(strides)
+            records.check_shape(*axes)
+            components.append(records.checked_view(buffer, buffer.dtype, offset, *axes))
         return _components(tensor, components)
 
     def _jagged(self, tensor: Tensor, layout: Jagged) -> list[Tensor]:
@@ -91,15 +82,7 @@ def _require(condition: bool) -> None:
 
 
 def _components(tensor: Tensor, views: list[View]) -> list[Tensor]:
-    return [
-        tensor._replace(
-            shape=view.shape,
-            strides=view.strides,
-            view=view,
-            ragged=None,
-        )
-        for view in views
-    ]
+    return [tensor._replace(shape=v.shape, strides=v.strides, view=v, ragged=None) for v in views]
 
 
 def expanded(context: Context, table: Table) -> Table:

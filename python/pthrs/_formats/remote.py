@@ -47,9 +47,8 @@ def _over_http(context: Context, url: str, options: Mapping[str, Any]) -> single
     place = partial(HttpFolder, client, usual=folder.USUAL_NAMES, numbered=rank_metadata)
     parent, _, name = parts.path.rpartition("/")
     if not name or is_index(name):
-        return folder.examine(
-            context, place(parts._replace(path=parent).geturl()), unquote(name) or None
-        )
+        above = place(parts._replace(path=parent).geturl())
+        return folder.examine(context, above, unquote(name) or None)
     try:
         return _file(context, open_file(client, url))
     except (FileNotFoundError, NotACheckpointError):

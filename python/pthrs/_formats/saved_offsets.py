@@ -3,31 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from .._base.errors import (
-    FAULTS,
-    CorruptCheckpointError,
-    Within,
-    listing,
-    prefixed,
-    quote,
-    warn,
-)
+from .._base.errors import FAULTS, CorruptCheckpointError, Within, listing, prefixed, quote, warn
 from .._base.json_text import parse_object, sizes
 from .._model.records import Problem, Shape, StoredPiece, Tensor, broken
 from .._model.table import SHARDING_INFO, Table, of_objects
 from .shards import Shards, assembled, inherit
-
-
-class _Saved(NamedTuple):
-    file: str
-    offsets: Shape
-    tensor: Tensor
-
-    def piece(self) -> StoredPiece:
-        rank = rank_of(self.file)
-        return StoredPiece(self.offsets, self.tensor.shape, self.file, rank, self.tensor)
 
 
 def rank_of(file: str) -> int | None:
@@ -52,14 +33,15 @@ def offsets_in(table: Table) -> dict[str, Shape] | None:
 
 def parse(shards: Shards, tables: Mapping[str, Table]) -> Table:
     """The tensors that these files' pieces make up."""
-    found: defaultdict[str, list[_Saved]] = defaultdict(list)
+    found: defaultdict[str, list[StoredPiece]] = defaultdict(list)
     for file, table in tables.items():
         with Within(f"file {quote(file)}"):
-            offsets = offsets_in(table) or {}
+            offsets, rank = offsets_in(table) or {}, rank_of(file)
         shards.steps.spend(table.length)
         for name, tensor in table.rows():
             shards.names.spend(name not in found)
-            found[name].append(_Saved(file, offsets.get(name, (0,) * len(tensor.shape)), tensor))
+            corner = offsets.get(name, (0,) * len(tensor.shape))
+            found[name].append(StoredPiece(corner, tensor.shape, file, rank, tensor))
 
     ranks = {rank for rank in map(rank_of, tables) if rank is not None}
     absent = next((rank for rank in range(len(ranks)) if rank not in ranks), None)
@@ -68,29 +50,25 @@ def parse(shards: Shards, tables: Mapping[str, Table]) -> Table:
             f"{shards.context.label}: no file's name starts with 'shard-{absent + 1:05}'; "
             f"whatever rank {absent} saved is missing"
         )
-    rows = []
+    rows = {}
     for name, saved in found.items():
         try:
-            rows.append((name, _tensor(name, saved)))
+            rows[name] = _tensor(name, saved)
         except FAULTS as error:
-            rows.append((name, broken(name, Problem.of(error))))
-    return inherit(of_objects("safetensors", dict(rows)), list(tables.values()))
+            rows[name] = broken(name, Problem.of(error))
+    return inherit(of_objects("safetensors", rows), list(tables.values()))
 
 
-def _tensor(name: str, saved: list[_Saved]) -> Tensor:
-    first = saved[0]
-    for file, offsets, tensor in saved:
-        if tensor.problem:
-            raise prefixed(f"file {quote(file)}", tensor.problem.error())
-        if len(offsets) != len(tensor.shape):
-            raise CorruptCheckpointError(f"its offsets in {quote(file)} do not fit its shape")
-        if (tensor.dtype, len(offsets)) != (first.tensor.dtype, len(first.offsets)):
-            raise CorruptCheckpointError(
-                f"its pieces in {listing([first.file, file])} differ in dtype or number of axes"
-            )
+def _tensor(name: str, pieces: list[StoredPiece]) -> Tensor:
+    first, dtype = pieces[0], pieces[0].resolve().dtype
+    for piece in pieces:
+        if problem := piece.resolve().problem:
+            raise prefixed(f"file {quote(piece.file)}", problem.error())
+        if len(piece.offsets) != len(piece.shape):
+            raise CorruptCheckpointError(f"its offsets in {quote(piece.file)} do not fit its shape")
+        if (piece.resolve().dtype, len(piece.shape)) != (dtype, len(first.shape)):
+            files = listing([first.file, piece.file])
+            raise CorruptCheckpointError(f"its pieces in {files} differ in dtype or number of axes")
     # No file declares the shape, so it is as far as the pieces reach.
-    shape = tuple(
-        max(part.offsets[axis] + part.tensor.shape[axis] for part in saved)
-        for axis in range(len(first.offsets))
-    )
-    return assembled(name, first.tensor.dtype, shape, map(_Saved.piece, saved))
+    ends = (max(p.offsets[at] + p.shape[at] for p in pieces) for at in range(len(first.shape)))
+    return assembled(name, dtype, tuple(ends), pieces)

@@ -8,22 +8,13 @@ from functools import partial
 from typing import NamedTuple
 
 from .._backends.protocol import Archive
-from .._base.errors import (
-    FAULTS,
-    CheckpointError,
-    CorruptCheckpointError,
-    UnsupportedError,
-    Within,
-    listing,
-    missing,
-    quote,
-)
+from .._base import errors
+from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, Within, quote
+from .._io.inflate import GZIP_MAGIC
 from .._io.sources import Source
 from .._model.columns import Tensors
-from .._model.inflate import GZIP_MAGIC
 from .._model.records import DEFLATED, Record
 from .._model.table import Table
-from .._read.content import chunks
 from .._read.context import Context
 from . import foreign
 
@@ -68,14 +59,14 @@ class Contents(NamedTuple):
         if member is None and self.whole is not None:
             return self.whole(roots)
         if member is None and len(self.members) > 1:
-            raise CheckpointError(
+            raise errors.CheckpointError(
                 f"it holds {len(self.members)} checkpoints; choose one with member=: "
-                f"{listing(self.members)}"
+                f"{errors.listing(self.members)}"
             )
         name = next(iter(self.members)) if member is None else member
         opener = self.members.get(name) or self.others.get(name)
         if opener is None:
-            raise missing(f"{label}: no member {quote(name)}", name, list(self.members))
+            raise errors.missing(f"{label}: no member {quote(name)}", name, list(self.members))
         with Within(f"member {quote(name)}"):
             return opener(roots)
 
@@ -97,9 +88,8 @@ def examine(
         start, end, head = 0, source.size, source.read(0, min(_HEAD, source.size))
 
     if _is_safetensors(head):
-        return Contents(
-            lambda _: backend.parse_safetensors(source, start, end, context.parsing()), {}
-        )
+        parse = partial(backend.parse_safetensors, source, start, end)
+        return Contents(lambda _: parse(context.parsing()), {})
     if head.startswith((_ZIP_MAGIC, b"PK\x05\x06")):
         archive = backend.zip_archive(source, start, end)
         contents = torch_layout(context, archive)
@@ -154,7 +144,7 @@ def torch_layout(context: Context, archive: Archive) -> Contents | None:
     found = archive.roots()
     roots = [r for r in found if archive.find(r + b"version") or archive.find(r + b".data/version")]
     if len(roots) > 1:
-        names = listing(root.decode("utf-8", "replace") for root in roots)
+        names = errors.listing(root.decode("utf-8", "replace") for root in roots)
         raise CorruptCheckpointError(
             f"it has several checkpoints' records ({names}), so it is ambiguous"
         )
@@ -248,7 +238,7 @@ def _open_member(context: Context, record: Record, roots: Sequence[str]) -> Tabl
     own = inner.crc[inner.size > 0].tolist()
     if record.crc and record.method != DEFLATED and not (own and all(own)):
         # The member lacks checksums of its own, so the bundle's is the only one.
-        for _ in chunks(context.backend, record):
+        for _ in context.backend.chunks(record):
             pass
     return table
 

@@ -78,9 +78,8 @@ def scan(
         for low, high in pairwise(rounds(counts + 64, BLOCK)):
             sides = (read(side, low, high) for side in range(len(requests)))
             for at, blocks in enumerate(zip(*sides, strict=True), low):
+                name, flat = names[positions[at]], [block.reshape(-1) for block in blocks]
                 for start in range(0, counts[at], RUN):
-                    visit(
-                        names[positions[at]], *(b.reshape(-1)[start : start + RUN] for b in blocks)
-                    )
+                    visit(name, *(values[start : start + RUN] for values in flat))
                 progress.advance(int(sizes[at]))
-            del blocks
+            del blocks, flat

@@ -10,7 +10,7 @@ import numpy as np
 from .._base.dtypes import CODES, NAMES, WIDTHS, Array
 from .._io.sources import Source
 from .info import PieceInfo, describe
-from .records import INT64_MAX, Record, Shape, StoredPiece, Tensor, View, flat_view, sameness
+from .records import INT64_MAX, Record, Shape, StoredPiece, Tensor, View, flat_view
 from .vectors import are_distinct, firsts, padded, spread
 
 #: The rows before those of the axes. `src/python/columns.rs` has the same order.
@@ -116,8 +116,9 @@ class Tensors:
             return None
         some, numbers = self.take(slots), dict[Hashable, int]()
         for at in np.flatnonzero(some.special).tolist():
-            same = sameness(self.tensor(slots[at]))
-            some.special[at] = numbers.setdefault(same, len(numbers) + 1)
+            t = self.tensor(slots[at])
+            same = t.view and (t.view.dtype, t.dtype, t.conjugate, t.negative, t.quantization)
+            some.special[at] = numbers.setdefault(same or t.identity, len(numbers) + 1)
         # The stride of an axis of length 1 says nothing.
         layout = some.offset, some.ndim, some.shape, some.strides * (some.shape > 1)
         return firsts(some.record, some.special, some.dtype, some.big_endian, *layout)
@@ -132,11 +133,9 @@ class Tensors:
         stored = self.specials[self.special[slot] - 1] if self.special[slot] else None
         if isinstance(stored, StoredPiece):
             return stored
-        tensor, rank = self.tensor(slot)._replace(pieces=()), int(self.rank[slot])
-        offsets, file = self.corner[: self.ndim[slot], slot], self.labels[self.file[slot]]
-        return StoredPiece(
-            tuple(offsets.tolist()), tensor.shape, file, rank - 1 if rank else None, tensor
-        )
+        tensor, file = self.tensor(slot)._replace(pieces=()), self.labels[self.file[slot]]
+        offsets, rank = self.corner[: self.ndim[slot], slot].tolist(), int(self.rank[slot])
+        return StoredPiece(tuple(offsets), tensor.shape, file, rank - 1 if rank else None, tensor)
 
     def origin(self, slot: int) -> tuple[str, tuple[PieceInfo, ...]]:
         """Where one was saved: its device and its pieces."""
@@ -224,10 +223,8 @@ def tabulated(tensors: Sequence[Tensor]) -> Tensors:
         if special:
             specials.append(piece if piece and callable(piece.stored) else tensor)
         dtype, shape = (0, ()) if tensor.problem else (CODES[tensor.value_dtype()], tensor.shape)
-        names = (
-            labels.setdefault(n, len(labels)) for n in (tensor.device, piece.file if piece else "")
-        )
-        device, file = names
+        device = labels.setdefault(tensor.device, len(labels))
+        file = labels.setdefault(piece.file if piece else "", len(labels))
         rank = 0 if piece is None or piece.rank is None else piece.rank + 1
         stored = (dtype, view.big_endian, view.offset) if view else (dtype, 0, 0)
         where = file, rank, len(pending), len(pieces)

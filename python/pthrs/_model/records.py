@@ -222,22 +222,3 @@ def flat_view(record: Record, *, big_endian: bool = False) -> View:
 def entry_name(record: Record) -> str:
     """A record's name for a message."""
     return "data inside the pickle" if record.header == INLINE else f"entry {quote(record.name)}"
-
-
-def sameness(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are the same view of one storage, and so share one array."""
-    if tensor.view is None:
-        return ("object", tensor.identity)
-    # The stride of an axis of length 1 says nothing.
-    strides = tuple(
-        s if n > 1 else 0 for n, s in zip(tensor.view.shape, tensor.view.strides, strict=True)
-    )
-    view = tensor.view._replace(strides=strides)
-    return (
-        view,
-        tensor.dtype,
-        tensor.shape,
-        tensor.conjugate,
-        tensor.negative,
-        tensor.quantization,
-    )

@@ -43,10 +43,8 @@ class Boxes(NamedTuple):
         return np.where(self.axes < 0, new, matrix[self.axes, np.arange(len(self.ndim))])
 
     def box(self, at: int, ndim: int) -> Box:
-        axes = zip(
-            *(each[:ndim, at].tolist() for each in self[:3] if each is not None), strict=True
-        )
-        return tuple(range(start, start + count * step, step) for start, step, count in axes)
+        axes = np.array([self.start[:ndim, at], self.step[:ndim, at], self.shape[:ndim, at]]).T
+        return tuple(range(start, start + n * step, step) for start, step, n in axes.tolist())
 
 
 def intersect(boxes: Boxes, corner: Array, shape: Array) -> tuple[Boxes, Array]:

@@ -102,17 +102,14 @@ def of_objects(
     leaves: Leaves = (),
 ) -> Table:
     """The table of these tensors. `saved` gives the saved object and constants, with `leaves`."""
-    # The leaves come first, so that a tensor's slot does not depend on the root.
     distinct = {t.identity: t for t in chain((tensor for _, tensor in leaves), rows.values())}
     slots: dict[Hashable, int] = {identity: slot for slot, identity in enumerate(distinct)}
 
     @cache
     def columns() -> Columns:
-        tensors = [tensor._replace(partial=False) for tensor in distinct.values()]
+        tensors = tabulated([tensor._replace(partial=False) for tensor in distinct.values()])
         named = vector(slots[tensor.identity] for tensor in rows.values())
-        return Columns(
-            tabulated(tensors), named, np.array([t.partial for t in rows.values()], bool)
-        )
+        return Columns(tensors, named, vector(tensor.partial for tensor in rows.values()) > 0)
 
     table = flat(format, list(rows), columns)
     table = table._replace(ragged=any(tensor.ragged for tensor in distinct.values()))

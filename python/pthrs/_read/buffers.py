@@ -56,12 +56,7 @@ class Buffers(NamedTuple):
         return Buffers(arrays, self.dtype[chosen], self.layout[:, chosen])
 
     def targets(
-        self,
-        ndim: Array,
-        shape: Array,
-        stored: Array,
-        wanted: str | None,
-        name: Namer,
+        self, ndim: Array, shape: Array, stored: Array, wanted: str | None, name: Namer
     ) -> Array:
         """The dtype to convert each result to, so that it fills its buffer; or -1."""
         given, (sizes, strides) = self.dtype != _NONE, _axes(self.layout)
@@ -75,11 +70,8 @@ class Buffers(NamedTuple):
             result = tuple(shape[: ndim[at], at].tolist())
             return f"has shape {self.arrays[at].shape}, but the result has shape {result}"
 
-        refuse(
-            (self.layout[2] != ndim) | (sizes[:axes] != shape[:axes]).any(axis=0),
-            ValueError,
-            shapes,
-        )
+        other = (self.layout[2] != ndim) | (sizes[:axes] != shape[:axes]).any(axis=0)
+        refuse(other, ValueError, shapes)
         refuse(self.layout[1] == 0, ValueError, lambda _: "is read-only")
         unusable = "has dtype {0.dtype}, which no tensor can be read as".format
         refuse(self.dtype == _UNUSABLE, TypeError, lambda at: unusable(self.arrays[at]))
@@ -123,10 +115,8 @@ def _target(name: str, stored: str, dtype: str, wanted: str | None) -> str:
         return target
     producible = DTYPES[dtype].carrier == dtype or dtype in ("bfloat16", stored)
     if not producible or _RANK[DTYPES[dtype].kind] < _RANK[DTYPES[stored].kind]:
-        raise TypeError(
-            f"{what}, which {stored} cannot be converted to; "
-            "pass dtype='stored' to receive the bits"
-        )
+        advice = "pass dtype='stored' to receive the bits"
+        raise TypeError(f"{what}, which {stored} cannot be converted to; {advice}")
     return dtype
 
 
@@ -157,15 +147,13 @@ def _meeting(layout: Array, widths: Array) -> Iterator[list[int]]:
     if not len(members := full[members]):
         return
     # Columns of one fused buffer all span one another, but lie apart within a row.
-    cluster, steps = (
-        spread(np.diff(starts, append=len(members)))[0],
-        (strides * (sizes > 1))[:, members],
-    )
+    cluster, _ = spread(np.diff(starts, append=len(members)))
+    steps = (strides * (sizes > 1))[:, members]
     period = np.maximum(np.gcd.reduceat(abs(steps).max(axis=0), starts), 1)[cluster]
     low, length, base = low[members], length[members], low[members[starts]][cluster]
     place = (low - base) % period
     within = (abs(moves[:, members]) * (steps % period != 0)).sum(axis=0) + widths[members]
-    folds = np.logical_and.reduceat((place + within <= period), starts)[cluster]
+    folds = np.logical_and.reduceat(place + within <= period, starts)[cluster]
     low, length = np.where(folds, base + place, low), np.where(folds, within, length)
     close, _ = _clusters(low, low + length)
     ends = low[close].searchsorted((low + length)[close]).tolist()

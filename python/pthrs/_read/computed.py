@@ -10,14 +10,7 @@ from .._base.errors import UnsupportedError
 from .._io.sources import BufferSource
 from .._model.columns import of_views
 from .._model.plan import UNCHECKED, Plan
-from .._model.records import (
-    PerChannel,
-    PerTensor,
-    Tensor,
-    View,
-    bare_record,
-    row_major,
-)
+from .._model.records import PerChannel, PerTensor, Tensor, View, bare_record, row_major
 from .._model.slices import Box
 from .._model.vectors import vector
 

@@ -6,10 +6,9 @@ from typing import TypeVar
 from .._backends.protocol import Backend
 from .._base.dtypes import Array
 from .._base.limits import Budget, Limits, Parsing, byte_limit, exceeded
+from .._io import inflate
 from .._io.sources import BufferSource, Source, spool
-from .._model import inflate
-from .._model.records import DEFLATED, Record
-from . import content
+from .._model.records import DEFLATED, Record, bare_record
 
 S = TypeVar("S", bound=Source)
 
@@ -90,16 +89,16 @@ class Context:
     def unpack(self, record: Record) -> Record:
         """A record's content as a bare range, inflated if need be."""
         if record.method != DEFLATED:
-            return content.unpacked(self.backend, record)
+            start = self.backend.content_start(record)
+            return bare_record(record.source, record.name, start, record.size)
         self.charge(record.size)
-        record = content.unpacked(self.backend, record)
-        self._sources.append(record.source)
-        return record
+        self._sources.append(spool(self.backend.chunks(record)))
+        return bare_record(self._sources[-1], record.name, 0, record.size)
 
     def content(self, record: Record) -> bytes:
         """A small record's content, checked against its CRC."""
         self.charge(record.size if record.method == DEFLATED else 0)
-        return b"".join(content.chunks(self.backend, record))
+        return b"".join(self.backend.chunks(record))
 
     def close(self) -> None:
         self.closed = True

@@ -57,10 +57,8 @@ class _Responses(Source):
                 # The response covers the read, and the rest of the range in which that ends.
                 part, end = self._part, offset + len(buffer)
                 at = bisect_right(part.starts, end - 1)
-                self._coming = range(
-                    offset, max(end, min(part.ends[at - 1], self.size) if at else 0)
-                )
-                self._chunks = part.source.stream(offset, self._coming.stop)
+                end = max(end, min(part.ends[at - 1], self.size) if at else 0)
+                self._chunks, self._coming = part.source.stream(offset, end), range(offset, end)
                 self._recent.clear()
             # An error ends the response, and the engine may go on to another record.
             coming, self._coming = self._coming, range(0)
@@ -91,15 +89,12 @@ def _ranges(copies: Tensors, check: Array, sums: Mapping[int, tuple[int, int]], 
         reached[copies.record == number] = offset
     whole = copies.method != STORED
     sparse = (high - low - held > gap) & ~whole
-    found = [
-        np.vstack([start, start, np.where(whole, copies.end, start + slack)])[
-            :, whole | (slack > 0)
-        ],
-        np.vstack([start, start + reached, start + slack + check])[
-            :, ~whole & (check != UNCHECKED)
-        ],
-        np.vstack([start, start + low, start + slack + high])[:, (held > 0) & ~whole & ~sparse],
-    ]
+    kinds = (
+        (whole | (slack > 0), start, np.where(whole, copies.end, start + slack)),
+        (~whole & (check != UNCHECKED), start + reached, start + slack + check),
+        (~whole & (held > 0) & ~sparse, start + low, start + slack + high),
+    )
+    found = [np.vstack([start, *ends])[:, wanted] for wanted, *ends in kinds]
     for at in np.flatnonzero(sparse).tolist():
         runs, length = _runs(copies, at, gap)
         runs += start[at] + low[at]
@@ -122,13 +117,11 @@ def reroute(plan: Plan, sums: Mapping[int, tuple[int, int]], threads: int) -> in
         apart, sizes = low - before > gap, high - np.maximum(low, before)
         # A part starts with a record: one that lies apart, or that starts another share.
         firsts = np.flatnonzero(np.diff(record, prepend=-1))
-        shares = (sizes.cumsum() - sizes)[firsts] // max(
-            _SMALLEST_PART, sizes.sum() // (2 * threads)
-        )
+        share = max(_SMALLEST_PART, sizes.sum() // (2 * threads))
+        shares = (sizes.cumsum() - sizes)[firsts] // share
         cuts = firsts[apart[firsts] | (np.diff(shares, prepend=0) > 0)]
-        copies.source[chosen] = len(copies.sources) + record[cuts].searchsorted(
-            copies.start[chosen], "right"
-        )
+        parts = record[cuts].searchsorted(copies.start[chosen], "right")
+        copies.source[chosen] = len(copies.sources) + parts
         for first, last in pairwise([0, *cuts.tolist(), len(record)]):
             breaks = first + 1 + np.flatnonzero(apart[first + 1 : last])
             starts = [*low[first:last][:1].tolist(), *low[breaks].tolist()]

@@ -18,6 +18,7 @@ from .._model.slices import Boxes
 from .._model.vectors import grouped, rises, vector
 from .checks import checks
 from .computed import can_convert
+from .context import Context
 from .options import ReadOptions
 from .staging import Staging, set_apart, settle_quantized
 
@@ -59,19 +60,20 @@ def charge(budget: Budget, counts: Array, widths: Array | int = 1) -> None:
 
 
 def plan(
-    backend: Backend,
-    budget: Budget,
+    context: Context,
     options: ReadOptions,
     tensors: Tensors,
     slots: Array,
     boxes: Boxes | None = None,
     out: tuple[Given, Array] | None = None,
     deliveries: Deliveries | None = None,
+    budget: Budget | None = None,
 ) -> Work:
     """The work that gives an output for each slot, none of whose tensors has a problem.
 
     Each is whole or one of `boxes`. `out` has buffers for some, and their dtypes' codes or -1.
     """
+    budget = budget or context.output_budget()
     rows = tensors if len(slots) == len(tensors) and rises(slots) else tensors.take(slots)
     target, given = targets(options.dtype, options.cast, options.raw)[rows.dtype], None
     if options.raw and tensors.specials:
@@ -91,17 +93,19 @@ def plan(
         for at in np.flatnonzero(np.maximum(ndim, rows.ndim) > NUMPY_AXES).tolist():
             faults[at] = UnsupportedError(f"NumPy cannot make over {NUMPY_AXES} axes")
             outputs[1:3, at] = 1, 0
-    if boxes or faults or np.count_nonzero(_odd(rows, target) + rows.piece_count):
+    odd, sharded = _odd(rows, target), np.count_nonzero(rows.piece_count)
+    if boxes or faults or sharded or np.count_nonzero(odd):
         origin = np.zeros(rows.shape.shape, np.int64)
         parts = Parts(rows, boxes or Boxes.at(origin, rows.shape, ndim), origin, output)
-        parts = parts.take(np.delete(output, list(faults))) if faults else parts
-        parts = parts.in_pieces(tensors, slots)
-        if np.count_nonzero(odd := _odd(parts.tensors, target[parts.output])):
+        if faults or sharded:
+            parts = parts.take(np.delete(output, list(faults))).in_pieces(tensors, slots)
+            odd = _odd(parts.tensors, target[parts.output])
+        if np.count_nonzero(odd):
             copies, output, staging = set_apart(parts, odd, target[parts.output], faults)
         else:
             copies, output = parts.copies(), parts.output
     work = Work(Plan(outputs, kinds, copies, output, output), staging, given, faults)
-    return _with_checks(backend, budget, options, work, deliveries)
+    return _with_checks(context.backend, budget, options, work, deliveries)
 
 
 def _odd(tensors: Tensors, target: Array) -> Array:
@@ -115,11 +119,7 @@ def _odd(tensors: Tensors, target: Array) -> Array:
 
 
 def _with_checks(
-    backend: Backend,
-    budget: Budget,
-    options: ReadOptions,
-    work: Work,
-    deliveries: Deliveries | None,
+    backend: Backend, budget: Budget, options: ReadOptions, work: Work, bounds: Deliveries | None
 ) -> Work:
     """The work with its mappings, and its checks, which depend on what is left to be copied."""
     plan, staging, given, faults = work
@@ -138,7 +138,7 @@ def _with_checks(
         wanted &= [array is None for array in given] if work.given else True
         wanted[list(faults)], mapped = False, np.zeros(len(copies), bool)
         mapped[_map(backend, plan, wanted, given, options.wrap is not None)] = True
-    groups = np.searchsorted(deliveries(plan), owners, "right") if deliveries else 0 * owners
+    groups = np.searchsorted(bounds(plan), owners, "right") if bounds else 0 * owners
     check = checks(copies, options.verify, mapped, groups)
     plan = plan._replace(check=check[:count])
     if mapped is not None:

@@ -9,19 +9,13 @@ import numpy as np
 
 from .._backends.protocol import Backend
 from .._base.dtypes import Array
-from .._base.errors import (
-    FAULTS,
-    CheckpointError,
-    UnsupportedError,
-    prefixed,
-    quote,
-)
+from .._base.errors import FAULTS, CheckpointError, UnsupportedError, prefixed, quote
 from .._base.progress import Progress
-from .._io.sources import Source, detached
+from .._io.sources import BufferSource, Source, detached, spool
 from .._model.plan import UNCHECKED, Plan
 from .._model.records import BARE, DEFLATED, STORED
 from .._model.vectors import grouped, rounds
-from . import computed, content
+from . import computed
 from .planner import Work
 
 #: What a round may hold, unless one tensor is larger.
@@ -45,7 +39,7 @@ class Reader:
     """
 
     def __init__(self, backend: Backend, work: Work, threads: int) -> None:
-        self.backend, self.work, self._threads = backend, work, threads
+        self.backend, self.work, self.threads = backend, work, threads
         self.faults = dict(work.faults)
         self.failures: dict[int, CheckpointError] = {}
         self.schemes: dict[int, computed.Scheme] = {}
@@ -55,7 +49,7 @@ class Reader:
         # due, and the content while later calls need it.
         self._uses: Counter[int] = Counter()
         self._checked: set[int] = set()
-        self._inflated: dict[int, Source | None] = {}
+        self._inflated: dict[int, Source] = {}
         self._plans = [(work.plan, work.plan.output)]
         self._plans += [(work.staging.plan, work.staging.owners())] if work.staging else []
         for plan, _ in self._plans:
@@ -96,7 +90,7 @@ class Reader:
     def _execute(
         self, plan: Plan, first: int, last: int, given: Any, progress: Progress, share: int
     ) -> list[Array]:
-        threads, touched, report = self._threads, [], progress.partial(share)
+        threads, touched, report = self.threads, [], progress.partial(share)
         if self._uses or self._remote:
             plan, first, last = plan.part(first, last), 0, last - first
             touched += plan.copies.sources
@@ -123,32 +117,21 @@ class Reader:
                 (record,) = copies.take(own[:1]).records()
                 record = record if number in self._checked else record._replace(crc=0)
                 try:
-                    plain = content.unpacked(self.backend, record, progress.partial(0))
-                    self._inflated[number] = plain.source
+                    self._inflated[number] = spool(self.backend.chunks(record, progress.partial(0)))
                 except FAULTS as error:
-                    self._inflated[number] = None
+                    self._inflated[number] = BufferSource(b"")
                     self.blame({number: detached(error)})
-            if number in self._inflated:
-                source = (
-                    self._inflated[number] if self._uses[number] else self._inflated.pop(number)
-                )
+            if source := self._inflated.get(number):
                 copies.header[own], copies.method[own], plan.check[own] = BARE, STORED, UNCHECKED
-                copies.start[own] = 0
-                copies.end[own] = copies.size[own] = copies.packed[own] = (
-                    source.size if source else 0
-                )
-                if source:
-                    copies.source[own] = len(copies.sources)
-                    copies.sources.append(source)
-                else:
-                    copies.ndim[own], copies.shape[0, own] = 1, 0
+                copies.start[own], copies.source[own] = 0, len(copies.sources)
+                copies.end[own] = copies.packed[own] = copies.size[own]
+                copies.sources.append(source)
+            if not self._uses[number]:
+                self._inflated.pop(number, None)
 
     def blame(self, failures: Mapping[int, CheckpointError]) -> None:
         """Give a fault to every output that needs one of these records, naming its shard."""
-        new, self.failures = (
-            list(failures.keys() - self.failures.keys()),
-            {**failures, **self.failures},
-        )
+        new, self.failures = [*failures.keys() - self.failures], {**failures, **self.failures}
         for plan, outputs in self._plans if new else ():
             copies = plan.copies
             for at in np.flatnonzero(np.isin(copies.record, new)).tolist():

@@ -5,22 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from .._base import errors
 from .._base.dtypes import NAMES, Array
-from .._base.errors import (
-    CheckpointError,
-    Namer,
-    UnsupportedError,
-    abridge,
-    listing,
-    prefixed,
-    quote,
-    warn,
-)
+from .._base.errors import CheckpointError, Namer, UnsupportedError, prefixed, quote
 from .._base.limits import Budget
 from .._base.progress import Progress
 from .._io.sources import detached
 from .._model.columns import Tensors
-from .._model.records import Tensor
 from .._model.slices import Boxes, Index
 from .._model.vectors import firsts, grouped
 from .buffers import ABSENT, Buffers
@@ -44,27 +35,26 @@ class Omissions:
             raise prefixed(f"tensor {quote(name)}", error) from None
         self.skipped.append((name, error))
 
-    def readable(self, tensors: Tensors, slots: Array, name: Namer) -> Array:
+    def readable(self, tensors: Tensors, slots: Array, name: Namer, out: Any = None) -> Array:
         """The positions of the tensors that have no problem. The others are noted, or raised."""
         kept = np.ones(len(slots), bool)
         for at in tensors.special[slots].nonzero()[0].tolist() if tensors.specials else ():
-            tensor = tensors.specials[tensors.special[slots[at]] - 1]
-            if isinstance(tensor, Tensor) and tensor.problem:
-                kept[at] = False
-                if tensor.problem.kind == "valueless":
+            if problem := tensors.tensor(slots[at]).problem:
+                kept[at], buffered = False, out and out.arrays[at] is not ABSENT
+                if problem.kind == "valueless" and not buffered:
                     self.valueless.append(name(at))
                 else:
-                    self.fail(name(at), tensor.problem.error())
+                    self.fail(name(at), problem.error())
         return kept.nonzero()[0]
 
     def warn(self, label: str, *, skipped: bool = True) -> None:
         """Issue one warning for each cause noted since the last time."""
         if names := dict.fromkeys(self.valueless):
             self.valueless = []
-            warn(f"{label}: left out meta or uninitialized tensors: {listing(names)}")
+            errors.warn(f"{label}: left out meta or uninitialized tensors: {errors.listing(names)}")
         if skipped and self.skipped:
             causes = [f"tensor {quote(name)}: {error}" for name, error in self.skipped]
-            warn(f"{label}: skipped {len(causes)} tensor(s): {abridge(causes, '; ')}")
+            errors.warn(f"{label}: skipped {len(causes)} tensor(s): {errors.abridge(causes, '; ')}")
 
 
 class Request:
@@ -92,20 +82,11 @@ class Request:
         deliveries: Deliveries | None = None,
         budget: Budget | None = None,
     ) -> None:
-        budget, backend, boxes = budget or context.output_budget(), context.backend, chunks
+        backend, boxes = context.backend, chunks
         self.omissions, self._options, self._name = Omissions(options.skip), options, name
-        self._length, self.asked = len(slots), self.omissions.readable(tensors, slots, name)
+        self._length, self.asked = len(slots), self.omissions.readable(tensors, slots, name, out)
         asked = chosen = self.asked
         if len(asked) < len(slots):
-            for at in np.delete(np.arange(len(slots)), asked).tolist() if not options.skip else ():
-                if (
-                    out
-                    and out.arrays[at] is not ABSENT
-                    and (why := tensors.tensor(slots[at]).problem)
-                ):
-                    self.omissions.fail(
-                        name(at), UnsupportedError(f"{why.text}; it cannot fill out")
-                    )
             slots, out = slots[asked], out and out.take(asked)
             index = index and list(map(index.__getitem__, asked.tolist()))
 
@@ -129,7 +110,7 @@ class Request:
             out.check_disjoint(backend, context.memory(), named)
             given = [None if array is ABSENT else array for array in out.arrays], targets
         self._buffered = given[1] >= 0 if given else np.zeros(len(slots), bool)
-        work = plan(backend, budget, options, tensors, slots, boxes, given, deliveries)
+        work = plan(context, options, tensors, slots, boxes, given, deliveries, budget)
         self.reader = Reader(backend, work, options.threads)
         self.count, self.nbytes = len(slots), work.plan.nbytes()
         if not options.skip:
@@ -142,9 +123,7 @@ class Request:
         """Raise or note the faults of a range of the outputs, and give those that have one."""
         failed = [at for at in list(self.reader.faults) if first <= at < last]
         for at in np.flatnonzero(np.isin(self.outputs, failed)).tolist() if failed else ():
-            self.omissions.fail(
-                self._name(int(self.asked[at])), self.reader.faults[self.outputs[at]]
-            )
+            self.omissions.fail(self._name(self.asked[at]), self.reader.faults[self.outputs[at]])
         return failed
 
     def deliver(self, first: int, results: list[Any]) -> list[Any]:
@@ -154,10 +133,8 @@ class Request:
             wanted = ~self._buffered[first:last]
             wanted[[at - first for at in list(reader.faults) if first <= at < last]] = False
             for code, own in grouped(reader.work.plan.outputs[0, first:last], wanted.nonzero()[0]):
-                outputs, arrays = (
-                    (own + first).tolist(),
-                    list(map(results.__getitem__, own.tolist())),
-                )
+                outputs = (own + first).tolist()
+                arrays = list(map(results.__getitem__, own.tolist()))
                 try:
                     schemes = list(map(reader.schemes.pop, outputs, repeat(None)))
                     for at, tensor in zip(outputs, wrap(NAMES[code], arrays, schemes), strict=True):

@@ -35,13 +35,9 @@ class Staging(NamedTuple):
     def part(self, first: int, last: int) -> "Staging":
         """That of a range of the outputs."""
         low, high = self.output.searchsorted([first, last]).tolist()
-        plan, bounds = (
-            self.plan.part(self.bounds[low], self.bounds[high]),
-            self.bounds[low : high + 1],
-        )
-        return Staging(
-            self.steps[low:high], self.output[low:high] - first, plan, bounds - bounds[0]
-        )
+        bounds, output = self.bounds[low : high + 1], self.output[low:high] - first
+        plan = self.plan.part(bounds[0], bounds[-1])
+        return Staging(self.steps[low:high], output, plan, bounds - bounds[0])
 
 
 def _channel_axis(tensor: Tensor, boxes: Boxes | None, at: int) -> int | None:
@@ -81,31 +77,23 @@ def set_apart(
         else:
             derived[at] = tensor
         if numbers != NAMES[target[at]]:
-            box, axis = (
-                parts.boxes.box(at, len(tensor.shape)),
-                _channel_axis(tensor, parts.boxes, at),
-            )
+            box = parts.boxes.box(at, len(tensor.shape))
+            axis = _channel_axis(tensor, parts.boxes, at)
             steps.append((at, Step(tensor, box, numbers, None, axis)))
     steps = sorted(steps + _chunks(parts, derived, target), key=lambda step: step[0])
 
     plain, found = np.flatnonzero(~odd), parts.tensors.viewing(vector(direct), [*direct.values()])
-    copied, stored = (
-        np.append(plain, vector(direct)),
-        [parts.tensors.take(plain).compacted(), found],
-    )
-    kept = parts.take(np.sort(copied))._replace(tensors=joined(stored).take(copied.argsort()))
-    wanted, origins = (
-        [computed.ingredients(step) for _, step in steps],
-        vector(at for at, _ in steps),
-    )
+    copied, origins = np.append(plain, vector(direct)), vector(at for at, _ in steps)
+    stored = joined([parts.tensors.take(plain).compacted(), found]).take(copied.argsort())
+    kept = parts.take(np.sort(copied))._replace(tensors=stored)
+    wanted = [computed.ingredients(step) for _, step in steps]
     counts, views = vector(map(len, wanted)), [view for each in wanted for view, _ in each]
     both = joined([kept.copies(), parts.tensors.viewing(origins.repeat(counts), views)])
     both.renumber()
     staged, every = both.between(len(copied), len(both)), np.arange(len(views))
-    outputs = np.vstack(
-        [vector(CODES[to] for w in wanted for _, to in w), staged.ndim, staged.shape]
-    )
-    plan, bounds = Plan(outputs, [*map(carrier, NAMES)], staged, every, every), np.append(0, counts)
+    codes = vector(CODES[dtype] for each in wanted for _, dtype in each)
+    outputs, bounds = np.vstack([codes, staged.ndim, staged.shape]), np.append(0, counts)
+    plan = Plan(outputs, list(map(carrier, NAMES)), staged, every, every)
     staging = Staging([step for _, step in steps], parts.output[origins], plan, bounds.cumsum())
     return both.between(0, len(copied)), kept.output, staging
 

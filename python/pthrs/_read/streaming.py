@@ -1,10 +1,11 @@
 """Doing work a round at a time, with the next round under way meanwhile."""
 
-import itertools
 import os
-import threading
 from collections.abc import Callable, Generator, Sequence
-from typing import Generic, TypeVar
+from functools import partial
+from itertools import chain, pairwise
+from threading import Event
+from typing import TypeVar
 
 from .._base.progress import Progress
 from .._base.threads import Worker
@@ -16,47 +17,29 @@ class Abandoned(Exception):
     """Nobody will take this round."""
 
 
-class _Round(Generic[T]):
-    """One round, on a thread that ends with it."""
-
-    def __init__(
-        self, run: Callable[[int, int, Progress], T], first: int, last: int, stop: threading.Event
-    ) -> None:
-        self._results: list[T] = []
-        self._process, results = os.getpid(), self._results
-
-        def check() -> None:
-            if stop.is_set():
-                raise Abandoned
-
-        self.worker = Worker(
-            lambda: results.append(run(first, last, Progress(None, 0, "", check))), "pthrs-stream"
-        )
-
-    def take(self) -> list[T]:
-        if self._process != os.getpid():
-            raise RuntimeError("a stream cannot go on after fork; start another in this process")
-        self.worker.wait()
-        return self._results
-
-
 def read_ahead(
-    run: Callable[[int, int, Progress], T],
-    bounds: Sequence[int],
-    stop: threading.Event | None = None,
+    run: Callable[[int, int, Progress], T], bounds: Sequence[int], stop: Event | None = None
 ) -> Generator[T, None, None]:
     """What `run` gives for each round. Close it when done. Setting `stop` abandons it."""
-    ahead: _Round[T] | None = None
-    stop = stop or threading.Event()
+    process, stopped, ahead, done = os.getpid(), stop or Event(), None, list[T]()
+
+    def check() -> None:
+        if stopped.is_set():
+            raise Abandoned
+
+    def work(first: int, last: int) -> None:
+        done.append(run(first, last, Progress(None, 0, "", check)))
+
     try:
-        for following in itertools.chain(itertools.pairwise(bounds), [None]):
-            ready = ahead.take() if ahead else []
-            ahead = _Round(run, *following, stop) if following else None
-            if ahead:
-                ahead.worker.start()
+        for following in chain(pairwise(bounds), [None]):
+            if process != os.getpid():
+                raise RuntimeError("a stream cannot go on after fork; start another in the child")
+            ready: list[T] = [done.pop()] if ahead and ahead.wait() else []
+            if ahead := following and Worker(partial(work, *following), "pthrs-stream"):
+                ahead.start()
             if ready:
                 yield ready.pop()
     finally:
-        if ahead is not None:
-            stop.set()
-            ahead.worker.join()
+        if ahead:
+            stopped.set()
+            ahead.join()

@@ -17,7 +17,7 @@ from .reader import Reader
 
 def verify(context: Context, options: ReadOptions, table: Table) -> None:
     """Check every tensor in the file, named or not, and raise one error that lists the faults."""
-    budget, (tensors, slots, _) = context.output_budget(), table.columns()
+    tensors, slots, _ = table.columns()
     names = dict(zip(slots[::-1].tolist(), reversed(table.names()), strict=True))
     wholes, (sharded, number) = np.arange(len(tensors)), spread(tensors.piece_count)
     wholes[tensors.first_piece[sharded] + number] = sharded
@@ -49,13 +49,10 @@ def verify(context: Context, options: ReadOptions, table: Table) -> None:
     # Each record is asked for once, as a tensor of no elements.
     records.dtype[:], records.ndim[:], records.shape[0] = CODES["uint8"], 1, 0
     once = np.flatnonzero(records.record == np.arange(len(records)))
-    work = plan(context.backend, budget, options._replace(verify=True), records, once)
+    work = plan(context, options._replace(verify=True), records, once)
     reader, total = Reader(context.backend, work, options.threads), sum(records.size[once].tolist())
     with Progress(options.progress, total, "Verifying") as progress:
         reader.run(0, len(once), progress, total)
-    found = [
-        *faults.values(),
-        *(fault(owners[once[at]], e) for at, e in sorted(reader.faults.items())),
-    ]
-    if found:
+    damage = [fault(owners[once[at]], error) for at, error in sorted(reader.faults.items())]
+    if found := [*faults.values(), *damage]:
         raise type(found[0])(abridge(list(map(str, found)), "; "))

@@ -10,18 +10,8 @@ import numpy as np
 
 from .._base.errors import CorruptCheckpointError
 from .._base.limits import Budget
-from .._model.nodes import (
-    Call,
-    Dict,
-    Global,
-    Node,
-    OldText,
-    Set,
-    Sparse,
-    children,
-    meaning,
-    modern_name,
-)
+from .._model import nodes
+from .._model.nodes import Call, Dict, Node, OldText, Set, Sparse, children, meaning
 from .._model.table import Graph
 from .objects import Object
 from .sparse import SparseTensor
@@ -42,8 +32,8 @@ def _type_name(call: Call) -> str:
     function = meaning(call.function)
     if function is None:
         return "persistent_id"
-    if type(function) is Global:
-        return modern_name(function)
+    if type(function) is nodes.Global:
+        return nodes.modern_name(function)
     # dill and cloudpickle define a class by a call that has its name among the arguments.
     if type(function) is Call:
         args = map(meaning, function.args[:4])
@@ -135,15 +125,14 @@ class Builder:
                 self._built[id(node)] = self._start(node)
         return self._built[id(node)]
 
-    def _values(self, nodes: Sequence[Node]) -> list[Any]:
+    def _values(self, items: Sequence[Node]) -> list[Any]:
         """As `_value` for each, but with no call for a tensor or a scalar."""
-        if (kinds := set(map(type, nodes))) <= _SCALARS:
-            return list(nodes)
-        values = list(map(self._built.get, map(id, nodes), nodes))
-        for at in (
-            compress(count(), map(_BUILT.__contains__, map(type, nodes))) if kinds & _BUILT else ()
-        ):
-            values[at] = self._value(nodes[at])
+        if (kinds := set(map(type, items))) <= _SCALARS:
+            return list(items)
+        values = list(map(self._built.get, map(id, items), items))
+        built = map(_BUILT.__contains__, map(type, items)) if kinds & _BUILT else ()
+        for at in compress(count(), built):
+            values[at] = self._value(items[at])
         return values
 
     def _start(self, node: Node) -> Any:

@@ -138,11 +138,8 @@ def _as_nodes(top: Any, tensors: dict[int, Any]) -> Node:
     while unfilled:
         shell = made[id(value := unfilled.pop())]
         if isinstance(value, Object):
-            state = value.state
-            shell.args, shell.items = (
-                tuple(map(node, value.args)),
-                list(map(node, value.list_items)),
-            )
+            state, shell.args = value.state, tuple(map(node, value.args))
+            shell.items = list(map(node, value.list_items))
             shell.state = tuple(map(node, state)) if type(state) is tuple else node(state)
             shell.entries = entries(value.dict_items)
         elif isinstance(value, dict):

@@ -119,14 +119,9 @@ class _Conversion:
             if error := self._objection(old[key], catalogue.tensor(old[key])):
                 self._leave_out(key, error)
         dtype = targets(options.dtype, options.cast, True)[tensors.dtype[slots]]
-        keys, ties = np.arange(len(old)), tensors.ties(slots)
-        columns = (
-            dtype,
-            tensors.ndim[slots],
-            tensors.shape[:, slots],
-            keys if ties is None else ties,
-        )
-        self._listing = layout.Listing(new, *columns, keys, lambda key: tensors.origin(slots[key]))
+        keys, ties, ndim = np.arange(len(old)), tensors.ties(slots), tensors.ndim[slots]
+        columns = dtype, ndim, tensors.shape[:, slots], keys if ties is None else ties, keys
+        self._listing = layout.Listing(new, *columns, lambda key: tensors.origin(slots[key]))
 
     def _objection(self, name: str, tensor: Tensor) -> CheckpointError | None:
         """Why a tensor cannot be read, or why its copy would only look right."""
@@ -181,19 +176,12 @@ class _Conversion:
         owners, boxes, _ = chunked(listing.boxes(pieces), most)
         ends = np.cumsum([0, *(len(shard.stored.tensor) for shard in draft.shards)])
         bounds: list[int] = owners.searchsorted(ends).tolist()
-        what = (
-            context.backend,
-            context.output_budget(),
-            self._options,
-            tensors,
-            slots[owners],
-            boxes,
-        )
-        return plan(*what, deliveries=(lambda _: bounds) if apart else None), keys[owners], bounds
+        wanted = tensors, slots[owners], boxes, None, (lambda _: bounds) if apart else None
+        return plan(context, self._options, *wanted), keys[owners], bounds
 
     def write(self, staging: ExitStack, executor: Executor | None) -> tuple[Draft, Staged]:
         """Stage the output. Damage shows only on reading, so to skip it is to start over."""
-        draft, options = self._draft(), self._options
+        draft, options, skip = self._draft(), self._options, self._options.skip
         total = int(draft.format.listing.nbytes(draft.stored()).sum())
         with Progress(options.progress, total, "Converting") as progress:
             while True:
@@ -201,9 +189,9 @@ class _Conversion:
                 reader = Reader(self._checkpoint._context.backend, work, options.threads)
                 staged = self._output.stage(draft, staging)
                 if not reader.faults and executor is None:
-                    write_shards(reader, staged, options.skip, progress.advance)
+                    write_shards(reader, staged, skip, progress.advance)
                 elif not reader.faults and executor is not None:
-                    write_on(executor, self._checkpoint, options, reader, staged, bounds, progress)
+                    write_on(executor, self._checkpoint, reader, staged, bounds, skip, progress)
                 if not reader.faults:
                     return draft, staged
                 staging.close()

@@ -37,9 +37,8 @@ class Listing(NamedTuple):
 
     def take(self, chosen: Array) -> Listing:
         columns: list[Any] = [each[..., chosen] for each in cast(Any, self[1:6])]
-        return Listing._make(
-            [[*map(self.names.__getitem__, chosen.tolist())], *columns, self.origin]
-        )
+        names = list(map(self.names.__getitem__, chosen.tolist()))
+        return Listing._make([names, *columns, self.origin])
 
     def whole(self) -> Pieces:
         return Pieces(np.arange(len(self.names)), 0 * self.shape, self.shape)

@@ -1,11 +1,10 @@
 """From the writing keywords and the tensors to a published file or folder."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import count
+from itertools import accumulate, chain, count, pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from .._base.dtypes import WIDTHS
 from .._base.errors import UnsupportedError, printable, quote
+from .._io.remote.urls import is_url
 from .._model.vectors import padded, vector
 from .._read.options import flag
 from .dcp import Distributed
@@ -31,10 +31,9 @@ _SUFFIXES = {
     ".safetensors": "safetensors",
     ".dcp": "dcp",
 }
-_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-
 
 FormatName: TypeAlias = Literal["torch", "safetensors", "dcp"]
+_Refuse: TypeAlias = Callable[[int, UnsupportedError], None]
 
 
 class Draft(NamedTuple):
@@ -55,25 +54,19 @@ class Output:
     """A destination, with the keywords that say how to write it. Checks all that it can at once."""
 
     def __init__(
-        self,
-        destination: Any,
-        format: FormatName | None,
-        policy: Policy | None,
-        metadata: Mapping[str, str] | None,
-        overwrite: bool,
-        source: Any = None,
+        self, destination: Any, format: Any, policy: Any, metadata: Any, overwrite: Any, source: Any
     ) -> None:
         if sys.byteorder != "little":
             raise UnsupportedError("pthrs does not write checkpoints on big-endian machines")
         if not isinstance(destination, str | os.PathLike):
             raise TypeError(f"destination must be a path, not {type(destination).__name__}")
-        if isinstance(destination, str) and _URL.match(destination):
+        if is_url(destination):
             raise ValueError("destination must be a local path, not a URL")
         self._path = os.fsdecode(destination)
         if not self._path:
             raise ValueError("destination is empty; use '.' for the current folder")
         self.label = printable(self._path)
-        self._policy = policy
+        self._policy: Policy | None = policy
         if isinstance(self._policy, type) or not (self._policy is None or callable(self._policy)):
             raise TypeError(
                 f"policy must be a callable such as pthrs.MaxShardSize('5GB'), not {self._policy!r}"
@@ -112,12 +105,7 @@ class Output:
         if self.metadata and kind is not Safetensors:
             raise ValueError(f"only safetensors has a place for metadata, not {kind.name!r}")
 
-    def draft(
-        self,
-        listing: Listing,
-        metadata: Mapping[str, str],
-        refuse: Callable[[int, UnsupportedError], None],
-    ) -> Draft:
+    def draft(self, listing: Listing, metadata: Mapping[str, str], refuse: _Refuse) -> Draft:
         """Plan the shards. `refuse` raises for a key that cannot be held, or lets it be left."""
         kinds, plan = self._kinds, None
         if len(kinds) > 1:
@@ -148,15 +136,11 @@ class Output:
             return [listing.whole()]
         tensors = listing.described(formats[0].shares_tied)
         shards = checked_plan(self._policy, tensors, Cost(tensors, *formats)) or [[]]
-        positions, axes = dict(zip(tensors, count())), len(listing.shape)
-        return [
-            Pieces(
-                vector(positions[piece.name] for piece in shard),
-                padded([piece.offsets for piece in shard], 0, axes)[0],
-                padded([piece.shape for piece in shard], 1, axes)[0],
-            )
-            for shard in shards
-        ]
+        pieces, positions = list(chain.from_iterable(shards)), dict(zip(tensors, count()))
+        offsets = padded([piece.offsets for piece in pieces], 0, len(listing.shape))[0]
+        shape = padded([piece.shape for piece in pieces], 1, len(listing.shape))[0]
+        every = Pieces(vector(positions[piece.name] for piece in pieces), offsets, shape)
+        return [every.take(slice(*own)) for own in pairwise([0, *accumulate(map(len, shards))])]
 
     def least_size(self, listing: Listing) -> int:
         """The bytes that any plan will write, known before a policy spends time on them."""
@@ -198,8 +182,5 @@ def _checked_metadata(metadata: Any) -> dict[str, str] | None:
 
 
 def _first_split(plan: list[Pieces], listing: Listing) -> str | None:
-    cut = (
-        pieces.tensor[(pieces.shape != listing.shape[:, pieces.tensor]).any(axis=0)]
-        for pieces in plan
-    )
+    cut = (p.tensor[(p.shape != listing.shape[:, p.tensor]).any(axis=0)] for p in plan)
     return next((listing.names[each[0]] for each in cut if len(each)), None)

@@ -9,7 +9,6 @@ import numpy as np
 
 from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS
 from .._base.errors import UnsupportedError, quote
-from .._model.records import Shape
 from .._model.vectors import unpadded
 from .layout import Format, Layout, Listing, Pieces, has_surrogate
 from .plan import Piece, data_size
@@ -22,26 +21,13 @@ _CODES = [dtype.safetensors for dtype in DTYPES.values()]
 _FLOAT4 = _CODES.index("F4")
 
 
-def _json(value: Any) -> bytes:
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    return text.encode("utf-8", "surrogatepass")
-
-
-def _entries(
-    names: Iterable[str],
-    codes: list[int],
-    shapes: Iterable[Shape],
-    begins: list[int],
-    ends: list[int],
-) -> list[str]:
-    """The header's member for each tensor."""
+def _entries(names: Iterable[str], codes: list[int], shapes: Any, spans: Any) -> list[str]:
+    """The header's member for each tensor, given where its data begins and ends."""
     # torch counts pairs of float4 values, and safetensors single ones.
-    sizes = [
-        (*s[:-1], 2 * s[-1]) if c == _FLOAT4 and s else s
-        for c, s in zip(codes, shapes, strict=True)
-    ]
+    pairs = zip(codes, shapes, strict=True)
+    sizes = [(*s[:-1], 2 * s[-1]) if code == _FLOAT4 and s else s for code, s in pairs]
     texts = map(",".join, map(map, repeat(str), sizes))
-    rows = zip(map(json.encoder.encode_basestring, names), codes, texts, begins, ends, strict=True)
+    rows = zip(map(json.encoder.encode_basestring, names), codes, texts, *spans, strict=True)
     return [
         f'{name}:{{"dtype":"{_CODES[code]}","shape":[{shape}],"data_offsets":[{begin},{end}]}}'
         for name, code, shape, begin, end in rows
@@ -56,6 +42,8 @@ class Safetensors(Format):
     def __init__(self, listing: Listing, metadata: Mapping[str, str]) -> None:
         # transformers refuses a file whose metadata names no framework.
         super().__init__(listing, dict(sorted({"format": "pt", **metadata}.items())))
+        opening = json.dumps({_METADATA: self.metadata}, ensure_ascii=False, separators=(",", ":"))
+        self._opening = opening[:-1]
         self._last_offset = int(listing.nbytes(listing.whole()).sum())
 
     @classmethod
@@ -65,21 +53,19 @@ class Safetensors(Format):
             why = "safetensors reserves that name; give it another with rename="
             found[listing.names.index(_METADATA)] = why
         absent = np.array([code is None for code in _CODES])[listing.dtype]
-        for at in np.flatnonzero(
-            absent | ((listing.dtype == _FLOAT4) & (listing.ndim == 0))
-        ).tolist():
-            what = NAMES[listing.dtype[at]] + ("" if absent[at] else " scalars")
-            found[at] = (
-                f"safetensors has no {what}; write format='torch', or leave it out with exclude="
-            )
+        scalars = (listing.dtype == _FLOAT4) & (listing.ndim == 0)
+        advice = "write format='torch', or leave it out with exclude="
+        for at in np.flatnonzero(absent | scalars).tolist():
+            what = NAMES[listing.dtype[at]] + " scalars" * bool(scalars[at])
+            found[at] = f"safetensors has no {what}; {advice}"
         return found
 
     def per_file(self) -> int:
-        return 8 + len(_json({_METADATA: self.metadata})) + _ALIGNMENT - 1
+        return 8 + len(self._opening.encode("utf-8", "surrogatepass")) + _ALIGNMENT
 
     def per_piece(self, piece: Piece, dtype: str) -> int:
-        last = [self._last_offset]
-        (entry,) = _entries([piece.name], [CODES[dtype]], [piece.shape], last, last)
+        last = [[self._last_offset]] * 2
+        (entry,) = _entries([piece.name], [CODES[dtype]], [piece.shape], last)
         return len(entry.encode("utf-8", "surrogatepass")) + 2 + data_size(piece.shape, dtype)
 
     def layout(self, pieces: Pieces) -> tuple[Layout, Pieces]:
@@ -95,10 +81,8 @@ class Safetensors(Format):
         ends[order] = sizes[order].cumsum()
         names = map(listing.names.__getitem__, pieces.tensor.tolist())
         shapes = unpadded(pieces.shape, listing.ndim[pieces.tensor])
-        entries = _entries(names, codes.tolist(), shapes, (ends - sizes).tolist(), ends.tolist())
-        header = (
-            ",".join([_json({_METADATA: self.metadata}).decode()[:-1], *entries]).encode() + b"}"
-        )
+        entries = _entries(names, codes.tolist(), shapes, np.array([ends - sizes, ends]).tolist())
+        header = ",".join([self._opening, *entries]).encode() + b"}"
         header += b" " * (-len(header) % _ALIGNMENT)
         if len(header) > _LONGEST_HEADER:
             raise UnsupportedError(

@@ -21,6 +21,7 @@ from .._read import computed
 from .._read.planner import targets
 from . import layout
 from .files import Feed, write_file
+from .layout import Listing
 from .output import Draft, FormatName, Output
 from .plan import Policy
 
@@ -54,16 +55,15 @@ def save(
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}")
     wanted, backend = dtypes.requested(dtype) or "stored", _backends.choose(None)
-    output = Output(destination, format, policy, metadata, overwrite)
+    output = Output(destination, format, policy, metadata, overwrite, None)
     names, arrays = list(tensors), [_as_array(name, value) for name, value in tensors.items()]
 
     def refuse(key: int, error: UnsupportedError) -> None:
         raise prefixed(f"tensor {quote(names[key])}", error)
 
     with Within(output.label), ExitStack() as stack:
-        draft = output.draft(
-            _listing(backend, names, arrays, wanted), output.metadata or {}, refuse
-        )
+        listing = _listing(backend, names, arrays, wanted)
+        draft = output.draft(listing, output.metadata or {}, refuse)
         staged, feed = output.stage(draft, stack), Feed(_chunks(backend, arrays, draft))
         for path, laid_out in staged:
             write_file(path, laid_out, feed, backend)
@@ -88,15 +88,13 @@ def _as_array(name: object, value: Any) -> Array:
     return array
 
 
-def _listing(
-    backend: Backend, names: list[str], arrays: list[Array], wanted: str
-) -> layout.Listing:
+def _listing(backend: Backend, names: list[str], arrays: list[Array], wanted: str) -> Listing:
     stored, keys = vector(CODES[array.dtype.name] for array in arrays), np.arange(len(arrays))
     shape, ndim = padded([array.shape for array in arrays], 1)
     # Arrays over exactly the same memory are tied, unless they are empty.
-    swapped, empty = vector(a.dtype.isnative for a in arrays), (keys + 1) * ~shape.all(axis=0)
-    tie = firsts(np.delete(backend.layouts(arrays), 1, axis=0), stored, swapped, empty)
-    return layout.Listing(names, targets(wanted, "floats", True)[stored], ndim, shape, tie, keys)
+    native, empty = vector(a.dtype.isnative for a in arrays), (keys + 1) * ~shape.all(axis=0)
+    tie = firsts(np.delete(backend.layouts(arrays), 1, axis=0), stored, native, empty)
+    return Listing(names, targets(wanted, "floats", True)[stored], ndim, shape, tie, keys)
 
 
 def _chunks(backend: Backend, arrays: list[Array], draft: Draft) -> Iterator[Array]:

@@ -5,9 +5,9 @@ import io
 import os
 import pickle
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed, wait
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any, TypeAlias
 
 from .. import _backends
@@ -15,7 +15,6 @@ from .._base.errors import CheckpointError
 from .._base.progress import Progress
 from .._checkpoint import Checkpoint
 from .._io.sources import BufferSource, Source, changed
-from .._read.options import ReadOptions
 from .._read.planner import Work
 from .._read.reader import Reader
 from .._reference import reopened
@@ -25,96 +24,88 @@ from .feed import Staged, write_shards
 _Damage: TypeAlias = tuple[dict[int, CheckpointError], dict[int, CheckpointError]]
 
 
-def _opened(opener: Any, identity: tuple[int, object]) -> Source:
-    source: Source = opener()
+def _opened(opener: Callable[[], Source], identity: tuple[int, object]) -> Source:
     # Tasks open it at different times, and their shards must not mix two saves.
-    if (source.size, source.version) != identity:
+    if ((source := opener()).size, source.version) != identity:
         raise changed()
     return source
 
 
-def _derived(opening: bytes, pickled: bytes, number: int) -> Source:
-    source: Source = reopened(opening, pickled)._catalogue.table.columns().tensors.sources[number]
-    return source
+def _derived(opening: bytes, pickled: bytes, number: int) -> Any:
+    return reopened(opening, pickled)._catalogue.table.columns().tensors.sources[number]
 
 
-class _Sender:
+def _sender(checkpoint: Checkpoint) -> Callable[[Work], bytes]:
     """Pickles work so that only a task opens its sources, and no scheduler that passes it on."""
+    reference = os.urandom(16), pickle.dumps(checkpoint)
+    numbers = dict(zip(checkpoint._catalogue.table.columns().tensors.sources, count()))
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._reference = os.urandom(16), pickle.dumps(checkpoint)
-        sources = checkpoint._catalogue.table.columns().tensors.sources
-        self._numbers = {source: number for number, source in enumerate(sources)}
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, source: Any) -> Any:
+            if not isinstance(source, Source):
+                return NotImplemented
+            if source.opener:
+                return _opened, (source.opener, (source.size, source.version))
+            # What opening the checkpoint inflates or parses can be had only by opening it again.
+            if source in numbers:
+                return _derived, (*reference, numbers[source])
+            return BufferSource, (source.read(0, source.size),)
 
-    def _reduced(self, source: Any) -> Any:
-        if not isinstance(source, Source):
-            return NotImplemented
-        if source.opener:
-            return _opened, (source.opener, (source.size, source.version))
-        # What opening the checkpoint inflates or parses can be had only by opening it again.
-        if source in self._numbers:
-            return _derived, (*self._reference, self._numbers[source])
-        return BufferSource, (source.read(0, source.size),)
-
-    def pickled(self, work: Work) -> bytes:
-        file = io.BytesIO()
-        kind = type("Pickler", (pickle.Pickler,), {"reducer_override": self._reduced})
-        kind(file).dump(work)
+    def send(work: Work) -> bytes:
+        Pickler(file := io.BytesIO()).dump(work)
         return file.getvalue()
+
+    return send
 
 
 class _Task:
     """One shard. It is a plain class so that no executor looks inside it, and safe to repeat."""
 
-    def __init__(
-        self, work: Work | bytes, backend: Any, options: ReadOptions, staged: Staged
-    ) -> None:
-        self.work, self.backend, self.staged = work, backend, staged
-        self.threads, self.skip = options.threads, options.skip
+    def __init__(self, work: Work | bytes, staged: Staged, *settings: Any) -> None:
+        self.work, self.staged, self.settings = work, staged, settings
         self.stop = threading.Event() if isinstance(work, Work) else None
 
 
 def write_shard(task: _Task) -> _Damage:
-    staging = os.path.dirname(task.staged[0][0])
-    if not os.path.isdir(staging):
+    if not os.path.isdir(staging := os.path.dirname(task.staged[0][0])):
         advice = "a worker cannot see the destination; put it on a file system that all share"
         raise FileNotFoundError(errno.ENOENT, advice, staging)
+    backend, threads, thorough = task.settings
     work = pickle.loads(task.work) if isinstance(task.work, bytes) else task.work
-    reader = Reader(_backends.choose(task.backend), work, task.threads)
-    write_shards(reader, task.staged, task.skip, stop=task.stop)
+    reader = Reader(_backends.choose(backend), work, threads)
+    write_shards(reader, task.staged, thorough, stop=task.stop)
     return reader.faults, reader.failures
 
 
 def write_on(
     executor: Executor,
     checkpoint: Checkpoint,
-    options: ReadOptions,
     reader: Reader,
     staged: Staged,
     bounds: Sequence[int],
+    thorough: bool,
     progress: Progress,
 ) -> None:
     """As `write_shards`. A task carries its part of the work, and no tensor data passes through."""
-    send = None if isinstance(executor, ThreadPoolExecutor) else _Sender(checkpoint).pickled
-    futures: dict[Future[_Damage], tuple[_Task, int, int]] = {}
+    send = None if isinstance(executor, ThreadPoolExecutor) else _sender(checkpoint)
+    settings = checkpoint._keywords["backend"], reader.threads, thorough
+    futures: dict[Future[_Damage], tuple[threading.Event | None, int, int]] = {}
     try:
         for shard, (first, last) in zip(staged, pairwise(bounds), strict=True):
             work = reader.work.part(first, last)
-            task = _Task(
-                send(work) if send else work, checkpoint._keywords["backend"], options, [shard]
-            )
-            futures[executor.submit(write_shard, task)] = task, first, int(work.plan.nbytes().sum())
+            task = _Task(send(work) if send else work, [shard], *settings)
+            futures[executor.submit(write_shard, task)] = task.stop, first, work.plan.nbytes().sum()
         for future in as_completed(futures):
             (faults, failures), (_, first, nbytes) = future.result(), futures[future]
             # Only the first task to read a storage checks it.
             reader.blame(failures)
             reader.faults.update((first + at, error) for at, error in faults.items())
-            if faults and not options.skip:
+            if faults and not thorough:
                 return
-            progress.advance(nbytes)
+            progress.advance(int(nbytes))
     finally:
         running = [future for future in futures if not future.done() and not future.cancel()]
-        for stop in filter(None, (futures[future][0].stop for future in running)):
+        for stop in filter(None, (futures[future][0] for future in running)):
             stop.set()
         wait(running)
     for path, layout in staged:

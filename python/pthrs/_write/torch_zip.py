@@ -35,11 +35,9 @@ def saved_tensor(dtype: str, shape: Shape, key: int) -> Call:
 def add_archive(layout: Layout, saved: Any, storages: Iterable[int]) -> None:
     """Add one save to a file. The storages are given by their sizes, and keyed by position."""
     # No .format_version: given that, torch may assume the very offsets of its own writer.
-    records: Iterable[tuple[str, bytes | int]] = chain(
-        [("data.pkl", dumps(saved)), ("byteorder", b"little")],
-        ((f"data/{key}", size) for key, size in enumerate(storages)),
-        [("version", b"3\n")],
-    )
+    head: list[tuple[str, bytes | int]] = [("data.pkl", dumps(saved)), ("byteorder", b"little")]
+    data = ((f"data/{key}", size) for key, size in enumerate(storages))
+    records = chain(head, data, [("version", b"3\n")])
     zip.add_zip(layout, ((_ROOT + name, content) for name, content in records))
 
 
@@ -57,9 +55,8 @@ class TorchZip(Format):
     def per_piece(self, piece: Piece, dtype: str) -> int:
         key = len(self.listing.names)
         pickled = dumps((piece.name, saved_tensor(dtype, piece.shape, key)))
-        return (
-            len(pickled) + zip.most_overhead(f"{_ROOT}data/{key}") + data_size(piece.shape, dtype)
-        )
+        overhead = zip.most_overhead(f"{_ROOT}data/{key}")
+        return len(pickled) + overhead + data_size(piece.shape, dtype)
 
     def layout(self, pieces: Pieces) -> tuple[Layout, Pieces]:
         first, keys = np.unique(firsts(self.listing.tie[pieces.tensor]), return_inverse=True)

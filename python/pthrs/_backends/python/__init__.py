@@ -14,6 +14,7 @@ from .container import Archive
 from .engine import execute
 from .legacy import parse_stream
 from .memory import layouts, map_file, map_views
+from .record import chunks
 from .record import content_start as _content_start
 from .safetensors import parse_safetensors
 from .slices import boxes
@@ -22,6 +23,7 @@ __all__ = [
     "NAME",
     "archive",
     "boxes",
+    "chunks",
     "content_start",
     "crc32",
     "empty",

@@ -15,7 +15,7 @@ from . import legacy
 from .interpreter import expect
 from .machine import Cursor
 from .names import Saved, tabulate
-from .record import check_readable, content_start, read_content
+from .record import check_readable, chunks, content_start
 from .vocabulary import Vocabulary
 
 
@@ -114,7 +114,7 @@ class _Reader:
     def _content(self, record: Record) -> bytes:
         check_readable(record)
         self._inflated.spend(record.size if record.method == DEFLATED else 0)
-        return read_content(record.source.read, record)
+        return b"".join(chunks(record))
 
     def load(self, pickle: Record, folders: list[bytes], suffix: bytes = b"") -> Node:
         def find(key: bytes) -> View:

@@ -16,13 +16,12 @@ from ..._base.dtypes import DTYPES, NAMES, NUMBERS, Array, carrier, component_wi
 from ..._base.errors import FAULTS, CheckpointError, CorruptCheckpointError
 from ..._base.threads import Worker
 from ..._io.sources import Source, Tuning, detached
-from ..._model.inflate import check_crc, inflate_record
 from ..._model.plan import UNCHECKED, Plan
 from ..._model.records import DEFLATED, Record, View
 from ..._model.vectors import unpadded
 from ..protocol import Outcome
 from .convert import convert
-from .record import Read, content_start
+from .record import Read, check_crc, content_start, inflate_record
 
 _REPORT_SECONDS = 0.05
 # A block of an expanded or overlapping view holds many more elements than it reads.

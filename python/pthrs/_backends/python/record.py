@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
-from ..._model.inflate import check_crc, inflate_record
+from ..._io.inflate import Stream
 from ..._model.records import (
     COUNT_HEADER,
     DEFLATED,
@@ -22,6 +23,7 @@ LOCAL_SIGNATURE = b"PK\x03\x04"
 LOCAL_SIZE = 30
 _LOCAL = struct.Struct("<4s4xH16xHH")
 _BEST_DEFLATE_RATIO = 1032
+_BLOCK = 1 << 20
 
 Read = Callable[[int, int], bytes]
 
@@ -73,13 +75,40 @@ def content_start(read: Read, record: Record) -> int:
     return start
 
 
-def read_content(read: Read, record: Record, *, check: bool = True) -> bytes:
-    """All of a record's content."""
-    start = content_start(read, record)
-    if record.method == DEFLATED:
-        content = b"".join(inflate_record(read, record, start))
-    else:
-        content = read(start, record.size)
-    if check:
-        check_crc(record, zlib.crc32(content))
-    return content
+def inflate_record(
+    read: Callable[[int, int], bytes], record: Record, start: int
+) -> Iterator[bytes]:
+    """The content of a deflated record that starts at `start`: exactly its declared length."""
+    what = f"the deflate stream of {entry_name(record)}"
+    total = 0
+    for chunk in Stream(read, start, start + record.packed, -zlib.MAX_WBITS, what):
+        total += len(chunk)
+        if total > record.size:
+            break
+        yield chunk
+    if total != record.size:
+        raise CorruptCheckpointError(f"{what} does not hold the {record.size} bytes declared")
+
+
+def check_crc(record: Record, found: int) -> None:
+    if record.crc not in (0, found):
+        raise CorruptCheckpointError(
+            f"{entry_name(record)} fails its CRC check (stored {record.crc:08x}, computed "
+            f"{found:08x}); download or copy the file again"
+        )
+
+
+def chunks(
+    record: Record, pulse: Callable[[float], None] | None = None, crc32: Any = zlib.crc32
+) -> Iterator[bytes]:
+    """A record's content in blocks. The CRC is checked after the last."""
+    read = record.source.read
+    start, crc = content_start(read, record), 0
+    end = start + record.size
+    stored = (read(at, min(_BLOCK, end - at)) for at in range(start, end, _BLOCK))
+    for block in inflate_record(read, record, start) if record.method == DEFLATED else stored:
+        crc = crc32(block, crc)
+        if pulse:
+            pulse(0)
+        yield block
+    check_crc(record, crc)
