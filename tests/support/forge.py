@@ -30,6 +30,7 @@ STORAGE_CLASSES = {
     "complex64": "ComplexFloat",
     "complex128": "ComplexDouble",
     "qint8": "QInt8",
+    "qint32": "QInt32",
     "quint8": "QUInt8",
     "quint4x2": "QUInt4x2",
 }

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import operator
+import os
 import pickle
 from concurrent.futures import ProcessPoolExecutor
 
@@ -10,6 +11,7 @@ import pytest
 
 import pthrs
 from support import fixtures, forge, serving
+from support.writing import OUTPUTS, arrays
 
 WEIGHTS = serving.weights(12, (256, 512))
 
@@ -125,3 +127,69 @@ def test_sigint_stops_a_load_part_way(backend, tmp_path, call):
     assert (
         int(serving.run(script, serving.written(tmp_path, forge.checkpoint(rows)), call)) < 1 << 31
     )
+
+
+@pytest.mark.parametrize("kind", [*OUTPUTS, "legacy"])
+def test_unpickling_notices_new_values_in_any_format(backend, tmp_path, kind):
+    name, keywords = OUTPUTS.get(kind, ("out", None))
+
+    def write(seed):
+        if keywords is None:
+            (tmp_path / name).write_bytes(serving.saved(arrays(seed), "legacy"))
+        else:
+            pthrs.save(arrays(seed), tmp_path / name, overwrite=True, **keywords)
+        for path in tmp_path.rglob("*"):
+            os.utime(path, (seed, seed))
+
+    write(1)
+    pickled = pickle.dumps(pthrs.open(tmp_path / name))
+    fixtures.assert_same(pickle.loads(pickled).load(), arrays(1))
+    write(2)
+    with pytest.raises(pthrs.CorruptCheckpointError, match="changed after it was pickled"):
+        pickle.loads(pickled)
+
+
+def test_a_copy_with_the_same_crcs_unpickles(backend, tmp_path):
+    path = serving.written(tmp_path, serving.saved(WEIGHTS))
+    pickled = pickle.dumps(pthrs.open(path))
+    path.write_bytes(serving.saved(WEIGHTS))
+    fixtures.assert_same(pickle.loads(pickled).load(), WEIGHTS)
+
+
+@pytest.mark.parametrize("busy", ["file object", "progress"])
+def test_a_program_may_exit_while_a_daemon_thread_loads(backend, tmp_path, busy):
+    script = """
+        import io, time
+        inside = threading.Event()
+
+        def dawdle(*_):
+            inside.set()
+            for _ in range(20):
+                time.sleep(0.001)
+
+        class Slow(io.BytesIO):
+            def read(self, size):
+                dawdle()
+                return super().read(size)
+
+        def load():
+            with open(sys.argv[1], "rb") as file:
+                data = file.read()
+            limits = pthrs.Limits(max_bytes=1 << 40)
+            while sys.argv[2] == "file object":
+                pthrs.open(Slow(data), limits=limits).read("0", index=0)
+            checkpoint = pthrs.open(data, limits=limits)
+            checkpoint.load(dtype="bfloat16", progress=lambda done, _: done and dawdle())
+
+        class Lingering:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.1)
+
+        threading.Thread(target=load, daemon=True).start()
+        inside.wait()
+        time.sleep(0.07)
+        sys.modules["lingering"] = Lingering()
+        print("done")
+    """
+    rows = [forge.view(forge.Storage(np.arange(1024.0)), 0, (1 << 19, 1024), (0, 1))]
+    assert serving.run(script, serving.written(tmp_path, forge.checkpoint(rows)), busy) == "done\n"

@@ -1,8 +1,12 @@
 """`names`, `exclude` and `rename`."""
 
+import random
+from fnmatch import fnmatchcase
+
 import pytest
 
 import pthrs
+from pthrs._selection import globbed
 from support import fixtures, forge
 from support.fixtures import assert_identical, assert_same
 
@@ -73,3 +77,12 @@ def test_what_is_not_selected_is_not_read():
     assert_same(pthrs.load(data, names="*.bias"), {name: VALUES[name] for name in BIASES})
     with pytest.raises(pthrs.CorruptCheckpointError, match="CRC"):
         pthrs.load(data)
+
+
+def test_patterns_matched_together_agree_with_fnmatch():
+    rng = random.Random(0)
+    names = dict.fromkeys("".join(rng.choices("ab.[]", k=rng.randint(0, 6))) for _ in range(400))
+    patterns = ["".join(rng.choices("aab..*?[]!", k=rng.randint(0, 6))) for _ in range(1500)]
+    for pattern, found in zip(patterns, globbed(names, patterns), strict=True):
+        wanted = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+        assert sorted(found) == sorted(wanted), pattern

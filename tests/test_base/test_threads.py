@@ -3,6 +3,7 @@
 import os
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 
 import pthrs
 from pthrs._base import threads as _threads
+from pthrs._formats import locations
+from pthrs._io.sources import Source, Tuning
 from support import fixtures, forge, serving
 
 WEIGHTS = serving.weights(12, (256, 512))
@@ -53,23 +56,54 @@ def test_the_default_is_the_least_of_affinity_quota_and_cap(monkeypatch, affinit
     assert _threads.default_threads() == threads
 
 
+class Meeting(Source):
+    """Bytes whose first reads wait a moment for company, so that every thread there is shows."""
+
+    tuning = Tuning(block=600_000)
+
+    def __init__(self, data):
+        self.size, self._data, self.threads = len(data), data, None
+
+    def read_into(self, offset, buffer):
+        if self.threads is not None and threading.get_ident() not in self.threads:
+            self.threads.add(threading.get_ident())
+            time.sleep(0.2)
+        buffer[:] = self._data[offset : offset + len(buffer)]
+
+
+def threads_in_a_load(monkeypatch, **keywords):
+    """A file object would not do: whatever is asked for, it is read by one thread."""
+    source = Meeting(DATA)
+    monkeypatch.setattr(locations, "from_file_object", lambda _: (source, 0))
+    with pthrs.open(serving.WatchedFile(b"")) as checkpoint:
+        source.threads = set()
+        fixtures.assert_same(checkpoint.load(**keywords), WEIGHTS)
+    assert threading.get_ident() in source.threads
+    return len(source.threads)
+
+
 @serving.linux_only
-def test_a_process_pinned_to_one_core_reads_on_one_thread(backend):
-    allowed, file = os.sched_getaffinity(0), serving.WatchedFile(DATA)
-    os.sched_setaffinity(0, {min(allowed)})
+@pytest.mark.parametrize("cores", [1, 2])
+def test_a_process_reads_on_as_many_threads_as_it_has_cores(backend, monkeypatch, cores):
+    allowed = os.sched_getaffinity(0)
+    monkeypatch.setattr(_threads, "cgroup_quota", lambda _: None)
+    os.sched_setaffinity(0, sorted(allowed)[:cores])
     try:
-        pthrs.load(file)
+        assert threads_in_a_load(monkeypatch) == min(cores, len(allowed))
     finally:
         os.sched_setaffinity(0, allowed)
-    assert file.threads == {threading.get_ident()}
 
 
-@pytest.mark.parametrize("threads", [1, 2, 5, 10**30])
-def test_any_number_of_threads_gives_the_same_values_and_none_is_left(backend, threads):
-    file, before = serving.WatchedFile(DATA), set(threading.enumerate())
-    fixtures.assert_same(pthrs.load(file, threads=threads), WEIGHTS)
-    assert len(file.threads - {threading.get_ident()}) <= (0 if threads == 1 else threads)
+@pytest.mark.parametrize(("threads", "used"), [(1, 1), (2, 2), (5, 5), (10**30, len(WEIGHTS))])
+def test_a_load_uses_the_threads_asked_for_and_leaves_none(backend, monkeypatch, threads, used):
+    before = set(threading.enumerate())
+    assert threads_in_a_load(monkeypatch, threads=threads) == used
     assert {t for t in threading.enumerate() if t.name.startswith("pthrs")} <= before
+
+
+def test_a_file_object_is_read_by_one_thread(backend):
+    fixtures.assert_same(pthrs.load(file := serving.WatchedFile(DATA), threads=4), WEIGHTS)
+    assert file.threads == {threading.get_ident()}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,9 @@
 """`pthrs ls`."""
 
+import re
+from fnmatch import fnmatchcase
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -88,3 +92,28 @@ def test_no_tensors(tmp_path):
     result = cli.run("ls", cli.saved(tmp_path / "empty.pth", {"epoch": 1}))
     assert result.out == "0 tensors, 0 elements, 0 B (zip)\n"
     assert "`pthrs show`" in result.err
+
+
+def test_many_names_and_patterns_are_matched_together(backend, tmp_path, monkeypatch):
+    names = [f"blocks.{at}.{part}" for at in range(300) for part in ("up", "down")]
+    path = cli.saved_arrays(tmp_path / "a.pt", **{name: np.ones(1) for name in names})
+    patterns = [
+        *names[:50],
+        *(f"*.{at}.u?" for at in range(100, 150)),
+        *(f"blocks.2{at}*" for at in range(10, 60)),
+    ]
+    tried, compile = [], re.compile
+
+    def counting(pattern, *flags):
+        if not str(pattern).startswith("(?s:"):
+            return compile(pattern, *flags)
+        return SimpleNamespace(
+            match=lambda name: tried.append(name) or compile(pattern).match(name)
+        )
+
+    wanted = [name for name in names if any(fnmatchcase(name, p) for p in patterns)]
+    monkeypatch.setattr(re, "compile", counting)
+    flags = [word for pattern in patterns for word in ("--names", pattern)]
+    listed = cli.run("ls", "--exclude=*.0.up", *flags, path, "--exclude", "*.0.down", "--json").json
+    assert [tensor["name"] for tensor in listed["tensors"]] == wanted[2:]
+    assert 0 < len(tried) < 3 * len(names)

@@ -9,8 +9,9 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+import pthrs
 from pthrs._inspect import blocks
-from support import cli, fixtures, forge
+from support import cli, fixtures, forge, serving
 
 INF, NAN = math.inf, math.nan
 MOST = np.finfo(np.float64).max.item()
@@ -229,3 +230,14 @@ def test_memory_is_bounded(tmp_path, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < 12 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_deflated_tensor_of_many_blocks_is_inflated_once(backend, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK", 1 << 14)
+    values, seen = np.random.default_rng(0).random(1 << 18), []
+    file = serving.WatchedFile(serving.saved({"a": values}, "deflated"))
+    with pthrs.open(file) as checkpoint:
+        file.taken()
+        blocks.scan([checkpoint], ["a"], lambda _, run: seen.append(run), None)
+    assert np.array_equal(np.concatenate(seen), values)
+    assert file.taken() < 1.1 * len(file.getvalue())

@@ -77,3 +77,28 @@ def test_an_unknown_dtype_affects_only_its_tensor():
         assert checkpoint["b"].tobytes() == b"d"
         with pytest.raises(pthrs.UnsupportedError, match="F6_E2M3"):
             checkpoint["a"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"a":{"dtype":"U8","shape":[4],"data_offsets":[0,4],"note":[NaN]}}',
+        '{"a":{"shape":[4],"data_offsets":[-0,4],"dtype":"\\u00558"},"__metadata__":null}',
+        '{"\\u0061" : {"dtype":"U8","shape":[4],"data_offsets":[0,4]}\r\n}\t',
+    ],
+)
+def test_unusual_but_sound_json(text):
+    assert pthrs.load(file_of(text))["a"].tobytes() == b"abcd"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"a":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},"\\u0061":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}}',
+        '{"a":{"dtype":"U8","dtype":"I8","shape":[4],"data_offsets":[0,4]}}',
+        '{"__metadata__":{"k":"1","k":"2"},"a":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}}',
+    ],
+)
+def test_a_key_repeated_among_sound_entries_is_ambiguous(text):
+    with pytest.raises(pthrs.CorruptCheckpointError, match="ambiguous"):
+        pthrs.load(file_of(text))

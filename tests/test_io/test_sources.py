@@ -199,3 +199,14 @@ def test_one_tensor_costs_only_the_metadata_and_its_own_bytes(write):
     assert min(read.start for read in file.reads) > start - 100
     assert max(read.stop for read in file.reads) < start + size + 100
     assert sum(map(len, file.reads)) < size + 8192
+
+
+def test_without_positional_reads_nothing_relies_on_the_files_cursor(backend, monkeypatch):
+    """As on Windows, where the engine's reads move the cursor at any moment."""
+    monkeypatch.delattr(os, "preadv", raising=False)
+    with pthrs.open(fixtures.path("model.pth")) as checkpoint:
+        (source,) = checkpoint._context._adopted
+        os.lseek(source.handle().number, 5, os.SEEK_SET)
+        assert source.read(4099, 100) == fixtures.data("model.pth")[4099:4199]
+        assert os.lseek(source.handle().number, 0, os.SEEK_CUR) == 5
+        fixtures.assert_same(checkpoint.load(), fixtures.expected("model.pth"))

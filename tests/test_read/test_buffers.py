@@ -153,3 +153,31 @@ def test_one_buffer_for_weights_that_are_only_repeated_says_what_to_do(backend):
     data = serving.saved({name: np.ones(3, "float32") for name in "ab"})
     with pthrs.open(data) as checkpoint, pytest.raises(ValueError, match="leave one out"):
         checkpoint.load(out=dict.fromkeys("ab", np.empty(3, "float32")))
+
+
+def test_a_buffer_that_names_leaves_out_is_refused_unless_excluded(model):
+    out = {"layers.0.bias": np.zeros(16, "f4"), "layers.1.bias": np.zeros(16, "f4")}
+    with pytest.raises(ValueError, match=r"does not select: 'layers\.1\.bias'"):
+        model.load(names=["layers.0.bias"], out=out)
+    assert not out["layers.0.bias"].any()
+    assert list(model.load(out=out, exclude="layers.1.*")) == ["layers.0.bias"]
+
+
+def test_a_buffer_for_a_tensor_without_values_is_refused(backend):
+    with pthrs.open(fixtures.path("meta.pth")) as checkpoint:
+        name, info = next(entry for entry in checkpoint.tensors.items() if entry[1].problem)
+        with pytest.raises(pthrs.UnsupportedError, match="meta"):
+            checkpoint.load(out={name: np.zeros(info.shape, "f4")})
+
+
+def test_a_buffer_inside_the_source_is_refused(backend):
+    wanted = serving.weights(2, (64,))
+    data = serving.saved(wanted)
+    memory = bytearray(data + bytes(256))
+    with pthrs.open(memoryview(memory)[: len(data)]) as checkpoint:
+        inside = np.frombuffer(memory, "f4", 64, data.index(wanted["w1"].tobytes()))
+        with pytest.raises(ValueError, match="overlaps the checkpoint's own bytes"):
+            checkpoint.load(names="*", out={"w0": inside})
+        assert memory.startswith(data)
+        beside = np.frombuffer(memory, "f4", 64, len(data))
+        assert_identical(checkpoint.read("w0", out=beside), wanted["w0"])

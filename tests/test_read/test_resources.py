@@ -7,9 +7,10 @@ import weakref
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import pthrs
-from support import fixtures, forge, serving
+from support import fixtures, folders, forge, serving
 
 WEIGHTS = serving.weights(3, (512, 256))
 
@@ -140,3 +141,48 @@ def test_many_large_arrays_do_not_use_up_the_mappings(backend):
             print(len(file.readlines()))
     """
     assert int(serving.run(script)) < 20_000
+
+
+@serving.linux_only
+@pytest.mark.parametrize("call", ["load", "stream"])
+def test_running_out_of_address_space_is_a_memory_error_wherever_it_happens(tmp_path, call):
+    """Each child has another amount left, and prints how its read ended."""
+    script = """
+        import resource, signal
+        checkpoint = pthrs.open(sys.argv[1], backend="rust")
+        list(pthrs.open(sys.argv[3]).stream())  # imports
+        for left in [0, 1 << 17, *range(1 << 20, 60 << 20, 3 << 19), 1 << 30]:
+            if not (child := os.fork()):
+                signal.alarm(20)
+                outcome = b"whole"
+                resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + left,) * 2)
+                try:
+                    assert len(dict(getattr(checkpoint, sys.argv[2])(threads=2))) == 20_000
+                except MemoryError:
+                    outcome = b"refused"
+                os.write(1, outcome)
+                os._exit(0)
+            print("", os.waitpid(child, 0)[1], flush=True)
+    """
+    pytest.importorskip("pthrs._native", exc_type=ImportError)
+    path = serving.written(tmp_path, serving.saved(serving.weights(20_000, (16, 16))))
+    outcomes = serving.run(script, path, call, fixtures.path("tiny.pth")).splitlines()
+    assert set(outcomes) == {"refused 0", "whole 0"}
+
+
+@serving.linux_only
+def test_folders_of_many_shards_share_the_descriptors_of_one_process(backend, tmp_path):
+    script = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        checkpoints = [pthrs.open(sys.argv[1]) for _ in range(3)]
+        for checkpoint in checkpoints:
+            for mmap in (False, True):
+                loaded = checkpoint.load(mmap=mmap)
+                assert all(array.flags.writeable != mmap for array in loaded.values())
+                print(sum(int(array[0]) for array in loaded.values()))
+    """
+    for at in range(300):
+        safetensors.numpy.save_file({str(at): np.array([at])}, tmp_path / f"{at}.safetensors")
+    folders.write_index(tmp_path, {str(at): f"{at}.safetensors" for at in range(300)})
+    assert serving.run(script, tmp_path).split() == [str(sum(range(300)))] * 6

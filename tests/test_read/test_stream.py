@@ -122,7 +122,7 @@ def test_memory_stays_within_twice_the_largest_tensor(backend, tmp_path, kind):
     tensors = {}
     for n in range(3):
         if kind == "quantized":
-            base = forge.tensor(np.ones(count, "i1"), "qint8").args[:4]
+            base = forge.tensor(np.ones(count, "i4"), "qint32").args[:4]
             scheme = (forge.Name("torch.per_tensor_affine"), 1.0, 0)
             tensors[n] = forge.Call("torch._utils._rebuild_qtensor", (*base, scheme))
         elif kind == "negated":

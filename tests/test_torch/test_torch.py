@@ -255,3 +255,12 @@ def test_tensors_that_cannot_be_written_to_are_refused(torch, pt):
 def test_a_pickled_checkpoint_still_gives_tensors(torch, pt):
     with pickle.loads(pickle.dumps(pt.open(fixtures.path("model.pth")))) as checkpoint:
         assert checkpoint["layers.0.weight"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_buffer_stays_as_resizable_as_it_was(torch, pt, dtype):
+    out = torch.empty(16, 16, dtype=getattr(torch, dtype))
+    pt.open(fixtures.path("model.pth")).read("layers.0.weight", out=out)
+    assert torch.equal(out, torch.load(fixtures.path("model.pth"))["layers.0.weight"].to(out.dtype))
+    out.untyped_storage().resize_(0)
+    assert out.untyped_storage().nbytes() == 0

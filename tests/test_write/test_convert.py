@@ -261,3 +261,34 @@ def test_no_tensor_has_to_fit_in_memory(tmp_path):
 def test_keywords_that_it_does_not_take(tmp_path, keywords):
     with pytest.raises(TypeError, match=next(iter(keywords))):
         pthrs.convert(fixtures.path("model.pth"), tmp_path / "a.pt", **keywords)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_many_small_tensors_take_little_more_than_their_table(tmp_path):
+    count = 50_000
+    safetensors.numpy.save_file({f"w{at}": np.ones(1) for at in range(count)}, tmp_path / "in")
+    script = """
+        before = status("VmHWM")
+        pthrs.convert(sys.argv[1], sys.argv[2])
+        print(status("VmHWM") - before)
+    """
+    assert int(serving.run(script, tmp_path / "in", tmp_path / "a.safetensors")) < 3500 * count
+
+
+def test_skipping_a_damaged_storage_leaves_out_all_its_views_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "ROUND_BYTES", 1)
+    values, plans = np.random.default_rng(0).random(100), []
+    views = [
+        forge.view(storage, at, [10], [1])
+        for storage in [forge.Storage(values)]
+        for at in range(0, 100, 10)
+    ]
+    source = forge.flipped(forge.checkpoint([*views, ONES]), values[3].tobytes())
+
+    def together(tensors, cost):
+        plans.append(len(tensors))
+        return [map(whole, tensors)]
+
+    with pytest.warns(pthrs.CheckpointWarning, match="skipped 10"):
+        pthrs.convert(source, tmp_path, format="torch", policy=together, errors="skip")
+    assert plans == [11, 1]

@@ -1,5 +1,6 @@
 """`convert(executor=...)`: threads, processes and a Dask cluster on this machine."""
 
+import gzip
 import multiprocessing
 import os
 import pickle
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 
 import pthrs
-from support import forge
+from pthrs._io import sources
+from support import forge, serving
 from support.fixtures import assert_same
 from support.servers import HttpServer
 from support.writing import OUTPUTS, arrays, contents, forged, written
@@ -177,3 +179,73 @@ def test_a_dask_worker_killed_inside_a_shard(tmp_path, client, backend):
     client.run(die_at_the_next_sync)
     assert_same_as_local(tmp_path, client.get_executor(), "split", backend=backend)
     assert not fuse.exists()
+
+
+@pytest.mark.parametrize("kind", ["safetensors shards", "split"])
+def test_a_task_opens_only_the_files_that_it_reads_and_parses_none(
+    tmp_path, backend, monkeypatch, kind
+):
+    tensors, opened = {f"w{at}": np.full(100, at) for at in range(40)}, []
+    pthrs.save(tensors, tmp_path / "in", policy=pthrs.MaxShardSize(2000, split=kind == "split"))
+
+    def watch():
+        monkeypatch.setattr(pthrs.Checkpoint, "__init__", None)
+        monkeypatch.setattr(sources, "open_descriptor", lambda p: opened.append(p) or open_file(p))
+
+    open_file, executor = sources.open_descriptor, Distant(before=watch)
+    *shards, _ = pthrs.convert(
+        tmp_path / "in", tmp_path / "out", policy=pthrs.MaxShardSize(2000), executor=executor
+    )
+    monkeypatch.undo()
+    assert len(shards) <= len(opened) <= 4 * len(shards)
+    assert_same(pthrs.load(tmp_path / "out"), tensors)
+
+
+@pytest.mark.parametrize("kind", ["gzip", "bundle", "numpy"])
+def test_tasks_read_what_only_opening_the_checkpoint_gives(tmp_path, backend, kind):
+    data = forged(tmp_path / "in", arrays()).read_bytes()
+    packed = {
+        "gzip": gzip.compress(data),
+        "bundle": forge.zipped({"m.pt": data}, deflate=True),
+        "numpy": pickle.dumps(arrays()),
+    }
+    (tmp_path / "in").write_bytes(packed[kind])
+    pthrs.convert(tmp_path / "in", tmp_path / "out", executor=(executor := Distant()), **SPLIT)
+    assert_same(pthrs.load(tmp_path / "out"), arrays())
+    assert max(executor.traffic) < 8000
+
+
+@serving.linux_only
+@pytest.mark.parametrize("how", ["inflating", "on threads"])
+def test_ctrl_c_stops_a_conversion_part_way(tmp_path, backend, how):
+    """What was written, to the output or to a temporary file, shows how far it got."""
+    script = """
+        import signal
+        from concurrent.futures import ThreadPoolExecutor
+
+        def written():
+            with open("/proc/self/io") as file:
+                return int(file.read().partition("wchar:")[2].split()[0])
+
+        def interrupt():
+            while written() < 20 << 20:
+                threading.Event().wait(0.001)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=interrupt, daemon=True).start()
+        executor = ThreadPoolExecutor(1) if sys.argv[3] == "on threads" else None
+        try:
+            pthrs.convert(sys.argv[1], sys.argv[2], executor=executor)
+        except KeyboardInterrupt:
+            print(written())
+    """
+    if how == "inflating":
+        data = forge.checkpoint([forge.tensor(np.zeros(300 << 20, "u1"))], deflate=True)
+    else:
+        data = forge.checkpoint([forge.view(forge.Storage(np.ones(1)), 0, [100 << 20], [0])])
+    assert (
+        int(serving.run(script, serving.written(tmp_path, data), tmp_path / "a.pt", how))
+        < 200 << 20
+    )
+    assert list(contents(tmp_path)) == ["model.pth"]
