@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import pthrs
-from support import folders, forge
+from support import fixtures, folders, forge
 from support.fixtures import assert_same
 from support.folders import assert_is_model, saved, write_index
 
@@ -224,3 +224,11 @@ def test_a_bad_crc_names_the_shard_to_fetch_again(tmp_path):
         for call in (checkpoint.load, checkpoint.verify):
             with pytest.raises(pthrs.CorruptCheckpointError, match=f"'w': file '{SECOND}'.*CRC"):
                 call()
+
+
+def test_the_components_of_a_nested_tensor_know_their_shard(tmp_path):
+    (tmp_path / SECOND).write_bytes(fixtures.data("nested.pth"))
+    write_index(tmp_path, dict.fromkeys(["strided", "jagged"], SECOND))
+    with pthrs.open(tmp_path) as checkpoint:
+        assert {piece.file for t in checkpoint.tensors.values() for piece in t.pieces} == {SECOND}
+        assert_same(checkpoint.load(), fixtures.expected("nested.pth"))

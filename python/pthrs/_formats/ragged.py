@@ -109,5 +109,7 @@ def expanded(context: Context, table: Table) -> Table:
     settled = settle(rows, lambda row: row[0])
     names, (slots, partial) = list(settled), padded(list(settled.values()), 0, 2)[0]
     columns = Columns(joined([tensors, tabulated(added)]), slots, partial > 0)
+    for slot, found in components.items():
+        columns.tensors.file[list(found)] = tensors.file[slot]
     table = table._replace(length=len(names), components=components)
     return table._replace(names=lambda: names, columns=lambda: columns)
