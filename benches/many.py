@@ -56,14 +56,14 @@ class Into:
             return checkpoint.load(out=self.out)
 
 
-def by_name(path):
+def by_name(path, order=iter):
     with pthrs.open(path) as checkpoint:
-        return {name: checkpoint[name] for name in checkpoint}
+        return {name: checkpoint[name] for name in order(list(checkpoint))}
 
 
-def get_tensors(path):
+def get_tensors(path, order=iter):
     with safe_open(path, "np") as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return {name: file.get_tensor(name) for name in order(file.keys())}
 
 
 def streamed(path):
@@ -117,6 +117,13 @@ RACES = {
     "convert of a torch file to safetensors": (convert, ".pt", *SAVING),
     "convert to shards, by a policy": (SHARDS, ".pt", *SAVING),
     "convert to a torch file": (partial(convert, name="out.pt"), ".pt", *SAVING),
+    "checkpoint[name] for each, backwards": (
+        partial(by_name, order=reversed),
+        ".safetensors",
+        "get_tensor on each",
+        partial(get_tensors, order=reversed),
+        ".safetensors",
+    ),
     "read(name, index=...) for each name": (halves_in_turn, ".safetensors", *SLICES),
 }
 

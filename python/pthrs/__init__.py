@@ -28,9 +28,6 @@ def _public(value: object) -> object:
     return value
 
 
-for _value in (build_info, load, load_object, members, open):
-    _public(_value)
-
 if _TYPE_CHECKING:
     from ._write.converting import convert
     from ._write.plan import Piece
@@ -83,3 +80,5 @@ __all__ = [
     "open",
     "save",
 ]
+for _name in globals().keys() & set(__all__) - {"__version__"}:
+    _public(globals()[_name])

@@ -60,7 +60,7 @@ class BaseCheckpoint(Mapping[str, T]):
         if not isinstance(root, str | None):
             raise TypeError(f"root must be a str or None, not {root!r}")
         self._digest: tuple[Any, ...] | None = None
-        self._lookups: _loading.Lookups | None = None
+        self._lookups: dict[tuple[Any, ...], _loading.Lookups] = {}
         self._reference = locations.reference(source)
         self._context = context = new_context(source, limits, backend)
         try:
@@ -136,8 +136,8 @@ class BaseCheckpoint(Mapping[str, T]):
         """
         options = self._options(**locals())._replace(skip=False)
         self._catalogue.require(name)
-        usual = index is None and out is None and options == self._options()
-        if usual and (found := self._prepared().read(name)) is not None:
+        whole = index is None and out is None and not (options.mmap or progress)
+        if whole and (found := self._prepared(options).read(name, options.threads)) is not None:
             return typing.cast(T, found)
         indices, buffers = ({} if given is None else {name: given} for given in (index, out))
         return self._load(options, [name], None, indices, buffers)[name]
@@ -211,10 +211,10 @@ class BaseCheckpoint(Mapping[str, T]):
             return self._catalogue.names()
         return select(self.source, self._catalogue.rows, names, exclude)
 
-    def _prepared(self) -> _loading.Lookups:
-        if self._lookups is None:
-            self._lookups = _loading.Lookups(self._options(), self._catalogue)
-        return self._lookups
+    def _prepared(self, options: ReadOptions) -> _loading.Lookups:
+        if (key := (options.dtype, options.cast, options.verify)) not in self._lookups:
+            self._lookups[key] = _loading.Lookups(options, self._catalogue)
+        return self._lookups[key]
 
     def _load(
         self, options: ReadOptions, names: list[str], rename: Rename | None, index: Any, out: Any
@@ -233,7 +233,8 @@ class BaseCheckpoint(Mapping[str, T]):
     # The protocols
 
     def __getitem__(self, name: str) -> T:
-        found: T | None = (self._lookups or self._prepared()).read(name)
+        lookups = self._lookups.get((None, "floats", None)) or self._prepared(self._options())
+        found: T | None = lookups.read(name)
         return self.read(name) if found is None else found
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -309,8 +310,6 @@ class Checkpoint(BaseCheckpoint[Array]):
     Make one with `pthrs.open`. It is safe to share between threads and across `fork`, and one
     opened from a path or URL pickles as a reference to that.
     """
-
-    __module__ = "pthrs"
 
     def to_dask(self, name: str) -> Any:
         """A tensor as a lazy `dask.array.Array`, each chunk of which reads only its slice."""

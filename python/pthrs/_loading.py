@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from contextlib import closing
 from functools import cache
-from itertools import compress, count, islice, pairwise
+from itertools import compress, count, islice, pairwise, repeat
+from operator import is_
 from typing import Any
 
 import numpy as np
 
-from ._base.dtypes import NAMES, WIDTHS, Array
+from ._base.dtypes import IN_NUMPY, NAMES, WIDTHS, Array
 from ._base.errors import CheckpointError, Within, listing, warn
 from ._base.limits import Budget
 from ._base.progress import Progress
+from ._base.threads import default_threads
 from ._catalogue import Catalogue
 from ._model.info import describe
 from ._model.records import DEFLATED, INT64_MAX
@@ -23,6 +25,7 @@ from ._read.options import ReadOptions
 from ._read.reader import in_rounds
 from ._read.request import Request
 
+_AHEAD_BYTES, _AHEAD_ARRAYS = 512 << 10, 256
 _ODDITIES = (
     "it was saved under skip_data, so its tensors hold zeros, not their values",
     "further saves follow in the same file; only the first was read",
@@ -76,31 +79,46 @@ class Lookups:
         context, each = catalogue.context, tensors.take(slots)
         # Each is a call of its own: it is held to the limit, and has its CRC checked, by itself.
         each.record[:] = np.arange(len(each))
-        width = WIDTHS[planner.targets(options.dtype, options.cast, options.raw)[each.dtype]]
-        size = each.shape.prod(axis=0, dtype=float) * width + each.size * (each.method == DEFLATED)
+        target = planner.targets(options.dtype, options.cast, options.raw)[each.dtype]
+        size = each.shape.prod(axis=0, dtype=float) * WIDTHS[target]
+        size += each.size * (each.method == DEFLATED)
         ready = (size <= min(context.max_bytes, INT64_MAX // (2 * len(each) + 1))) & ~partial
-        ready &= (each.special + each.piece_count == 0) & (each.ndim <= planner.NUMPY_AXES)
+        ready &= ~planner.odd_ones(each, target) & (each.ndim <= planner.NUMPY_AXES)
+        # A dtype that NumPy lacks needs an extra, which only its own tensors may ask for.
+        ready &= (each.piece_count == 0) & (options.raw or IN_NUMPY[target])
         ready &= not (_oddities(catalogue.table) or any(s.remote for s in tensors.sources))
         budget, chosen = Budget("max_bytes", INT64_MAX, ""), np.flatnonzero(ready)
         self._plan = planner.plan(context, options, each, chosen, budget=budget).plan
         self._outputs = dict(zip(compress(names, ready.tolist()), count()))
-        self._context, self._execute = context, context.backend.execute
-        self._threads, self._wrap = options.threads, options.wrap
+        self._context, self._wrap, self._threads = context, options.wrap, default_threads()
+        self._totals, self._run = (size + each.size)[chosen].cumsum(), (-1, -1)
+        self._ahead: dict[int, Array] = {}
 
-    def read(self, name: str) -> Any:
-        """The tensor, or `None` if it takes a call of its own to read it or say what is wrong."""
+    def read(self, name: str, threads: int = 0) -> Any:
+        """The tensor, or `None` if it takes a call of its own to read it or say what is wrong.
+
+        Without `threads` it is a lookup. Lookups in order read ahead, further each time.
+        """
         if (at := self._outputs.get(name)) is None or self._context.closed:
             return None
-        outcome = self._execute(self._plan, at, at + 1, None, None, self._threads, None)
-        arrays, failures, doubtful = outcome
         try:
-            for source in doubtful:
-                source.check_unchanged()
-            if self._wrap:
-                arrays = self._wrap(NAMES[self._plan.outputs[0, at]], arrays, [None])
+            if threads or (array := self._ahead.pop(at, None)) is None:
+                (first, last), end = self._run, at + 1
+                if at == last and not threads:
+                    reach = self._totals.searchsorted(self._totals[at] + _AHEAD_BYTES, "right")
+                    end = min(int(reach), at + min(2 * (last - first), _AHEAD_ARRAYS))
+                self._run, threads = (at, end), threads or self._threads
+                execute = self._context.backend.execute
+                arrays, failures, doubtful = execute(self._plan, at, end, None, None, threads, None)
+                for source in doubtful:
+                    source.check_unchanged()
+                if failures:
+                    return None
+                array, self._ahead = arrays[0], dict(enumerate(arrays[1:], at + 1))
+            wrap = self._wrap
+            return wrap(NAMES[self._plan.outputs[0, at]], [array], [None])[0] if wrap else array
         except CheckpointError:
             return None
-        return None if failures else arrays[0]
 
 
 def stream(
@@ -150,10 +168,7 @@ def structure(catalogue: Catalogue, options: ReadOptions | None) -> Any:
     from ._structure.builder import Builder
 
     context, table = catalogue.context, catalogue.table
-    graph, tensors, nested = table.graph(), table.columns().tensors, table.components
-    slots = graph.slots
-    if nested:
-        slots = vector(s for slot in slots.tolist() for s in nested.get(slot, [slot]))
+    tensors, nested = table.columns().tensors, table.components
 
     @cache
     def names() -> dict[int, str]:
@@ -164,15 +179,22 @@ def structure(catalogue: Catalogue, options: ReadOptions | None) -> Any:
     def described(slot: int) -> Any:
         return catalogue[names()[slot]] if slot in names() else describe("", tensors.tensor(slot))
 
-    values: list[Any] = [None] * len(slots)
-    if options is not None:
-        wanted = tensors, slots, lambda at: names().get(int(slots[at]), "<unnamed>")
-        values = (request := Request(context, options, *wanted)).load()
-        request.omissions.warn(context.label)
-    values = [described(int(slots[at])) if v is None else v for at, v in enumerate(values)]
-    if nested:
-        each, parts = iter(values), map(nested.get, graph.slots.tolist())
-        values = [list(islice(each, len(p))) if type(p) is range else next(each) for p in parts]
+    def values(saved: Array) -> list[Any]:
+        parts = (part for slot in saved.tolist() for part in nested.get(slot, [slot]))
+        slots = vector(parts) if nested else saved
+        found: list[Any] = [None] * len(slots)
+        if options is not None:
+            wanted = tensors, slots, lambda at: names().get(int(slots[at]), "<unnamed>")
+            found = (request := Request(context, options, *wanted)).load()
+            request.omissions.warn(context.label)
+        for at in list(compress(count(), map(is_, found, repeat(None)))):
+            found[at] = described(int(slots[at]))
+        each, groups = iter(found), map(nested.get, saved.tolist())
+        nests = ([*islice(each, len(g))] if type(g) is range else next(each) for g in groups)
+        return list(nests) if nested else found
+
+    graph = table.graph(values)
+    left = values(graph.slots) if graph.leaves else []
     steps = Budget("max_objects", context.limits.max_objects, "hashing the structure's keys")
     output = Budget("max_bytes", context.max_bytes, "the bytes to produce")
-    return Builder(graph.leaves, values, steps, output).build(graph)
+    return Builder(graph.leaves, left, steps, output).build(graph)

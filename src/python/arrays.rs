@@ -202,9 +202,11 @@ pub(super) fn matrix<'py>(
 ) -> PyResult<Array<'py>> {
     let array = allocate(&[height as i64, width as i64], &numpy::dtype::<i64>(py))?;
     let (data, length) = (fields(&array).0.cast::<i64>(), height * width);
+    let is_mapped = !array.getattr("base")?.is_none();
     // SAFETY: the array is new, aligned and of this many integers, and nothing else has it yet.
+    // A new mapping holds zeros already.
     fill(unsafe {
-        data.write_bytes(0, length);
+        data.write_bytes(0, if is_mapped { 0 } else { length });
         std::slice::from_raw_parts_mut(data, length)
     });
     Ok(array)

@@ -1,6 +1,8 @@
 //! Tables as matrices of integers: a row for each field, and a column for each tensor.
 //! `pthrs._model.columns` says what the fields mean.
 
+use std::ops::Range;
+
 use foldhash::HashMap;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -15,7 +17,7 @@ use crate::formats::safetensors::{self, Entry};
 use crate::record::{self, Header, Record};
 use crate::source::Source;
 use crate::table::Table;
-use crate::tensor::{Device, Dims, row_major};
+use crate::tensor::{Device, MAX_AXES, row_major};
 
 /// The rows before those of the sizes, the strides and the corner.
 #[derive(Clone, Copy)]
@@ -48,12 +50,15 @@ pub(super) struct Matrix<'py> {
     pub cells: Cells<'py>,
 }
 
+/// Room for a number for each axis.
+pub(super) type Axes = [i64; MAX_AXES];
+
 impl Matrix<'_> {
     /// Some rows of one column.
     #[inline]
-    pub fn dims(&self, first: usize, count: usize, column: usize) -> Dims {
-        let mut dims = Dims::from_elem(0, count);
-        (first..).zip(&mut dims[..]).for_each(|(row, dim)| *dim = self.cells.get(row, column));
+    pub fn dims<'a>(&self, rows: Range<usize>, column: usize, room: &'a mut Axes) -> &'a [i64] {
+        let dims = &mut room[..rows.len().min(MAX_AXES)];
+        rows.zip(&mut *dims).for_each(|(row, dim)| *dim = self.cells.get(row, column));
         dims
     }
 }
@@ -94,15 +99,19 @@ impl Tensors<'_> {
         self.data.cells.get(field as usize, at)
     }
 
-    /// The sizes, the strides and the corner, for this many axes.
-    pub fn axes(&self, count: usize, at: usize) -> PyResult<[Dims; 3]> {
-        let most = (self.data.size[0] - FIELDS) / 3;
-        if count > most {
+    /// The sizes, the strides and the corner.
+    #[inline]
+    pub fn axes<'a>(&self, at: usize, room: &'a mut [Axes; 3]) -> PyResult<[&'a [i64]; 3]> {
+        let (count, most) = (self.get(Field::Axes, at) as usize, (self.data.size[0] - FIELDS) / 3);
+        if count > most.min(MAX_AXES) {
             return Err(malformed());
         }
-        Ok([0, 1, 2].map(|block| self.data.dims(FIELDS + block * most, count, at)))
+        let [shape, strides, corner] = room;
+        let dims = |first, room| self.data.dims(first..first + count, at, room);
+        Ok([dims(FIELDS, shape), dims(FIELDS + most, strides), dims(FIELDS + 2 * most, corner)])
     }
 
+    #[inline]
     pub fn record(&self, at: usize) -> PyResult<Record> {
         let get = |field| self.get(field, at) as u64;
         let name = get(Field::NameStart) as usize..get(Field::NameEnd) as usize;

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::arrays::{self, Array};
 use super::calls::{attach, call};
-use super::columns::{Field, Matrix, Tensors, dtype_coded, malformed};
+use super::columns::{Axes, Field, Matrix, Tensors, dtype_coded, malformed};
 use super::sources::{Engaged, Handle, Lent};
 use super::{exception, list, passing_through};
 use crate::Error;
@@ -19,7 +19,7 @@ use crate::convert::Conversion;
 use crate::error::{collected, filled};
 use crate::read::{self, Check, Tile, Work};
 use crate::record::{DEFLATED, Record};
-use crate::tensor::{Dims, MAX_AXES, elements, span};
+use crate::tensor::{MAX_AXES, elements, span};
 
 /// Below this, releasing the interpreter costs more than a CRC does.
 const LONG_CRC: usize = 64 << 10;
@@ -50,8 +50,9 @@ impl<'py> FromPyObject<'_, 'py> for Plan<'py> {
 type Key = (i64, i64, i64, usize);
 
 impl<'py> Plan<'py> {
-    fn shape(&self, output: usize) -> Dims {
-        self.outputs.dims(2, (self.outputs.cells.get(1, output) as usize).min(MAX_AXES), output)
+    fn shape<'a>(&self, output: usize, room: &'a mut Axes) -> &'a [i64] {
+        let axes = (self.outputs.cells.get(1, output) as usize).min(MAX_AXES);
+        self.outputs.dims(2..2 + axes, output, room)
     }
 
     fn dtype(&self, output: usize) -> PyResult<Bound<'py, PyArrayDescr>> {
@@ -75,6 +76,7 @@ impl<'py> Plan<'py> {
 
     /// The arrays given, and new ones for the rest.
     fn arrays(&self, outputs: Range<usize>, given: Option<List<'py>>) -> PyResult<Vec<Array<'py>>> {
+        let room = &mut [0; MAX_AXES];
         let given = |at| {
             given
                 .as_ref()
@@ -86,7 +88,7 @@ impl<'py> Plan<'py> {
             for (at, output) in outputs.clone().enumerate() {
                 if given(at)?.is_none() {
                     let width = dtype_coded(self.outputs.cells.get(0, output))?.width();
-                    sizes[at] = (elements(&self.shape(output)) as usize).saturating_mul(width);
+                    sizes[at] = (elements(self.shape(output, room)) as usize).saturating_mul(width);
                 }
             }
             super::slabs::Slabs::new(sizes.into_iter())
@@ -98,12 +100,12 @@ impl<'py> Plan<'py> {
         for (at, output) in outputs.enumerate() {
             let mut array: Option<Array> = given(at)?;
             if array.is_none() {
-                let (shape, dtype) = (self.shape(output), self.dtype(output)?);
+                let (shape, dtype) = (self.shape(output, room), self.dtype(output)?);
                 #[cfg(target_os = "linux")]
                 if let Some(slabs) = &mut slabs {
-                    array = slabs.take(&shape, &dtype)?;
+                    array = slabs.take(shape, &dtype)?;
                 }
-                array = Some(array.map_or_else(|| arrays::allocate(&shape, &dtype), Ok)?);
+                array = Some(array.map_or_else(|| arrays::allocate(shape, &dtype), Ok)?);
             }
             arrays.extend(array);
         }
@@ -133,22 +135,23 @@ impl<'py> Plan<'py> {
         at: usize,
         array: &'a Array,
         size: u64,
+        room: &mut [Axes; 3],
     ) -> PyResult<Option<Tile<'a>>> {
         let get = |field| self.copies.get(field, at);
-        let [shape, strides, corner] = self.copies.axes(get(Field::Axes) as usize, at)?;
+        let [shape, strides, corner] = self.copies.axes(at, room)?;
         if shape.contains(&0) {
             return Ok(None);
         }
         let target = self.outputs.cells.get(0, self.output.cells.get(0, at) as usize);
         let (from, to) = (dtype_coded(get(Field::DType))?, dtype_coded(target)?.unquantized());
-        let within = span(get(Field::Offset), &shape, &strides, from.width());
+        let within = span(get(Field::Offset), shape, strides, from.width());
         if within.is_none_or(|within| within.end > size) {
             return Err(malformed());
         }
         let conversion = Conversion::new(from, to, get(Field::BigEndian) != 0)?;
         // SAFETY: the caller's promise.
         unsafe {
-            arrays::output(array, &corner, conversion, get(Field::Offset) as u64, &shape, &strides)
+            arrays::output(array, corner, conversion, get(Field::Offset) as u64, shape, strides)
         }
     }
 }
@@ -197,7 +200,7 @@ pub(super) unsafe fn execute<'py>(
         watch()?;
     }
 
-    let mut in_hand = None;
+    let (mut in_hand, room) = (None, &mut [[0; MAX_AXES]; 3]);
     for (keys, record) in groups.iter().zip(&records) {
         if in_hand.replace(keys[0].0) != Some(keys[0].0) {
             let source = plan.copies.sources.get_item(keys[0].0 as usize)?;
@@ -210,7 +213,7 @@ pub(super) unsafe fn execute<'py>(
             let output = (plan.output.cells.get(0, at) as usize).wrapping_sub(first);
             // SAFETY: the caller's promise, and each copy is met once.
             tiles.extend(unsafe {
-                plan.tile(at, arrays.get(output).ok_or_else(malformed)?, record.size)
+                plan.tile(at, arrays.get(output).ok_or_else(malformed)?, record.size, room)
             }?);
             watch()?;
         }
@@ -254,14 +257,15 @@ pub(super) fn map_views<'py>(
     records.try_reserve_exact(chosen.len()).map_err(Error::from)?;
     chosen.iter().try_for_each(|&at| copies.record(at).map(|record| records.push(record)))?;
     let starts = py.detach(|| collected(records.iter().map(|r| r.content_start(&source).ok())))?;
+    let room = &mut [[0; MAX_AXES]; 3];
     let view = |(&at, start): (&usize, Option<u64>)| {
         let Some(start) = start.and_then(|start| start.checked_sub(low)) else { return Ok(None) };
-        let [shape, strides, _] = copies.axes(copies.get(Field::Axes, at) as usize, at)?;
+        let [shape, strides, _] = copies.axes(at, room)?;
         let stored = dtype_coded(copies.get(Field::DType, at))?;
         let alignment = if by_element { stored.width() } else { stored.component_width() };
         let start = (start as i64).saturating_add(copies.get(Field::Offset, at));
         let dtype = plan.dtype(plan.output.cells.get(0, at) as usize)?;
-        arrays::view(&mapping, start, (&shape, &strides), &dtype, alignment)
+        arrays::view(&mapping, start, (shape, strides), &dtype, alignment)
     };
     list(py, chosen.iter().zip(starts).map(view))
 }

@@ -1,5 +1,6 @@
 //! Archives and tables. They stay in Rust, and become columns when asked for.
 
+use once_cell::race::OnceBox;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
@@ -59,7 +60,7 @@ fn encoding_fields<'py>(py: Python<'py>, encoding: &Encoding) -> Object<'py> {
 }
 
 fn parsed(py: Python<'_>, parse: impl FnOnce() -> Result<table::Table> + Send) -> PyResult<Table> {
-    Ok(Table(py.detach(parse)?))
+    Ok(Table(py.detach(parse)?, OnceBox::new()))
 }
 
 #[pyfunction]
@@ -146,7 +147,14 @@ impl Archive {
 }
 
 #[pyclass(frozen, module = "pthrs._native")]
-pub(super) struct Table(pub table::Table);
+pub(super) struct Table(pub table::Table, OnceBox<Vec<u32>>);
+
+impl Table {
+    /// Found without a lock, which a forked child could inherit held.
+    fn saved(&self) -> Result<&[u32]> {
+        Ok(self.1.get_or_try_init(|| self.0.saved_tensors().map(Box::new))?)
+    }
+}
 
 fn out_of_range() -> PyErr {
     PyIndexError::new_err("no such row, tensor or record")
@@ -173,9 +181,9 @@ impl Table {
     /// The saved tensors as `columns::of_tensors` gives them, and each one's index. Then, for each
     /// name, its tensor's position among those, and whether it is one rank's part.
     fn columns<'py>(&self, py: Python<'py>) -> Object<'py> {
-        let (indices, rows) = (self.0.saved_tensors()?, &self.0.names.rows);
+        let (indices, rows) = (self.saved()?, &self.0.names.rows);
         let mut positions = filled(self.0.graph.tensors.len(), 0)?;
-        (0..).zip(&indices).for_each(|(position, &index)| positions[index as usize] = position);
+        (0..).zip(indices).for_each(|(position, &index)| positions[index as usize] = position);
         let named = arrays::matrix(py, (2, rows.len()), |cells| {
             for (at, row) in rows.iter().enumerate() {
                 cells[at] = positions[row.leaf.tensor as usize];
@@ -183,9 +191,9 @@ impl Table {
             }
         })?;
         let saved = arrays::matrix(py, (1, indices.len()), |cells| {
-            cells.iter_mut().zip(&indices).for_each(|(cell, &index)| *cell = index.into());
+            cells.iter_mut().zip(indices).for_each(|(cell, &index)| *cell = index.into());
         })?;
-        (columns::of_tensors(py, &self.0, &indices)?, saved, named).into_bound_py_any(py)
+        (columns::of_tensors(py, &self.0, indices)?, saved, named).into_bound_py_any(py)
     }
 
     fn tensor<'py>(&self, py: Python<'py>, index: usize) -> Object<'py> {
@@ -233,18 +241,17 @@ impl Table {
         names.map(|name| text(py, &name)).collect()
     }
 
-    /// The saved object and the constants, as `pthrs._model.nodes`, and the bare object that
-    /// stands there for each saved tensor.
-    fn graph<'py>(&self, py: Python<'py>) -> Object<'py> {
-        let (indices, bare) = (self.0.saved_tensors()?, py.get_type::<PyAny>());
-        let leaves = list(py, indices.iter().map(|_| bare.call0()))?;
+    fn saved_count(&self) -> PyResult<usize> {
+        Ok(self.saved()?.len())
+    }
+
+    /// The saved object and the constants, as `pthrs._model.nodes`, with one of `leaves` standing
+    /// for each saved tensor.
+    fn graph<'py>(&self, leaves: &Bound<'py, PyList>) -> PyResult<[Bound<'py, PyAny>; 2]> {
         let mut by_index = collected(self.0.graph.tensors.iter().map(|_| None))?;
-        indices
-            .iter()
-            .zip(&leaves)
-            .for_each(|(&index, leaf)| by_index[index as usize] = Some(leaf));
-        let [root, constants] =
-            graph::export(py, &self.0.graph, [self.0.root, self.0.constants], &by_index)?;
-        (root, constants, leaves).into_bound_py_any(py)
+        for (&index, leaf) in self.saved()?.iter().zip(leaves) {
+            by_index[index as usize] = Some(leaf);
+        }
+        graph::export(leaves.py(), &self.0.graph, [self.0.root, self.0.constants], &by_index)
     }
 }

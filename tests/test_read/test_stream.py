@@ -1,7 +1,9 @@
 """`stream`: pairs in file order, read ahead in bounded memory."""
 
+import io
 import threading
 import weakref
+import zipfile
 
 import numpy as np
 import pytest
@@ -63,6 +65,29 @@ def test_a_storage_shared_by_many_rounds_is_checked_once_and_first(
     checkpoint = pthrs.open(forge.flipped(data, numbers[-1, -64:].tobytes()))
     with checkpoint, pytest.raises(pthrs.CorruptCheckpointError, match=r"'r0'.*CRC"):
         next(checkpoint.stream())
+
+
+@pytest.mark.parametrize("options", [{}, {"verify": True}, {"mmap": True, "verify": True}])
+def test_no_view_of_a_damaged_storage_is_given_in_a_later_round(backend, small_rounds, options):
+    storage = forge.Storage(WEIGHTS["w0"].ravel())
+    saved = {f"r{n}": forge.view(storage, n << 12, (1 << 12,), (1,)) for n in range(4)}
+    data = serving.CONTAINERS["aligned"](saved | {"sound": forge.tensor(WEIGHTS["w1"])})
+    checkpoint = pthrs.open(forge.flipped(data, WEIGHTS["w0"][-1].tobytes()))
+    with checkpoint, pytest.warns(pthrs.CheckpointWarning, match="skipped 4"):
+        streamed = dict(checkpoint.stream(errors="skip", **options))
+    fixtures.assert_same(streamed, {"sound": WEIGHTS["w1"]})
+
+
+def test_an_unzipped_folders_computed_tensors_keep_their_place(backend, tmp_path):
+    storages = [forge.Storage(array.ravel()) for array in WEIGHTS.values()]
+    saved = {
+        f"w{n}": forge.view(storage, 0, (4,), (1,), {"neg": n % 2 == 1})
+        for n, storage in enumerate(storages)
+    }
+    with zipfile.ZipFile(io.BytesIO(forge.checkpoint(saved))) as archive:
+        archive.extractall(tmp_path)
+    with pthrs.open(tmp_path) as checkpoint:
+        assert [name for name, _ in checkpoint.stream()] == list(WEIGHTS)
 
 
 def test_the_next_tensor_is_read_while_the_caller_has_this_one(backend, small_rounds):

@@ -48,6 +48,52 @@ def test_a_storage_copied_in_full_by_several_views_is_checked(backend):
         pthrs.load(data)
 
 
+@pytest.mark.parametrize("negated", [False, True])
+def test_an_empty_slice_has_its_storage_checked_on_request(backend, negated):
+    view = forge.view(forge.Storage(WEIGHTS["w0"].ravel()), 0, (64,), (1,), {"neg": negated})
+    data = forge.flipped(forge.checkpoint({"w": view}), WEIGHTS["w0"][-1].tobytes())
+    with pthrs.open(data) as checkpoint:
+        assert checkpoint.read("w", index=np.s_[:0]).shape == (0,)
+        with pytest.raises(pthrs.CorruptCheckpointError, match="CRC"):
+            checkpoint.read("w", index=np.s_[:0], verify=True)
+
+
+def test_an_empty_view_with_absurd_strides_holds_no_bytes():
+    view = forge.view(forge.Storage(WEIGHTS["w0"].ravel()), 0, (0, 2**57), (2**62, 2**62))
+    with pthrs.open(forge.checkpoint({"w": view})) as checkpoint:
+        tensors = checkpoint._catalogue.table.columns().tensors
+    assert np.ravel([*tensors.spans(), tensors.held()]).tolist() == [0, 0, 0]
+
+
+def test_lookups_in_order_fail_only_at_the_damaged_tensor(backend):
+    weights = serving.weights(20, (8, 8))
+    data = forge.flipped(serving.saved(weights), weights["w9"][-1].tobytes())
+    with pthrs.open(data) as checkpoint:
+        for name, array in [*weights.items()] * 2:
+            if name == "w9":
+                with pytest.raises(pthrs.CorruptCheckpointError, match=r"'w9'.*CRC"):
+                    checkpoint[name]
+            else:
+                fixtures.assert_identical(found := checkpoint[name], array)
+                found[:] = 0
+                fixtures.assert_identical(checkpoint.read(name, dtype="f8"), array.astype("f8"))
+
+
+def test_lookups_read_ahead_only_in_order_and_within_a_bound(backend):
+    weights, size = serving.weights(64, (64, 256)), 64 << 10
+    with pthrs.open(file := serving.WatchedFile(serving.saved(weights))) as checkpoint:
+        file.taken()
+        for name in list(weights)[::-2]:
+            fixtures.assert_identical(checkpoint[name], weights[name])
+            assert file.taken() < 1.1 * size
+        for name in list(weights)[:8]:
+            fixtures.assert_identical(checkpoint.read(name), weights[name])
+            assert file.taken() < 1.1 * size
+        taken = [(checkpoint[name], file.taken())[1] for name in weights]
+    assert 2 * size < max(taken) < 10 * size
+    assert sum(taken) < 1.1 * size * len(weights)
+
+
 def test_a_deflated_storage_is_checked_by_the_crc_of_its_content(backend):
     data = serving.saved(WEIGHTS, "deflated")
     crc = zlib.crc32(WEIGHTS["w1"]).to_bytes(4, "little")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import repeat, starmap
 from typing import Any, cast
 
 import numpy as np
@@ -76,7 +77,7 @@ class _Joined(Source):
 
     def restore(self, tensors: Tensors) -> None:
         """Point columns whose first source is this one at the sources behind it."""
-        own, originals = (tensors.source == 0) & (tensors.special == 0), self._originals
+        own, originals = tensors.source == 0, self._originals
         at = self.moved.start.searchsorted(tensors.start[own])
         tensors.source[own] = originals.source[at] + len(tensors.sources)
         tensors.start[own], tensors.end[own] = originals.start[at], originals.end[at]
@@ -114,9 +115,11 @@ class _Parsed:
             tensors.dtype[marked] = [0 if t.problem else CODES[t.value_dtype()] for t in specials]
         return Columns(tensors, slots, partial > 0)
 
-    def graph(self) -> Graph:
-        root, constants, leaves = self._native.graph()
-        return Graph(root, constants, leaves, np.arange(len(leaves)))
+    def graph(self, values: Callable[[Array], list[Any]] | None = None) -> Graph:
+        slots = np.arange(self._native.saved_count())
+        leaves = values(slots) if values else list(starmap(object, repeat((), len(slots))))
+        root, constants = self._native.graph(leaves)
+        return Graph(root, constants, *(([], slots[:0]) if values else (leaves, slots)))
 
     def _view(self, fields: Fields) -> View:
         record = self._native.record(fields[0])

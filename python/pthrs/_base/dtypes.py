@@ -80,6 +80,7 @@ CODES = {name: code for code, name in enumerate(NAMES)}
 WIDTHS = np.array([dtype.width for dtype in DTYPES.values()], np.int64)
 #: The code of the dtype that an array of each holds: for a quantized one, its integers.
 NUMBERS = np.array([CODES[d.carrier if d.kind == "quantized" else d.name] for d in DTYPES.values()])
+IN_NUMPY = np.array([d.carrier == n or d.kind in ("bits", "quantized") for n, d in DTYPES.items()])
 
 #: The dtypes that any real number can be converted to.
 FLOAT_TARGETS = ("float32", "float64", "float16", "bfloat16")
@@ -102,8 +103,7 @@ def carrier(name: str) -> np.dtype[Any]:
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """The dtype that users see, from ml_dtypes where NumPy has none."""
-    dtype = DTYPES[name]
-    if dtype.carrier == name or dtype.kind in ("bits", "quantized"):
+    if IN_NUMPY[CODES[name]]:
         return carrier(name)
     ml_dtypes = require("ml_dtypes", extra="dtypes", purpose=f"a {name} array")
     if not hasattr(ml_dtypes, name):

@@ -22,25 +22,17 @@ Namer: TypeAlias = Callable[[int], str]
 class CheckpointError(ValueError):
     """A checkpoint cannot be read or written. The message names the file and the cause."""
 
-    __module__ = "pthrs"
-
 
 class NotACheckpointError(CheckpointError):
     """The source is something else. The message says what."""
-
-    __module__ = "pthrs"
 
 
 class CorruptCheckpointError(CheckpointError):
     """The checkpoint is damaged, cut short or ambiguous."""
 
-    __module__ = "pthrs"
-
 
 class UnsupportedError(CheckpointError):
     """The checkpoint may be sound, but it uses something that pthrs cannot handle."""
-
-    __module__ = "pthrs"
 
 
 #: The errors that concern one tensor or record, and need not stop the others.
@@ -50,13 +42,9 @@ FAULTS = CorruptCheckpointError, UnsupportedError
 class LimitError(CheckpointError):
     """The work would pass a bound. The message names the field of `Limits` to raise."""
 
-    __module__ = "pthrs"
-
 
 class CheckpointWarning(UserWarning):
     """The call went on, but its result may not be all that the caller expects."""
-
-    __module__ = "pthrs"
 
 
 def quote(text: str | bytes) -> str:

@@ -23,8 +23,6 @@ class Limits:
         max_depth: Steps in a name.
     """
 
-    __module__ = "pthrs"
-
     max_bytes: int | None = None
     max_objects: int = 50_000_000
     max_tensors: int = 10_000_000

@@ -57,14 +57,13 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
             raise ambiguous([*indexes, *others])
         return indexed.parse(shards, weight_map)
 
+    tables: dict[str, Table] = {}
     if all(file.endswith(".safetensors") for file in files):
         shards.open(files)
         tables = {file: shards.parse(file, roots=roots) for file in files}
         if any(SHARDING_INFO in table.metadata for table in tables.values()):
             _require_all_numbers(files)
             return saved_offsets.parse(shards, tables)
-    else:
-        tables = {}
     if numbered := [file for file in files if _ONE_OF_SEVERAL.search(file)]:
         raise CorruptCheckpointError(
             f"the index (*{_INDEX}) of the shards {listing(numbered)} is missing; "

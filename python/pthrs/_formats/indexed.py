@@ -112,7 +112,7 @@ def parse(shards: Shards, files: dict[str, str]) -> Table:
     columns = Columns(whole.tensors, whole.slots[rows], whole.partial[rows])
     table = inherit(flat("huggingface", kept, lambda: columns), [shard.table for shard in parsed])
 
-    def graph() -> Graph:
+    def graph(*_: object) -> Graph:
         keys = [*chain.from_iterable(shard.keys for shard in parsed), *lost]
         leaves = {at: object() for at, row in enumerate(rows.tolist()) if keys[row] == names[row]}
         entries = [(places[rows[at]], kept[at], leaf) for at, leaf in leaves.items()]

@@ -14,15 +14,11 @@ from . import single
 Location: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
 
 
-def _is_path(location: object) -> bool:
-    return isinstance(location, str | os.PathLike)
-
-
 def label(location: Any) -> str:
     """A name for the source in messages."""
     if is_url(location):
         return redacted(location)
-    if _is_path(location):
+    if isinstance(location, str | os.PathLike):
         return printable(os.fsdecode(location))
     name = getattr(location, "name", None)
     return label(name) if isinstance(name, str) else f"<{type(location).__name__}>"
@@ -32,7 +28,7 @@ def reference(location: Any) -> str | None:
     """What another process would open to get the same source, if anything."""
     if is_url(location):
         return str(location)
-    return absolute(os.fsdecode(location)) if _is_path(location) else None
+    return absolute(os.fsdecode(location)) if isinstance(location, str | os.PathLike) else None
 
 
 def examine(
@@ -47,7 +43,7 @@ def examine(
         location = remote.examine(context, location, storage_options or {})
         if isinstance(location, single.Contents):
             return location
-    if _is_path(location):
+    if isinstance(location, str | os.PathLike):
         path = os.fsdecode(location)
         if os.path.isdir(path) or is_index(path):
             return _examine_folder(context, path)

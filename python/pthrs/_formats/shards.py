@@ -52,7 +52,8 @@ class Shards:
             table = open_range(self.context, source, start, end, roots)
             # A backend bounds only the one parse.
             records = table.records()
-            deflated = records.take(np.flatnonzero(records.method == DEFLATED)).records()
+            found = np.flatnonzero(records.method == DEFLATED)
+            deflated = records.take(found).records() if len(found) else ()
             self.context.charge(sum(r.size for r in deflated if r.name.lower().endswith(b".pkl")))
         return table
 

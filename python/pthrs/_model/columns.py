@@ -103,12 +103,16 @@ class Tensors:
         """After a join, give one number to records that are the same bytes."""
         self.record[:] = firsts(self.source, self.start, self.end, self.crc)
 
-    def spans(self) -> tuple[Array, Array, Array]:
-        """Where in its record each view starts and ends, and at most how many bytes it holds."""
-        moves, width = (self.shape - 1) * self.strides, WIDTHS[self.dtype]
-        count, reach = self.shape.prod(axis=0), abs(moves).sum(axis=0) + 1
-        low = (self.offset + np.minimum(moves, 0).sum(axis=0) * width) * (count > 0)
-        return low, low + reach * width * (count > 0), np.minimum(reach, count) * width
+    def held(self) -> Array:
+        """At most how many bytes of its record each view holds."""
+        reach, count = ((self.shape - 1) * abs(self.strides)).sum(axis=0) + 1, self.shape.prod(0)
+        return np.asarray(np.minimum(reach * (count > 0), count) * WIDTHS[self.dtype])
+
+    def spans(self) -> tuple[Array, Array]:
+        """Where in its record each view starts and ends."""
+        moves, full = (self.shape - 1) * self.strides, self.shape.all(axis=0)
+        low = (self.offset + np.minimum(moves, 0).sum(axis=0) * WIDTHS[self.dtype]) * full
+        return low, low + (abs(moves).sum(axis=0) + 1) * WIDTHS[self.dtype] * full
 
     def ties(self, slots: Array) -> Array | None:
         """For each of these, the first among them that is the same view. `None` if none repeats."""

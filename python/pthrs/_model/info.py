@@ -43,8 +43,6 @@ class TensorInfo:
         problem: Why it cannot be read, or `None`.
     """
 
-    __module__ = "pthrs"
-
     name: str
     shape: Shape
     dtype: str

@@ -28,8 +28,6 @@ _RENAMED_MODULES = {
 class Global:
     """A class, function or constant that the file names. It was never imported."""
 
-    __module__ = "pthrs"
-
     module: str
     name: str
 

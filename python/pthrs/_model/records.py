@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from .._base.dtypes import DTYPES, UNKNOWN
-from .._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, quote
+from .._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError
 from .._io.sources import Source
 
 Shape: TypeAlias = tuple[int, ...]
@@ -217,8 +217,3 @@ def checked_view(storage: View, dtype: str, offset: int, shape: Shape, strides: 
 def flat_view(record: Record, *, big_endian: bool = False) -> View:
     """A whole record, as bytes."""
     return View(record, "uint8", 0, (record.size,), (1,), big_endian)
-
-
-def entry_name(record: Record) -> str:
-    """A record's name for a message."""
-    return "data inside the pickle" if record.header == INLINE else f"entry {quote(record.name)}"

@@ -50,11 +50,12 @@ class Table(NamedTuple):
     length: int
     names: Callable[[], list[str]]
     columns: Callable[[], Columns]
-    graph: Callable[[], Graph]
+    #: Given a function from slots to values, it may put those in place of leaves.
+    graph: Callable[..., Graph]
     #: Each `module.name` that the pickles mention.
     globals: Callable[[], Iterable[str]] = tuple
     #: The archive's records, those that hold no tensor included.
-    records: Callable[[], Tensors] = partial(joined, ())
+    records: Callable[[], Tensors] = cache(partial(joined, ()))
     #: The keys that an automatic root entered, which the names leave out, and the others it could.
     root: Sequence[str] = ()
     rivals: Sequence[str] = ()
@@ -81,7 +82,7 @@ class Table(NamedTuple):
 def flat(format: str, names: list[str], columns: Callable[[], Columns]) -> Table:
     """The table of a format that has no structure but a mapping."""
 
-    def graph() -> Graph:
+    def graph(*_: object) -> Graph:
         leaves = list(starmap(object, repeat((), len(names))))
         entries = list(chain.from_iterable(zip(names, leaves, strict=True)))
         return Graph(Dict(entries), None, leaves, columns().slots)
@@ -116,7 +117,7 @@ def of_objects(
     if saved is None:
         return table
     nodes, held = [node for node, _ in leaves], vector(slots[t.identity] for _, t in leaves)
-    return table._replace(graph=lambda: Graph(*saved(), nodes, held))
+    return table._replace(graph=lambda *_: Graph(*saved(), nodes, held))
 
 
 def settle(rows: Iterable[tuple[str, T]], identity: Callable[[T], Hashable]) -> dict[str, T]:

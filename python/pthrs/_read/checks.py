@@ -18,12 +18,11 @@ def checks(copies: Tensors, verify: bool | None, mapped: Array | None, deliverie
     due = (copies.crc != 0) & (verify is not False)
     if not np.count_nonzero(due if verify or mapped is None else due & ~mapped):
         return np.full(len(copies), UNCHECKED, np.int64)
-    low, high, held = copies.spans()
-    held = held if mapped is None else held * ~mapped
+    held = copies.held() if mapped is None else copies.held() * ~mapped
     if are_distinct(copies.record):
         return np.where(due if verify else due & (held >= copies.size), copies.size, UNCHECKED)
 
-    numbers, record = np.unique(copies.record, return_inverse=True)
+    (low, high), (numbers, record) = copies.spans(), np.unique(copies.record, return_inverse=True)
     if verify is None:
         # A view counts once, however many buffers receive it.
         same = firsts(record, low, held, copies.shape, abs(copies.strides) * (copies.shape > 1))

@@ -82,7 +82,7 @@ def _runs(copies: Tensors, at: int, gap: int) -> tuple[Array, int]:
 
 def _ranges(copies: Tensors, check: Array, sums: Mapping[int, tuple[int, int]], gap: int) -> Array:
     """A column for each range to be read, in order: its record's start, its own, and its end."""
-    (low, high, held), start = copies.spans(), copies.start
+    (low, high), held, start = copies.spans(), copies.held(), copies.start
     # A header's length is not known until it is read, but it cannot exceed this.
     slack, reached = np.maximum(copies.end - start - copies.packed, 0), 0 * start
     for number, (offset, _) in sums.items():

@@ -93,13 +93,13 @@ def plan(
         for at in np.flatnonzero(np.maximum(ndim, rows.ndim) > NUMPY_AXES).tolist():
             faults[at] = UnsupportedError(f"NumPy cannot make over {NUMPY_AXES} axes")
             outputs[1:3, at] = 1, 0
-    odd, sharded = _odd(rows, target), np.count_nonzero(rows.piece_count)
+    odd, sharded = odd_ones(rows, target), np.count_nonzero(rows.piece_count)
     if boxes or faults or sharded or np.count_nonzero(odd):
         origin = np.zeros(rows.shape.shape, np.int64)
         parts = Parts(rows, boxes or Boxes.at(origin, rows.shape, ndim), origin, output)
         if faults or sharded:
             parts = parts.take(np.delete(output, list(faults))).in_pieces(tensors, slots)
-            odd = _odd(parts.tensors, target[parts.output])
+            odd = odd_ones(parts.tensors, target[parts.output])
         if np.count_nonzero(odd):
             copies, output, staging = set_apart(parts, odd, target[parts.output], faults)
         else:
@@ -108,7 +108,7 @@ def plan(
     return _with_checks(context.backend, budget, options, work, deliveries)
 
 
-def _odd(tensors: Tensors, target: Array) -> Array:
+def odd_ones(tensors: Tensors, target: Array) -> Array:
     """Which of these an engine cannot simply copy to these dtypes."""
     odd: Array = tensors.special != 0
     pairs = (tensors.dtype * len(NAMES) + target)[tensors.dtype != target]
@@ -142,7 +142,9 @@ def _with_checks(
     check = checks(copies, options.verify, mapped, groups)
     plan = plan._replace(check=check[:count])
     if mapped is not None:
-        kept = (~mapped[:count] | (plan.check != UNCHECKED)).nonzero()[0]
+        # Every view of a checked record keeps its copy, by which a failure is traced to it.
+        checked = np.bincount(copies.record, check != UNCHECKED)[copies.record] > 0
+        kept = (~mapped | checked)[:count].nonzero()[0]
         plan = Plan(plan.outputs, plan.dtypes, plan.copies.take(kept), owners[kept], check[kept])
         plan.copies.ndim[mapped[kept]], plan.copies.shape[0, mapped[kept]] = 1, 0
     staging = staging and staging._replace(plan=staging.plan._replace(check=check[count:]))

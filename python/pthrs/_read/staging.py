@@ -72,7 +72,8 @@ def set_apart(
             continue
         if tensor.view is None:  # it is sharded, and empty
             continue
-        if computed.is_direct(tensor, numbers := NAMES[NUMBERS[target[at]]]):
+        numbers = NAMES[NUMBERS[target[at]]]
+        if computed.is_direct(tensor, numbers) or not parts.boxes.shape[:, at].all():
             direct[at] = tensor.view
         else:
             derived[at] = tensor

@@ -98,7 +98,7 @@ class Builder:
         self, leaves: list[Node], values: list[Any], steps: Budget, output: Budget
     ) -> None:
         self._steps, self._output = steps, output
-        self._max_bytes = output.left
+        self._max_bytes, self._has_leaves = output.left, bool(leaves)
         self._built: dict[int, Any] = dict(zip(map(id, leaves), values, strict=False))
         #: The cost of hashing each tuple and frozenset built, or `None` if that must not be done.
         self._weights: dict[int, int | None] = {}
@@ -127,7 +127,8 @@ class Builder:
 
     def _values(self, items: Sequence[Node]) -> list[Any]:
         """As `_value` for each, but with no call for a tensor or a scalar."""
-        if (kinds := set(map(type, items))) <= _SCALARS:
+        kinds = set(map(type, items))
+        if kinds <= _SCALARS or not (self._has_leaves or kinds & _BUILT):
             return list(items)
         values = list(map(self._built.get, map(id, items), items))
         built = map(_BUILT.__contains__, map(type, items)) if kinds & _BUILT else ()

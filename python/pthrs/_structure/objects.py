@@ -35,7 +35,6 @@ class Object:
     """
 
     __slots__ = ("__weakref__", "args", "dict_items", "list_items", "state", "type_name")
-    __module__ = "pthrs"
 
     def __init__(self, type_name: str, args: tuple[Any, ...] = (), state: Any = None) -> None:
         self.type_name = type_name

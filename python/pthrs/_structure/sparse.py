@@ -28,8 +28,6 @@ class SparseTensor:
             `values`; or `ccol_indices`, `row_indices` and `values`.
     """
 
-    __module__ = "pthrs"
-
     def __init__(
         self, layout: str, shape: Shape, parts: dict[str, Any], max_bytes: int | None = None
     ) -> None:

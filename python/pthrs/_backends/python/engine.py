@@ -208,7 +208,7 @@ def _works(plan: Plan, copies: slice, arrays: list[Array], first: int, sums: Sum
     """What a range of a plan's copies want of each record, in the order of the sources."""
     views, works = plan.copies.between(copies.start, copies.stop), dict[tuple[int, ...], _Work]()
     columns = views.source, views.record, views.dtype, views.offset, views.big_endian
-    rows = np.vstack([*columns, views.spans()[2], plan.output[copies], plan.check[copies]])
+    rows = np.vstack([*columns, views.held(), plan.output[copies], plan.check[copies]])
     axes = (unpadded(each, views.ndim) for each in (views.shape, views.strides, views.corner))
     for record, row, shape, strides, corner in zip(
         views.records(), rows.T.tolist(), *axes, strict=True

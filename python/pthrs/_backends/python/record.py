@@ -13,10 +13,10 @@ from ..._model.records import (
     COUNT_HEADER,
     DEFLATED,
     ENCRYPTED,
+    INLINE,
     STORED,
     ZIP_HEADER,
     Record,
-    entry_name,
 )
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
@@ -112,3 +112,8 @@ def chunks(
             pulse(0)
         yield block
     check_crc(record, crc)
+
+
+def entry_name(record: Record) -> str:
+    """A record's name for a message."""
+    return "data inside the pickle" if record.header == INLINE else f"entry {quote(record.name)}"

@@ -21,10 +21,10 @@ from ..._model.records import (
     Tensor,
     View,
     checked_view,
-    entry_name,
     row_major,
 )
 from .interpreter import Interpreter, bytes_of, expect, integer, qualified, text_of
+from .record import entry_name
 
 META = Problem("valueless", "it is a meta tensor, saved without values")
 
