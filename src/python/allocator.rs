@@ -7,6 +7,8 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::arrays::HUGE_PAGE;
 use super::reserve;
@@ -14,6 +16,18 @@ use super::reserve;
 /// From here on, clearing a whole huge page costs less than the small pages' faults.
 const LARGE: usize = 384 << 10;
 const SMALLEST_PAGE: usize = 4 << 10;
+
+/// Single huge pages that were freed. Each stage of a read takes over the last one's, uncleared.
+static SPARE: [AtomicPtr<u8>; 3] = [const { AtomicPtr::new(null_mut()) }; 3];
+
+fn take_spare() -> Option<*mut u8> {
+    SPARE.iter().map(|slot| slot.swap(null_mut(), Acquire)).find(|page| !page.is_null())
+}
+
+/// Whether there was room for it.
+fn keep_spare(page: *mut u8) -> bool {
+    SPARE.iter().any(|slot| slot.compare_exchange(null_mut(), page, Release, Relaxed).is_ok())
+}
 
 struct HugePages;
 
@@ -38,6 +52,9 @@ unsafe impl GlobalAlloc for HugePages {
             let start = unsafe { System.alloc(layout) };
             return if start.is_null() { reserve::take(layout) } else { start };
         };
+        if let Some(page) = (length == HUGE_PAGE).then(take_spare).flatten() {
+            return page;
+        }
         let (access, kind) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: a new anonymous mapping disturbs nothing, and the advice changes no content.
@@ -52,6 +69,7 @@ unsafe impl GlobalAlloc for HugePages {
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
         match mapped(layout.size(), layout.align()) {
+            Some(HUGE_PAGE) if keep_spare(start) => {}
             // SAFETY: with this layout, the buffer is a mapping of this length.
             Some(length) => _ = unsafe { libc::munmap(start.cast(), length) },
             // SAFETY: the buffer is the reserve's, and the caller has done with it.
