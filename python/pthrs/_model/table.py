@@ -69,6 +69,8 @@ class Table(NamedTuple):
     components: Mapping[int, Sequence[int]] = {}
     #: A safetensors header's text.
     metadata: Mapping[str, str] = {}
+    #: The harmless ways in which a safetensors file breaks its format's rules.
+    lapses: Sequence[str] = ()
 
     def tensor(self, row: int) -> Tensor:
         tensors, slots, partial = self.columns()
