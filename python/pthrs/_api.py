@@ -33,6 +33,7 @@ def load(
     rename: Rename | None = None,
     root: str | None = None,
     member: str | None = None,
+    variant: str | None = None,
     limits: Limits | None = None,
     backend: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -51,7 +52,7 @@ def load(
         names: A list of names, one glob pattern or a predicate. By default, all.
         exclude: The same forms, removed from the selection.
         rename: A mapping or a callable from old name to new, applied last.
-        root, member, limits, backend, storage_options: As for `open`.
+        root, member, variant, limits, backend, storage_options: As for `open`.
         dtype: `None` keeps dtypes that NumPy has and widens the rest; `"float32"`, `"float64"`,
             `"float16"` or `"bfloat16"` converts floating tensors; `"stored"` converts nothing.
         cast: `"all"` applies `dtype` to integers and booleans too.
@@ -65,7 +66,7 @@ def load(
     Raises:
         CheckpointError: The source is not a checkpoint, is damaged or unsupported, or passes
             a limit.
-        KeyError: A name, pattern, root or member matches nothing.
+        KeyError: A name, pattern, root, member or variant matches nothing.
     """
     return load_as(Checkpoint, locals())
 
@@ -74,6 +75,7 @@ def load_object(
     source: Location,
     *,
     member: str | None = None,
+    variant: str | None = None,
     limits: Limits | None = None,
     backend: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -101,6 +103,7 @@ def open(
     *,
     root: str | None = None,
     member: str | None = None,
+    variant: str | None = None,
     limits: Limits | None = None,
     backend: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -110,7 +113,8 @@ def open(
     Args:
         source: A path, a URL, a bytes-like object or a binary file object.
         root: Keep the names under this dotted prefix, without it. `"auto"` finds the model.
-        member: Which checkpoint of a bundle.
+        member: Which checkpoint of a bundle or folder: a file or a subfolder.
+        variant: In a model folder, `"fp16"` reads `model.fp16.safetensors`.
         limits: Bounds on what the file can make pthrs do.
         backend: `"rust"` or `"python"`. By default `PTHRS_BACKEND`, else the best installed.
         storage_options: Passed to fsspec, for a URL.

@@ -31,7 +31,7 @@ _ROWS_FINGERPRINTED = 64
 
 def opening(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of `open`, among a call's arguments."""
-    names = "root", "member", "limits", "backend", "storage_options"
+    names = "root", "member", "variant", "limits", "backend", "storage_options"
     return {name: arguments.get(name) for name in names}
 
 
@@ -52,25 +52,24 @@ class BaseCheckpoint(Mapping[str, T]):
         *,
         root: str | None = None,
         member: str | None = None,
+        variant: str | None = None,
         limits: Limits | None = None,
         backend: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._keywords = opening(locals())
-        if not isinstance(root, str | None):
-            raise TypeError(f"root must be a str or None, not {root!r}")
+        for keyword, text in (("root", root), ("member", member), ("variant", variant)):
+            if not (text is None or isinstance(text, str)):
+                raise TypeError(f"{keyword} must be a str or None, not {text!r}")
         self._digest: tuple[Any, ...] | None = None
         self._lookups: dict[tuple[Any, ...], _loading.Lookups] = {}
         self._reference = locations.reference(source)
         self._context = context = new_context(source, limits, backend)
+        context.member, context.variant = member, variant or None
         try:
             with Within(context.label):
-                contents = locations.examine(context, source, storage_options)
-                table = contents.open(context.label, member, AUTO_ROOTS if root == "auto" else ())
-                if table.ragged:
-                    from ._formats.ragged import expanded
-
-                    table = expanded(context, table)
+                roots = AUTO_ROOTS if root == "auto" else ()
+                table = locations.parse(context, source, storage_options, roots)
             self._catalogue = Catalogue(context, table, root)
         except BaseException:
             context.close()
@@ -82,6 +81,11 @@ class BaseCheckpoint(Mapping[str, T]):
     def source(self) -> str:
         """The path or URL, without credentials, or a description of the object given."""
         return self._context.label
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The files chosen in a folder or an archive, by their names there. One file has none."""
+        return tuple(self._context.files)
 
     @property
     def format(self) -> str:

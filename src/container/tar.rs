@@ -1,8 +1,10 @@
 //! The regular files of a TAR, with PAX and GNU long names and sizes.
+//!
+//! A TAR with links or sparse members is left to the package, which makes sources of them.
 
 use std::ops::Range;
 
-use crate::error::corrupt;
+use crate::error::{corrupt, unsupported};
 use crate::record::Record;
 use crate::source::Source;
 use crate::{Error, Result};
@@ -15,6 +17,7 @@ const LONGEST_EXTENSION: u64 = 1 << 20;
 struct Overrides {
     name: Vec<u8>,
     size: Option<u64>,
+    sparse: bool,
 }
 
 /// The files of the TAR that fills a range.
@@ -40,12 +43,22 @@ pub(super) fn list_records(source: &dyn Source, range: Range<u64>) -> Result<Vec
             _ => number(&header[124..136])?,
         };
         at += BLOCK;
+        // GNU's own sparse format goes on with its map in blocks of their own.
+        let mut more = kind == b'S' && header[482] != 0;
+        while more {
+            need(at, BLOCK)?;
+            more = source.read_vec(at, BLOCK)?[504] != 0;
+            at += BLOCK;
+        }
         need(at, length)?;
         match kind {
-            b'x' | b'L' if length > LONGEST_EXTENSION => return Err(damaged()),
+            b'x' | b'L' | b'K' if length > LONGEST_EXTENSION => return Err(damaged()),
             b'x' => read_pax(&source.read_vec(at, length)?, &mut next)?,
             b'L' => next.name = text(&source.read_vec(at, length)?).to_vec(),
             b'g' | b'K' => {}
+            _ if next.sparse || b"12S".contains(&kind) => {
+                return Err(unsupported!("the TAR has links or sparse members"));
+            }
             _ => {
                 let given = std::mem::take(&mut next).name;
                 if b"0\x007".contains(&kind) {
@@ -120,6 +133,7 @@ fn read_pax(mut content: &[u8], next: &mut Overrides) -> Result<()> {
         match (parts.next(), parts.next().unwrap_or_default()) {
             (Some(b"path"), value) => next.name = value.to_vec(),
             (Some(b"size"), value) => size = Some(value),
+            (Some(key), _) if key.starts_with(b"GNU.sparse.") => next.sparse = true,
             _ => {}
         }
         content = &content[length..];

@@ -20,7 +20,7 @@ OUTPUTS = {
     "split": {"policy": pthrs.MaxShardSize(2500, split=True)},
 }
 SELECT = ["names", "exclude", "rename"]
-OPEN = ["root", "member", "limits", "backend", "storage_options"]
+OPEN = ["root", "member", "variant", "limits", "backend", "storage_options"]
 READ = ["dtype", "cast", "mmap", "verify", "errors", "threads", "progress"]
 WRITE = ["format", "policy", "metadata", "overwrite"]
 

@@ -66,8 +66,6 @@ def test_several_are_listed_and_chosen_by_name(pack):
 def test_an_entry_that_is_not_listed_can_still_be_named(pack):
     data = pack({"a.safetensors": fixtures.data("model.safetensors"), "notes": b"some words"})
     assert pthrs.members(data) == []
-    with pytest.raises(pthrs.NotACheckpointError, match=r"a\.safetensors.*member="):
-        pthrs.load(data)
     assert_same(pthrs.load(data, member="a.safetensors"), fixtures.expected("model.safetensors"))
     with pytest.raises(pthrs.NotACheckpointError, match=r"member 'notes'.*text"):
         pthrs.load(data, member="notes")

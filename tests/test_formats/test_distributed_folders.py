@@ -137,7 +137,8 @@ def test_refuses_pieces_that_do_not_fit(tmp_path, second, message):
         ("length", 10**6, "'__0_0.distcp' is truncated"),
         ("offset", 5, "overlap at byte 5"),
         ("offset", -1, "no valid offset"),
-        ("transform_descriptors", ["stream.zstd/1"], "extension 'stream.zstd/1'"),
+        ("transform_descriptors", ["stream.rot13/1"], "extension 'stream.rot13/1'"),
+        ("transform_descriptors", ["stream.zstd/1", "aes"], "extension 'stream.zstd/1, aes'"),
     ],
 )
 def test_refuses_a_place_that_cannot_be_read(tmp_path, field, value, message):

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import zlib
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ import pthrs
 from support import forge
 
 pytestmark = pytest.mark.usefixtures("backend")
+
+JOBLIB = forge.dumps(["x" * 2000, forge.Call("joblib.numpy_pickle.NumpyArrayWrapper")])
 
 
 def saved_by(save):
@@ -51,8 +54,15 @@ def saved_by(save):
         (b"$\0\0\0PTMF" + bytes(40), "PyTorch Mobile"),
         (b"\x1c\0\0\0ET12" + bytes(40), "ExecuTorch"),
         (b"\x08\x08\x12\x07pytorch\x1a\x052.1.0", "ONNX"),
-        (bz2.compress(b"x"), "bzip2"),
-        (lzma.compress(b"x"), "xz"),
+        (gzip.compress(bz2.compress(b"x")), "compressed twice.*bzip2"),
+        (lzma.compress(b"<html></html>"), "HTML"),
+        (b"BZh, said the server", "text"),
+        (gzip.compress(b"X\n\0\0\0\3\0\4\3\0"), "RDS"),
+        (bz2.compress(b"RDX2\nX\n\0\0\0\2\0\3\6\0"), "RData"),
+        (b"A\n3\n262912\n197888\n", "RDS"),
+        (JOBLIB, "joblib"),
+        (JOBLIB[:-1] + b"\3\xff\xff\xff" + bytes(8) + b".", "joblib"),
+        (zlib.compress(JOBLIB), "joblib"),
         (forge.zipped({"notes.txt": b"hi"}), r"ZIP with no data\.pkl.*notes\.txt"),
         (forge.zipped({}), "ZIP.*empty"),
         (forge.tarred({"notes.txt": b"hi"}), r"TAR.*notes\.txt"),

@@ -64,9 +64,9 @@ def test_follows_the_links_of_the_cache(tmp_path):
 @pytest.mark.parametrize(
     ("chosen", "others"),
     [
-        ("pytorch_model.bin", ["training_args.bin", "optimizer.pt", "other.pth"]),
+        ("pytorch_model.bin", ["training_args.bin", "optimizer.pt"]),
         ("model.safetensors", ["pytorch_model.bin", "pytorch_model.bin.index.json"]),
-        ("model.safetensors.index.json", ["pytorch_model.bin", "consolidated.safetensors"]),
+        ("model.safetensors.index.json", ["pytorch_model.bin"]),
         ("diffusion_pytorch_model.safetensors", ["diffusion_pytorch_model.fp16.safetensors"]),
         ("diffusion_pytorch_model.fp16.safetensors", ["._diffusion_pytorch_model.safetensors"]),
         ("diffusion_pytorch_model.safetensors.index.fp16.json", ["tf_model.h5.index.json"]),
@@ -86,12 +86,10 @@ def test_chooses_the_weights(tmp_path, chosen, others):
 @pytest.mark.parametrize(
     "names",
     [
-        ("model.safetensors", "model.safetensors.index.json"),
-        ("model.safetensors", "adapter_model.safetensors"),
+        ("model.safetensors", "diffusion_pytorch_model.safetensors"),
         ("a.safetensors.index.json", "b.safetensors.index.json"),
         ("a.safetensors", "b.safetensors"),
         ("epoch1.pt", "epoch2.pt"),
-        ("model.safetensors", ".metadata"),
     ],
 )
 def test_says_when_a_folder_is_ambiguous(tmp_path, names):
@@ -100,6 +98,13 @@ def test_says_when_a_folder_is_ambiguous(tmp_path, names):
     with pytest.raises(pthrs.CheckpointError, match="ambiguous") as caught:
         pthrs.open(tmp_path)
     assert all(repr(name) in str(caught.value) for name in names)
+
+
+def test_a_model_is_preferred_to_a_distributed_checkpoint_beside_it(tmp_path):
+    write_weights(folder := folders.copied("dcp", tmp_path), "model.safetensors", A)
+    with pytest.warns(pthrs.CheckpointWarning, match=r"left out the weights in '\.metadata'"):
+        assert_same(pthrs.load(folder), {"w": A})
+    assert_is_model(pthrs.load(folder, member=".metadata", root="auto"))
 
 
 def test_points_to_the_subfolders_of_a_pipeline(tmp_path):

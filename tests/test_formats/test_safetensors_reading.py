@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 import pthrs
-from support import fixtures
+from support import fixtures, folders
 from support.fixtures import assert_same
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -53,7 +53,6 @@ def test_float4_counts_pairs_as_torch_does():
     [
         ({"a": entry(0, 3), "b": entry(2, 4)}, "overlaps"),
         ({"a": entry(0, 1), "b": entry(2, 4)}, "gap"),
-        ({"a": entry(0, 3)}, "unlisted"),
         ({"a": entry(0, 1 << 60)}, "truncated"),
         ({"a": entry(4, 0)}, "data_offsets"),
         ({"a": None}, "data_offsets"),
@@ -61,7 +60,7 @@ def test_float4_counts_pairs_as_torch_does():
         ({"a": entry(shape=[-2, -2])}, "shape"),
         ({"a": entry(shape=[1 << 62] * 2)}, "impossibly large"),
         ({"a": entry(dtype=[])}, "dtype"),
-        ({"a": entry(), "__metadata__": {"n": 1}}, "metadata"),
+        ({"a": entry(), "__metadata__": [1]}, "metadata"),
         ('{"a": 1, "a": 2}', "ambiguous"),
         ('{"a": ', "JSON"),
         pytest.param('{"a": ' + "[" * 200_000, "JSON", id="deep"),
@@ -70,6 +69,32 @@ def test_float4_counts_pairs_as_torch_does():
 def test_a_damaged_header(header, said):
     with pytest.raises(pthrs.CorruptCheckpointError, match=said):
         pthrs.load(file_of(header))
+
+
+@pytest.mark.parametrize(
+    ("data", "said", "metadata"),
+    [
+        (file_of(json.dumps({"a": entry()}) + " \0\0"), "NUL", {}),
+        (file_of({"a": entry()}, b"abcdef"), "follow its data", {}),
+        (
+            file_of({"a": entry(), "__metadata__": {"n": 1, "s": "x", "o": {"k": [None]}}}),
+            "not text",
+            {"n": "1", "s": "x", "o": '{"k": [null]}'},
+        ),
+    ],
+    ids=["padding", "trailing bytes", "metadata"],
+)
+def test_harmless_lapses_are_read_with_one_warning(data, said, metadata, tmp_path):
+    with pytest.raises(safetensors.SafetensorError):
+        safetensors.numpy.load(data)
+    (tmp_path / "one").write_bytes(data)
+    (tmp_path / "two").write_bytes(data.replace(b'"a"', b'"b"'))
+    for source in (data, folders.write_index(tmp_path, {"a": "one", "b": "two"})):
+        with pytest.warns(pthrs.CheckpointWarning, match=f"itself refuses.*{said}") as caught:
+            checkpoint = pthrs.open(source)
+        with checkpoint:
+            assert (checkpoint["a"].tobytes(), checkpoint.metadata) == (b"abcd", metadata)
+        assert len(caught) == 1
 
 
 def test_an_unknown_dtype_affects_only_its_tensor():

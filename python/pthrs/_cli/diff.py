@@ -45,15 +45,18 @@ def configure(parser: ArgumentParser) -> None:
     for side in ("old", "new"):
         add(f"--{side}-root", metavar="PREFIX", help=f"--root for {side.upper()} alone")
         add(f"--{side}-member", metavar="NAME", help=f"--member for {side.upper()} alone")
+        add(f"--{side}-variant", metavar="NAME", help=f"--variant for {side.upper()} alone")
+
+
+def _open(args: Namespace, side: str) -> Checkpoint:
+    own = {key: getattr(args, f"{side}_{key}") for key in ("root", "member", "variant")}
+    return options.open_source(getattr(args, side), args, **own)
 
 
 def run(args: Namespace, screen: Screen) -> Report:
     if args.old == args.new == "-":
         raise ValueError("only one of the two checkpoints can come from standard input")
-    with (
-        options.open_source(args.old, args, root=args.old_root, member=args.old_member) as old,
-        options.open_source(args.new, args, root=args.new_root, member=args.new_member) as new,
-    ):
+    with _open(args, "old") as old, _open(args, "new") as new:
         data = _compare(args, old, new)
     finding = any(data[key] for key in ("added", "removed", "changed"))
     return Report(data, _lines(screen, data), finding)

@@ -33,6 +33,7 @@ def run(args: Namespace, screen: Screen) -> Report:
         options.warn_of_file(checkpoint)
         data = {
             "source": checkpoint.source,
+            "files": list(checkpoint.files),
             "format": checkpoint.format,
             "root": checkpoint.root,
             "metadata": dict(checkpoint.metadata),
@@ -72,6 +73,9 @@ def _lines(
     counts = f"{counted(total['tensors'], 'tensor')}, {counted(total['numel'], 'element')}"
     root = f", under {data['root']}" if data["root"] else ""
     yield from screen.paragraph(f"{counts}, {size_text(total['nbytes'])} ({data['format']}{root})")
+    if files := data["files"]:
+        more = f" and {counted(len(files) - 1, 'more file')}" if len(files) > 1 else ""
+        yield from screen.paragraph(f"read from {files[0]}{more}")
 
 
 def _row(label: str, tensor: TensorInfo) -> Row:

@@ -40,7 +40,7 @@ def _limit(text: str) -> tuple[str, int]:
     fields = [field.name for field in dataclasses.fields(pthrs.Limits)]
     if field not in fields:
         raise ArgumentTypeError(f"the limits are {', '.join(fields)}, not {field!r}")
-    return field, size(value) if field == "max_bytes" else positive(value)
+    return field, size(value) if field in ("max_bytes", "max_memory") else positive(value)
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -91,7 +91,8 @@ def add_opening(parser: ArgumentParser, *, root: bool = True, threads: bool = Tr
     if root:
         text = "keep the names under this prefix, without it; auto finds the model"
         add("--root", metavar="PREFIX", help=text)
-    add("--member", metavar="NAME", help="which checkpoint of a ZIP or TAR bundle")
+    add("--member", metavar="NAME", help="which file or subfolder of a folder, ZIP or TAR")
+    add("--variant", metavar="NAME", help="in a model folder, fp16 reads model.fp16.safetensors")
     add("--storage-options", type=_json_object, metavar="JSON", help="passed to fsspec, for a URL")
     add(
         "--limit",
@@ -99,7 +100,7 @@ def add_opening(parser: ArgumentParser, *, root: bool = True, threads: bool = Tr
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="set max_bytes, max_objects, max_tensors or max_depth; may be repeated",
+        help="set max_bytes, max_memory, max_objects, max_tensors or max_depth; may be repeated",
     )
     add("--backend", choices=("rust", "python"), help="default: the fastest installed")
     if threads:
@@ -119,6 +120,7 @@ def opening(args: Namespace) -> dict[str, Any]:
     return {
         "root": args.root,
         "member": args.member,
+        "variant": args.variant,
         "limits": pthrs.Limits(**dict(args.limit)),
         "backend": args.backend,
         "storage_options": args.storage_options,

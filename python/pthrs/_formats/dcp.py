@@ -30,11 +30,13 @@ def rank_metadata(rank: int) -> str:
 
 
 def metadata_files(names: Sequence[str]) -> list[str]:
-    """The files that describe the distributed checkpoint among these, if there is one."""
+    """The files that describe the distributed checkpoint that these belong to."""
     matches = (re.fullmatch(r"__([0-9]{1,9})\.metadata", name) for name in names)
     ranks = {int(match[1]) for match in matches if match}
     if not ranks:
-        return [METADATA] if METADATA in names else []
+        if METADATA not in names:
+            raise missing_metadata(METADATA)
+        return [METADATA]
     if METADATA in names:
         both = errors.listing([METADATA, rank_metadata(min(ranks))])
         raise CorruptCheckpointError(
@@ -80,8 +82,8 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
 
 def _summed(shards: Shards, file: str) -> Record:
     """A metadata file with its CRC, which tells one save from the next without parsing pieces."""
-    source = shards.source(file)
-    record = bare_record(source, file.encode(), 0, source.size)
+    source, start, end, *_ = shards.span(file)
+    record = bare_record(source, file.encode(), start, end - start)
     return record._replace(crc=checksum(shards.context, record))
 
 

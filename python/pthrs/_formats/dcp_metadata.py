@@ -11,10 +11,11 @@ from .._model.records import INT64_MAX, MAX_AXES, Problem, Shape
 
 #: The keys and list positions that lead to an item.
 Path = tuple[str | int, ...]
+_LONGEST_TRANSFORM = 100
 
 
 class Place(NamedTuple):
-    """Where one `torch.save` lies, and the transform that it went through, if any."""
+    """Where one `torch.save` lies, and the transforms that it went through, if any."""
 
     file: str
     span: range
@@ -104,9 +105,8 @@ class _Reader:
             transforms = self.sequence(info.get("transform_descriptors") or (), "transforms")
             if not all(type(transform) is str for transform in transforms):
                 raise _malformed("transforms")
-            place = Place(
-                self._files[file], range(start, start + length), next(iter(transforms), None)
-            )
+            transform = ", ".join(name[:_LONGEST_TRANSFORM] for name in transforms) or None
+            place = Place(self._files[file], range(start, start + length), transform)
             where = name, None if offsets is None else self.shape(offsets, "offset")
             if self._places.setdefault(where, place) != place:
                 raise CorruptCheckpointError(f"it stores {quote(name)} twice, so it is ambiguous")

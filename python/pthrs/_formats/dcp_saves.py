@@ -2,16 +2,20 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from .._base import errors
 from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, quote
+from .._io.folders import Span
 from .._model.records import DEFLATED, Problem, Record, Shape, Tensor, bare_record
 from .._model.table import Table
 from .._read.context import Context
 from .dcp_metadata import Place
 from .shards import Shards
+
+_ZSTD = r"stream\.zstd/1(\.[0-9.]*)?"
 
 
 class Save(NamedTuple):
@@ -44,25 +48,32 @@ class Saves:
                     f"of {quote(one.file)}"
                 )
         shards.open(place.file for place in self._places)
+        # A zstd frame can only be read from its start, so all are unpacked now, into one source.
+        packed = [place for place in self._places if re.fullmatch(_ZSTD, place.transform or "")]
+        spans = shards.context.keep_all(partial(self._unpack, p) for p in packed) if packed else []
+        self._unpacked = dict(zip(packed, spans, strict=True))
 
-    def check(self, place: Place) -> None:
-        """Raise what is known to be wrong with a place without reading it."""
-        size = self._shards.source(place.file).size
-        if place.span.stop > size:
-            raise CorruptCheckpointError(
-                f"the file {quote(place.file)} is truncated: it ends before byte "
-                f"{place.span.stop}; download or copy it again"
-            )
+    def _unpack(self, place: Place) -> Iterator[bytes]:
+        source, start, end, *_ = self._shards.span(place.file, place.span)
+        with errors.Within(f"file {quote(place.file)}"):
+            yield from self._shards.context.decompressed("zstd", source, start, end)
+
+    def check(self, place: Place) -> Span:
+        """Where an archive is, unless something is known to be wrong without reading it."""
+        if place in self._unpacked:
+            return self._unpacked[place].sound()
+        span = self._shards.span(place.file, place.span)
         if place.transform is not None:
             raise UnsupportedError(
                 f"it was saved through the extension {quote(place.transform)}; "
                 "save it again without that"
             )
+        return span
 
     def parse(self, place: Place) -> Table:
-        self.check(place)
+        span = self.check(place)
         try:
-            table = self._shards.parse(place.file, place.span)
+            table = self._shards.parse(place.file, span)
         except (errors.LimitError, UnsupportedError):
             raise
         except errors.CheckpointError as error:
@@ -121,8 +132,8 @@ class Saves:
         return next((copy for copy in copies[1:] if self._checksums(copy) != first), None)
 
     def _checksums(self, place: Place) -> list[tuple[int, int]]:
-        source = self._shards.source(place.file)
-        whole = bare_record(source, b"", place.span.start, len(place.span))
+        source, start, end, *_ = self.check(place)
+        whole = bare_record(source, b"", start, end - start)
         return [
             (record.size, checksum(self._shards.context, record))
             for record in self._save(place).records or [whole]

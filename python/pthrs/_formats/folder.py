@@ -1,75 +1,205 @@
-"""Opening a folder as one checkpoint."""
+"""Opening a folder as one checkpoint, be it on this machine, at a URL or in an archive."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
-from .._base.errors import NotACheckpointError, listing
-from .._io.folders import Folder
-from .._model.columns import of_records
-from .._model.records import bare_record
+from .._base import errors
+from .._base.errors import CheckpointError, NotACheckpointError, Within, listing, quote
+from .._base.json_text import parse_object
+from .._io.folders import Folder, confined, is_index
+from .._model.table import Table
 from .._read.context import Context
-from . import dcp, huggingface
+from . import choice as rule
+from . import dcp, huggingface, unzipped, weight_names
+from .choice import Choice, Search
 from .shards import Shards
-from .single import Contents, torch_layout
+from .signatures import HEAD, is_checkpoint
+from .single import Contents
 
 #: What to look for where a folder cannot be listed.
-USUAL_NAMES = [*huggingface.USUAL_NAMES, dcp.METADATA, dcp.rank_metadata(0)]
-
-_UNZIPPED = {"data.pkl", "archive_format"}
+USUAL_NAMES = [*weight_names.usual_names(), dcp.METADATA, dcp.rank_metadata(0)]
+_USUAL_VARIANT = "fp16"
+_MOST_PROBED = 32
+_LONGEST_CONFIG = 1 << 20
 
 
 def examine(context: Context, folder: Folder, index: str | None = None) -> Contents:
     """Find out what a folder holds. `index` is the name of its index, if the caller gave that."""
-    shards = Shards(context, folder)
+    view = View(context, folder)
     if index is not None:
+        shards = Shards(context, folder)
         shards.require(index)
-        return Contents(partial(huggingface.parse, shards, [index]), {})
-    names = folder.names()
-    if _is_unzipped(folder, "", names):
-        roots = [""]
-    else:
-        metadata, weights = dcp.metadata_files(names), huggingface.candidates(names)
-        # Other files, such as a trainer's own state, often lie beside a distributed checkpoint.
-        if metadata and (rivals := [name for name in weights if name in huggingface.USUAL_NAMES]):
-            raise huggingface.ambiguous([metadata[0], *rivals])
-        if metadata:
-            return Contents(partial(dcp.parse, shards, metadata), {})
-        if any(name.endswith(".distcp") for name in names):
-            raise dcp.missing_metadata(dcp.METADATA)
-        if weights:
-            return Contents(partial(huggingface.parse, shards, weights), {})
-        roots = [n for n in names if n.endswith("/") and _is_unzipped(folder, n, folder.names(n))]
-    if (contents := _unzipped(context, folder, roots)) is not None:
-        return contents
-    if inner := [n for n in names if n.endswith("/") and set(folder.names(n)) & set(USUAL_NAMES)]:
-        raise NotACheckpointError(
-            f"not a checkpoint: its weights are in subfolders; open one of {listing(inner)}"
-        )
-    holding = f"it holds {listing(names)}" if names else "it is empty"
-    raise NotACheckpointError(f"not a checkpoint: it is a folder with no weights; {holding}")
+        return Contents(partial(view.open_index, shards, index), {})
+    if context.member is None:
+        return view.contents(view.search(""), "")
+    # The members of a package or a `.pt2` archive are not files that can be read alone.
+    with suppress(OSError):
+        place = rule.search(view.listed).settled() if folder.listable else None
+        if place and place[1].kind == "unzipped":
+            contents = unzipped.examine(context, folder, place[0])
+            if contents and context.member in contents.members:
+                return contents
+            context.files.clear()
+    return view.member(context.member)
 
 
-def _is_unzipped(folder: Folder, below: str, names: list[str]) -> bool:
-    """Whether a torch ZIP's, a `.pt2` archive's or a torch.package's records are right here."""
-    is_package = ".data/" in names and "extern_modules" in folder.names(f"{below}.data/")
-    return is_package or not _UNZIPPED.isdisjoint(names)
+class View:
+    """A folder, each part of which is listed once."""
 
+    def __init__(self, context: Context, folder: Folder) -> None:
+        self._context, self._folder = context, folder
+        self._names: dict[str, Sequence[str]] = {}
 
-def _files(folder: Folder, below: str) -> Iterator[str]:
-    pending = [below]
-    while pending:
-        below = pending.pop()
-        for name in folder.names(below):
-            if name.endswith("/"):
-                pending.append(below + name)
-            else:
-                yield below + name
+    def listed(self, below: str) -> Sequence[str]:
+        """The names in a subfolder, or none if it may not be listed."""
+        if below not in self._names:
+            try:
+                self._names[below] = self._folder.names(below)
+            except (PermissionError, FileNotFoundError, NotADirectoryError):
+                if not below:
+                    raise
+                self._names[below] = []
+        return self._names[below]
 
+    def search(self, below: str) -> Search:
+        """Where the weights are, in a folder that the caller named."""
+        if not self._folder.listable:
+            variant = self._context.variant
+            further = weight_names.usual_names(variant or _USUAL_VARIANT)
+            with suppress(FileNotFoundError, PermissionError):
+                self._names[below] = self._folder.look(below, further if variant else USUAL_NAMES)
+            if not rule.choose(known := self._names.get(below, []), variant):
+                found = self._folder.look(below, USUAL_NAMES if variant else further)
+                self._names[below] = sorted({*known, *found})
+        return rule.search(self.listed, below)
 
-def _unzipped(context: Context, folder: Folder, roots: list[str]) -> Contents | None:
-    """A torch ZIP that has been unpacked, with or without its root folder."""
-    records = []
-    for name in (name for root in roots for name in _files(folder, root)):
-        source = context.adopt(folder.open(name))
-        records.append(bare_record(source, name.encode("utf-8", "surrogateescape"), 0, source.size))
-    return torch_layout(context, context.backend.archive(of_records(records))) if records else None
+    def member(self, member: str) -> Contents:
+        """The file or subfolder that the caller named."""
+        try:
+            path = confined(member)
+        except CheckpointError:
+            path = ""
+        siblings = self._siblings(path) if path else []
+        if path in siblings:
+            below, slash, name = path.rpartition("/")
+            shards = Shards(self._context, self._folder, below + slash)
+            opener = self.open_index if is_index(name) else self._open_file
+            return Contents(None, {}, {member: partial(opener, shards, name)})
+        if f"{path}/" not in siblings:
+            raise errors.missing(
+                f"{self._context.label}: no member {quote(member)}", member, siblings
+            )
+        with Within(f"member {quote(member)}"):
+            inner = self.contents(self.search(f"{path}/"), f"{path}/")
+        return Contents(None, {}, {member: partial(inner.parse, self._context.label, None)})
+
+    def _siblings(self, path: str) -> list[str]:
+        """What is beside a path, itself included if it exists."""
+        below, slash, name = path.rpartition("/")
+        if self._folder.listable:
+            return [below + slash + other for other in self.listed(below + slash)]
+        linked: list[str] = []
+        with suppress(FileNotFoundError, PermissionError):
+            linked = [below + slash + other for other in self._folder.look(below + slash, [name])]
+        if path in linked:
+            return linked
+        try:
+            self.search(f"{path}/")
+        except FileNotFoundError:
+            if linked:
+                return linked
+            raise
+        return [f"{path}/"]
+
+    def contents(self, found: Search, top: str) -> Contents:
+        """What a search of `top` has found."""
+        if place := found.settled():
+            below, choice = place
+            if choice.kind != "unzipped":
+                return Contents(partial(self._open, below, choice), {})
+            if contents := unzipped.examine(self._context, self._folder, below):
+                return contents
+        elif found.places:
+            raise NotACheckpointError(
+                "not a checkpoint: its weights are in subfolders; with member=, open one of "
+                + listing(found.places)
+            )
+        names = self.listed(top)
+        files = [n for n in names if not (n.endswith("/") or weight_names.is_companion(n))]
+        if len(files) <= _MOST_PROBED:
+            files = [name for name in files if self._is_checkpoint(top + name)]
+            if files:
+                return Contents(partial(self._open, top, Choice("loose", files)), {})
+        holding = f"it holds {listing(names)}" if names else "it is empty"
+        raise NotACheckpointError(f"not a checkpoint: it is a folder with no weights; {holding}")
+
+    def _is_checkpoint(self, name: str) -> bool:
+        with suppress(OSError, CheckpointError):
+            return is_checkpoint(self._folder.head(name, HEAD))
+        return False
+
+    def _open_file(self, shards: Shards, name: str, roots: Sequence[str]) -> Table:
+        if name in (dcp.METADATA, dcp.rank_metadata(0)):
+            return dcp.parse(shards, dcp.metadata_files(self.listed(shards.below)), roots)
+        return shards.parse(name, roots=roots)
+
+    def open_index(self, shards: Shards, index: str, roots: Sequence[str]) -> Table:
+        """An index that the caller named, beside which only its own shards could be missed."""
+        table = huggingface.parse(shards, [index], roots)
+        self.warn([shards.below + name for name in self._unlisted_shards(shards)])
+        return table
+
+    def _unlisted_shards(self, shards: Shards) -> list[str]:
+        names = weight_names.skipped_numbers(shards.files, _MOST_PROBED)
+        return [name for name in names if self._is_checkpoint(shards.below + name)]
+
+    def _open(self, below: str, choice: Choice, roots: Sequence[str]) -> Table:
+        context, names = self._context, self.listed(below)
+        if context.variant is None:
+            choice = self._configured(below, choice) or choice
+        elif (wanted := rule.choose(names, context.variant)) is None:
+            raise weight_names.no_variant(context.label, context.variant, names)
+        else:
+            choice = wanted
+        shards = Shards(context, self._folder, below)
+        if choice.kind == "distributed":
+            table = dcp.parse(shards, dcp.metadata_files(choice.files), roots)
+        else:
+            table = huggingface.parse(shards, choice.files, roots)
+        self.warn(self.left_out(below, choice, set(shards.files), self._unlisted_shards(shards)))
+        return table
+
+    def _configured(self, below: str, choice: Choice) -> Choice | None:
+        """The weights that a config names for transformers, if the folder has others too."""
+        names = self.listed(below)
+        others = {n for n in names if n.endswith((".safetensors", ".safetensors.index.json"))}
+        others = {n for n in others - {*choice.files[:1]} if not weight_names.NUMBERED.search(n)}
+        if others and "config.json" in names:
+            with suppress(OSError, CheckpointError):
+                text = self._folder.head(f"{below}config.json", _LONGEST_CONFIG)
+                name = parse_object(text, "the config").get("transformers_weights")
+                if type(name) is str and name in {*others, *choice.files}:
+                    return Choice("library", [name], weight_names.form_of(name))
+        return None
+
+    def left_out(
+        self, below: str, choice: Choice, read: set[str], known: Sequence[str] = ()
+    ) -> list[str]:
+        """The weights beside those that were read, some of which are `known` already."""
+        files = [n for n in rule.files_left_out(self.listed(below), choice, read) if n not in known]
+        if (variant := self._context.variant) and choice.kind == "loose":
+            plain = {name.replace(f".{variant}", "") for name in read}
+            files = [name for name in files if name not in plain]
+        # Anything may be called `.bin`.
+        doubtful = [name for name in files if name.endswith((".bin", ".ckpt"))][:_MOST_PROBED]
+        other = {name for name in doubtful if not self._is_checkpoint(below + name)}
+        files = [below + name for name in (*known, *files) if name not in other]
+        return files + rule.models_beside(self.listed, below, read)
+
+    def warn(self, left_out: Sequence[str]) -> None:
+        if left_out:
+            errors.warn(
+                f"{self._context.label}: read {quote(self._context.files[0])}, and left out the "
+                f"weights in {listing(left_out)}; pass one as member= to read it"
+            )

@@ -1,19 +1,32 @@
 """Saying what a file is, when it is not a checkpoint."""
 
+import re
+import zlib
 from collections.abc import Sequence
 
 from .._base.errors import NotACheckpointError, listing, quote
+from .._io.compressed import compression
 from .._model.records import Record
 
 _AGAIN = "download or copy it again"
 _UNPACK = "unpack it first"
+_JOBLIB = "a joblib dump, whose arrays lie outside its pickle; if you trust it, use joblib.load"
+#: The classes that stand for a joblib dump's arrays. scikit-learn once had its own copy.
+JOBLIB_ARRAYS = frozenset(
+    f"{package}joblib.numpy_pickle{name}"
+    for package in ("", "sklearn.externals.")
+    for name in (".NumpyArrayWrapper", ".NDArrayWrapper", ".ZNDArrayWrapper")
+)
+# R's serialization, in binary or as text, with its version; `save` puts a line before it.
+_R = rb"(RD[XAB][23]\n)?(X\n\0\0\0[\2\3]|B\n[\2\3]\0\0\0|A\r?\n[23]\r?\n[0-9]{6}\r?\n)"
 _SIGNATURES = (
     (b"version https://git-lfs", "a Git LFS pointer, not the weights; run `git lfs pull`"),
     (b"GGUF", "a GGUF file; read it with the gguf package"),
     (b"\x89HDF\r\n\x1a\n", "an HDF5 file, as Keras writes; read it with h5py"),
     (b"\x93NUMPY", "a NumPy .npy array; read it with numpy.load"),
-    (b"\xfd7zXZ\0", f"an xz file; {_UNPACK}"),
-    (b"BZh", f"a bzip2 file; {_UNPACK}"),
+    (b"ZF0x", _JOBLIB),
+    (b"\x04\x22\x4d\x18", f"an LZ4 file, as joblib can write; {_UNPACK}"),
+    (b"\x5d\0\0", f"a file in the old .lzma format, as joblib can write; {_UNPACK}"),
     (b"\x28\xb5\x2f\xfd", f"a Zstandard file; {_UNPACK}"),
     (b"7z\xbc\xaf\x27\x1c", f"a 7-Zip archive; {_UNPACK}"),
     (b"Rar!\x1a\x07", f"a RAR archive; {_UNPACK}"),
@@ -39,6 +52,21 @@ def _as_text(head: bytes) -> str | None:
     return text if head.count(0) <= len(text) and odd <= len(text) // 10 + 2 * (0 in head) else None
 
 
+def _is_zlib_pickle(head: bytes) -> bool:
+    try:
+        return zlib.decompressobj().decompress(head, 1) == b"\x80"
+    except zlib.error:
+        return False
+
+
+def names_joblib(pickle: bytes) -> bool:
+    return re.search(rb"(?s)joblib\.numpy_pickle.{1,16}ArrayWrapper", pickle) is not None
+
+
+def joblib() -> NotACheckpointError:
+    return _not(_JOBLIB)
+
+
 def unrecognised(head: bytes) -> NotACheckpointError:
     """The error for a file that starts with these bytes."""
     if not head:
@@ -48,6 +76,12 @@ def unrecognised(head: bytes) -> NotACheckpointError:
     for signature, what in _SIGNATURES:
         if head.startswith(signature):
             return _not(what)
+    if kind := compression(head):
+        return _not(f"compressed twice, the first time with {kind}; {_UNPACK}")
+    if re.match(_R, head):
+        return _not("an RDS or RData file of R, as torch for R saves; read it in R")
+    if _is_zlib_pickle(head):
+        return _not("a pickle under zlib, as joblib compresses; if you trust it, use joblib.load")
     if head[4:8] in _FLATBUFFERS:
         return _not(_FLATBUFFERS[head[4:8]])
     if head[:1] == b"\x08" and head[2:3] == b"\x12" and head[4:11] == b"pytorch":

@@ -1,4 +1,4 @@
-"""Hugging Face folders: which files are the weights."""
+"""Hugging Face folders: one file, an index with its shards, or pieces with saved offsets."""
 
 import re
 from collections.abc import Sequence
@@ -6,56 +6,33 @@ from collections.abc import Sequence
 from .._base.errors import CheckpointError, CorruptCheckpointError, listing
 from .._io.folders import is_index
 from .._model.table import SHARDING_INFO, Table
-from . import indexed, saved_offsets
+from . import indexed, saved_offsets, weight_names
+from .choice import choose
 from .shards import Shards
 
-# What transformers, diffusers and peft call a model's weights, in the order that they prefer.
-_FAMILIES = (
-    ("model.safetensors", "pytorch_model.bin"),
-    ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
-    ("adapter_model.safetensors", "adapter_model.bin"),
-)
-_INDEX = ".index.json"
-USUAL_NAMES = [name + end for family in _FAMILIES for name in family for end in ("", _INDEX)]
-
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-# A trainer's state, other frameworks' weights, and the hidden files that macOS leaves.
-_NOT_WEIGHTS = re.compile(
-    r"\.|(training_args|optimizer|scheduler|scaler|rng_state|openvino_\w+?|tf_model|flax_model)"
-    r"(_\d+)?\."
-)
 _ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\b)\d+\b")
 
 
 def ambiguous(names: Sequence[str]) -> CheckpointError:
+    variants = weight_names.variants_in(names)
     return CheckpointError(
         f"the folder is ambiguous: it holds several sets of weights ({listing(names)}); "
-        "open the file or index that you want, or move the others away"
+        + ("choose one with variant= or member=" if variants else "choose one with member=")
     )
 
 
 def candidates(names: Sequence[str]) -> list[str]:
-    """The indexes and files that could be a folder's weights: the usual ones, if it has any."""
-    found = [name for name in names if saved_offsets.rank_of(name) is not None]
-    for family in _FAMILIES:
-        forms = ([n for n in (name, name + _INDEX) if n in names] for name in family)
-        found += next(filter(None, forms), [])
-    if not set(found).isdisjoint(USUAL_NAMES):
-        return found
-    suffixes = ".safetensors" if found else _WEIGHTS
-    return [n for n in names if (is_index(n) or n.endswith(suffixes)) and not _NOT_WEIGHTS.match(n)]
+    """The indexes and files that could be a folder's weights."""
+    choice = choose(names)
+    return list(choice.files) if choice and choice.kind in ("library", "loose") else []
 
 
 def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
-    """The one checkpoint that a folder's candidates make up."""
-    if indexes := [file for file in files if is_index(file)]:
-        if len(indexes) > 1:
-            raise ambiguous(indexes)
-        weight_map = indexed.weight_map(shards, indexes[0])
-        listed = {indexes[0], *weight_map.values()}
-        if others := [file for file in files if file not in listed]:
-            raise ambiguous([*indexes, *others])
-        return indexed.parse(shards, weight_map)
+    """The one checkpoint that the chosen files make up."""
+    if any(map(is_index, files)):
+        if len(files) > 1:
+            raise ambiguous(files)
+        return indexed.parse(shards, indexed.weight_map(shards, files[0]))
 
     tables: dict[str, Table] = {}
     if all(file.endswith(".safetensors") for file in files):
@@ -66,7 +43,7 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
             return saved_offsets.parse(shards, tables)
     if numbered := [file for file in files if _ONE_OF_SEVERAL.search(file)]:
         raise CorruptCheckpointError(
-            f"the index (*{_INDEX}) of the shards {listing(numbered)} is missing; "
+            f"the index (*.index.json) of the shards {listing(numbered)} is missing; "
             "download or copy it again"
         )
     if len(files) > 1:

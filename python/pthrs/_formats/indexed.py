@@ -20,8 +20,8 @@ from .shards import Shards, inherit
 
 def weight_map(shards: Shards, index: str) -> dict[str, str]:
     """Each key's file."""
-    source, what = shards.source(index), f"the index {quote(index)}"
-    files = parse_object(source.read(0, source.size), what).get("weight_map")
+    what = f"the index {quote(index)}"
+    files = parse_object(shards.read(index), what).get("weight_map")
     if not isinstance(files, dict) or not set(map(type, files.values())) <= {str}:
         raise CorruptCheckpointError(f"{what} has no weight_map from names to files")
     with Within(what):

@@ -1,13 +1,14 @@
 """From what a caller passes as `source` to the contents found there."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO, Any, TypeAlias
 
 from .._base.errors import NotACheckpointError, printable
 from .._io.folders import LocalFolder, absolute, is_index
 from .._io.remote.urls import is_url, redacted
 from .._io.sources import BufferSource, Source, from_file_object, from_path
+from .._model.table import Table
 from .._read.context import Context
 from . import single
 
@@ -31,10 +32,37 @@ def reference(location: Any) -> str | None:
     return absolute(os.fsdecode(location)) if isinstance(location, str | os.PathLike) else None
 
 
+def parse(
+    context: Context, location: Any, storage_options: Mapping[str, Any] | None, roots: Sequence[str]
+) -> Table:
+    """The checkpoint that the caller asked for."""
+    table = examine(context, location, storage_options).open(context.label, context.member, roots)
+    if context.variant is not None:
+        from .weight_names import require_variant
+
+        require_variant(context.label, context.variant, context.files or [context.label])
+    if table.ragged:
+        from .ragged import expanded
+
+        return expanded(context, table)
+    return table
+
+
 def examine(
     context: Context, location: Any, storage_options: Mapping[str, Any] | None
 ) -> single.Contents:
     """Open the source, which the context then owns, and find out what it holds."""
+    contents = _examine(context, location, storage_options)
+    if contents.packed is None:
+        return contents
+    from . import archives
+
+    return archives.examine(context, contents, contents.packed)
+
+
+def _examine(
+    context: Context, location: Any, storage_options: Mapping[str, Any] | None
+) -> single.Contents:
     source: Source
     start = 0
     if is_url(location):

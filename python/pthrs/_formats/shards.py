@@ -6,50 +6,64 @@ import numpy as np
 
 from .._base.errors import CorruptCheckpointError, Within, listing, quote
 from .._base.limits import Budget
-from .._io.folders import Folder
-from .._io.sources import Source
+from .._io.folders import Folder, Span
 from .._model.columns import joined
 from .._model.records import DEFLATED, Problem, Shape, StoredPiece, Tensor, check_shape, row_major
 from .._model.table import SHARDING_INFO, Table
 from .._model.tiling import find_flaw
 from .._read.context import Context
-from .single import open_range
+from .single import check_unless_summed, open_range
 
 
 class Shards:
     """A folder's files, each opened once, and what parsing them has cost in all."""
 
-    def __init__(self, context: Context, folder: Folder) -> None:
-        self.context, self._folder = context, folder
-        self._sources: dict[str, Source | None] = {}
+    def __init__(self, context: Context, folder: Folder, below: str = "") -> None:
+        self.context, self._folder, self.below = context, folder, below
+        #: Each that has been asked for, by its name under `below`.
+        self.files: dict[str, Span | None] = {}
         self.names, steps = context.name_budgets()[0], context.limits.max_objects
         self.steps = Budget("max_objects", steps, "the steps taken to list the shards")
 
     def open(self, files: Iterable[str]) -> None:
         """Open these files together. One that is missing is an error only when it is needed."""
-        new = [file for file in dict.fromkeys(files) if file not in self._sources]
-        for file, source in zip(new, self._folder.find_all(new), strict=True):
-            self._sources[file] = source and self.context.adopt(source)
+        if new := [file for file in dict.fromkeys(files) if file not in self.files]:
+            spans = self.context.spans(self._folder, [self.below + file for file in new])
+            self.files.update(zip(new, spans, strict=True))
 
     def require(self, file: str) -> None:
         """Open a file that the caller named, so that its absence is a `FileNotFoundError`."""
-        self._sources[file] = self.context.adopt(self._folder.open(file))
+        source = self.context.adopt(self._folder.open(self.below + file))
+        self.files[file] = Span(source, 0, source.size)
+        self.context.files.append(self.below + file)
 
-    def source(self, file: str) -> Source:
+    def span(self, file: str, part: range | None = None) -> Span:
+        """Where a file's bytes are, or those of a part of it."""
         self.open([file])
-        source = self._sources[file]
-        if source is None:
+        if (span := self.files[file]) is None:
             raise CorruptCheckpointError(
                 f"the file {quote(file)} is missing; download or copy it again"
             )
-        return source
+        if part is None or span.fault:
+            return span.sound()
+        if span.start + part.stop > span.end:
+            raise CorruptCheckpointError(
+                f"the file {quote(file)} is truncated: it ends before byte {part.stop}; "
+                "download or copy it again"
+            )
+        return span._replace(start=span.start + part.start, end=span.start + part.stop)
 
-    def parse(self, file: str, span: range | None = None, roots: Sequence[str] = ()) -> Table:
-        """The checkpoint that fills a file, or a span of it."""
-        source = self.source(file)
-        start, end = (0, source.size) if span is None else (span.start, span.stop)
+    def read(self, file: str) -> bytes:
+        source, start, end = self.span(file).checked()
+        return source.read(start, end - start)
+
+    def parse(self, file: str, span: Span | None = None, roots: Sequence[str] = ()) -> Table:
+        """The checkpoint that fills a file, or a span that comes from it."""
+        source, start, end, check, _ = span or self.span(file)
         with Within(f"file {quote(file)}"):
             table = open_range(self.context, source, start, end, roots)
+            if check:
+                check_unless_summed(table, check)
             # A backend bounds only the one parse.
             records = table.records()
             found = np.flatnonzero(records.method == DEFLATED)
@@ -84,6 +98,7 @@ def inherit(whole: Table, parts: Sequence[Table]) -> Table:
     headers = (entry for part in reversed(parts) for entry in part.metadata.items())
     return whole._replace(
         metadata={key: text for key, text in headers if key != SHARDING_INFO},
+        lapses=list(dict.fromkeys(lapse for part in parts for lapse in part.lapses)),
         skip_data=any(part.skip_data for part in parts),
         continues=any(part.continues for part in parts),
         globals=lambda: {name for part in parts for name in part.globals()},

@@ -1,40 +1,35 @@
 """Opening one file, by its content: a checkpoint, or a bundle of them."""
 
 import re
-import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from .._backends.protocol import Archive
 from .._base import errors
 from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, Within, quote
-from .._io.inflate import GZIP_MAGIC
+from .._io.compressed import compression
 from .._io.sources import Source
-from .._model.columns import Tensors
+from .._model.columns import Tensors, of_records
 from .._model.records import DEFLATED, Record
 from .._model.table import Table
 from .._read.context import Context
-from . import foreign
+from . import foreign, signatures
+from .signatures import EARLY_PICKLES, FIRST_MEMO, HEAD, LEGACY_TEXT, PROTOCOLS, ZIP_MAGIC
 
-_HEAD = 1024
-_ZIP_MAGIC = b"PK\x03\x04"
-_LONGEST_SAFETENSORS_HEADER = 100_000_000
-_LEGACY_TEXT = b"L119547037146038801333356"
-_LEGACY_BINARY = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
-_PROTOCOLS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
-# Protocols 0 and 1 have no signature: these are the opcodes that start a container or an object.
-_EARLY_PICKLES = (b"(", b"}", b"]", b"c")
-# Their first entry in the memo, which Python 3 numbers 0 and Python 2's cPickle 1.
-_FIRST_MEMO = rb"(\n|[(\n][dlt])p[01]\n|q[\0\1]"
-# A record that shows a ZIP to be torch's, in whatever order it was zipped again.
-_TORCH_RECORD = (
-    rb"(^|[/\\])(data\.pkl|constants\.pkl|version|byteorder|archive_format|data[/\\][0-9]+"
-    rb"|\.format_version|\.storage_alignment|serialization_id)$"
-)
+# How much of a pickle that cannot be parsed is searched for the cause.
+_SEARCHED = 16 << 20
+_MODEL_FILE = rb"\.safetensors|\.metadata|model[\w.-]{0,80}\.bin"
 
 Opener = Callable[[Sequence[str]], Table]
+
+
+class Packed(NamedTuple):
+    """A ZIP or TAR that may have been made of a folder."""
+
+    records: Mapping[str, Record]
+    #: The checkpoint that its records make up, if that has not been ruled out.
+    layout: Callable[[], "Contents | None"]
 
 
 class Contents(NamedTuple):
@@ -48,10 +43,16 @@ class Contents(NamedTuple):
     others: Mapping[str, Opener] = {}
     #: All the records of the ZIP that it is.
     records: Callable[[], Tensors] | None = None
+    packed: Packed | None = None
 
     def open(self, label: str, member: str | None, roots: Sequence[str]) -> Table:
-        if not isinstance(member, str | None):
-            raise TypeError(f"member must be a str or None, not {member!r}")
+        """The checkpoint that the caller asked for."""
+        table = self.parse(label, member, roots)
+        if table.lapses:
+            errors.warn(f"{label}: safetensors itself refuses this: {'; '.join(table.lapses)}")
+        return table
+
+    def parse(self, label: str, member: str | None, roots: Sequence[str]) -> Table:
         table = self._parse(label, member, roots)
         return table._replace(records=self.records) if self.records else table
 
@@ -75,63 +76,49 @@ def open_range(
     context: Context, source: Source, start: int, end: int, roots: Sequence[str] = ()
 ) -> Table:
     """The checkpoint that fills a range, which may not be a bundle."""
-    return examine(context, source, start, end, bundles=False).open(context.label, None, roots)
+    return examine(context, source, start, end, bundles=False).parse(context.label, None, roots)
 
 
 def examine(
     context: Context, source: Source, start: int, end: int, *, bundles: bool = True
 ) -> Contents:
     """Find out what fills a range, parsing no pickle yet."""
-    backend, head = context.backend, source.read(start, min(_HEAD, end - start))
-    if head.startswith(GZIP_MAGIC) and not _is_safetensors(head):
-        source = context.gunzip(source, start, end)
-        start, end, head = 0, source.size, source.read(0, min(_HEAD, source.size))
+    backend, head = context.backend, source.read(start, min(HEAD, end - start))
+    if (kind := compression(head)) and not signatures.is_safetensors(head):
+        source = context.keep(context.decompressed(kind, source, start, end))
+        start, end, head = 0, source.size, source.read(0, min(HEAD, source.size))
 
-    if _is_safetensors(head):
+    if signatures.is_safetensors(head):
         parse = partial(backend.parse_safetensors, source, start, end)
         return Contents(lambda _: parse(context.parsing()), {})
-    if head.startswith((_ZIP_MAGIC, b"PK\x05\x06")):
+    if head.startswith((ZIP_MAGIC, b"PK\x05\x06")):
         archive = backend.zip_archive(source, start, end)
-        contents = torch_layout(context, archive)
-        if contents is None:
-            return _bundle(context, archive, "ZIP", bundles)
-        return contents._replace(records=archive.records)
-    if _is_tar(head):
-        archive = backend.tar_archive(source, start, end)
-        if all(map(archive.find, (b"storages", b"tensors", b"pickle"))):
-            return Contents(lambda roots: archive.parse_tar(context.parsing(roots)), {})
-        # It may be an unzipped checkpoint's folder, packed again.
-        return torch_layout(context, archive) or _bundle(context, archive, "TAR", bundles)
-    if head.startswith((*_PROTOCOLS, _LEGACY_TEXT, *_EARLY_PICKLES)):
+        return _examine_archive(context, archive, "ZIP", bundles, signatures.is_padded(head[4:]))
+    if signatures.is_tar(head):
+        return _examine_tar(context, source, start, end, bundles)
+    if head.startswith((*PROTOCOLS, LEGACY_TEXT, *EARLY_PICKLES)):
         return Contents(partial(_open_stream, context, source, start, end, head), {})
-    if head and any(magic.startswith(head) for magic in (_ZIP_MAGIC, _PROTOCOLS[0], _LEGACY_TEXT)):
+    if head and any(magic.startswith(head) for magic in (ZIP_MAGIC, PROTOCOLS[0], LEGACY_TEXT)):
         raise CorruptCheckpointError("the file is truncated; download or copy it again")
     raise foreign.unrecognised(head)
-
-
-def _is_safetensors(head: bytes) -> bool:
-    length = int.from_bytes(head[:8], "little")
-    return head[8:9] == b"{" and 2 <= length <= _LONGEST_SAFETENSORS_HEADER
-
-
-def _is_tar(head: bytes) -> bool:
-    """By the header's checksum, since the oldest TARs have no signature."""
-    digits = head[148:156].partition(b"\0")[0].strip(b" ")
-    if len(head) < 512 or not digits or digits.strip(b"01234567"):
-        return False
-    return int(digits, 8) == sum(head[:148]) + 8 * ord(" ") + sum(head[156:512])
 
 
 def _open_stream(
     context: Context, source: Source, start: int, end: int, head: bytes, roots: Sequence[str]
 ) -> Table:
     try:
-        return context.backend.parse_stream(source, start, end, context.parsing(roots))
+        table = context.backend.parse_stream(source, start, end, context.parsing(roots))
     except FAULTS:
+        if foreign.names_joblib(source.read(start, min(end - start, _SEARCHED))):
+            raise foreign.joblib() from None
         # A line of text can start as those pickles do, but does not go on as they do.
-        if head.startswith(_EARLY_PICKLES) and not re.search(_FIRST_MEMO, head):
+        if head.startswith(EARLY_PICKLES) and not re.search(FIRST_MEMO, head):
             raise foreign.unrecognised(head) from None
         raise
+    # joblib's arrays are outside the pickle, even where they happen not to break it.
+    if table.format == "pickle" and not foreign.JOBLIB_ARRAYS.isdisjoint(table.globals()):
+        raise foreign.joblib()
+    return table
 
 
 def _folders_with(archive: Archive, name: bytes) -> list[bytes]:
@@ -190,7 +177,7 @@ def _package(context: Context, archive: Archive, root: bytes) -> Contents:
         _text(record.name[len(root) :]): partial(parse, record.name)
         for record in archive.records().records()
         if not _text(record.name[len(root) :]).startswith(".data/")
-        and _head(context, record).startswith(_PROTOCOLS)
+        and context.head(record, HEAD).startswith(PROTOCOLS)
     }
     return _one_or_several(pickles, "a torch.package with no pickle")
 
@@ -205,59 +192,67 @@ def _text(name: bytes) -> str:
     return name.replace(b"\\", b"/").decode("utf-8", "surrogateescape").removeprefix("./")
 
 
-def _head(context: Context, record: Record) -> bytes:
-    """A record's first bytes, or none if they cannot be had."""
-    with suppress(UnsupportedError, zlib.error):
-        start = context.backend.content_start(record)
-        data = record.source.read(start, min(record.packed, 4 * _HEAD))
-        if record.method == DEFLATED:
-            return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, _HEAD)
-        return data[:_HEAD]
-    return b""
-
-
-def _is_torchs_header(header: bytes) -> bool:
-    """Given what follows a local header's signature."""
-    after = 26 + int.from_bytes(header[22:24], "little")
-    # torch's writer pads every record with an extra field of its own.
-    return header.startswith(b"FB", after) or bool(re.search(_TORCH_RECORD, header[26:after]))
-
-
 def _starts_as_checkpoint(context: Context, record: Record) -> bool:
-    head = _head(context, record)
-    if head.startswith(_ZIP_MAGIC):
-        return any(map(_is_torchs_header, head.split(_ZIP_MAGIC)))
-    framed = head.startswith(_PROTOCOLS) and _LEGACY_BINARY in head[:24]
-    return framed or head.startswith(_LEGACY_TEXT)
+    return signatures.is_torchs(context.head(record, HEAD))
+
+
+def check_unless_summed(table: Table, check: Callable[[], object]) -> None:
+    """Check an entry's CRC if the checkpoint in it lacks its own, so that that is the only one."""
+    inner = table.records()
+    own = inner.crc[inner.size > 0]
+    if not (len(own) and own.all()):
+        check()
 
 
 def _open_member(context: Context, record: Record, roots: Sequence[str]) -> Table:
     plain = context.unpack(record)
     table = open_range(context, plain.source, plain.start, plain.end, roots)
-    inner = table.records()
-    own = inner.crc[inner.size > 0].tolist()
-    if record.crc and record.method != DEFLATED and not (own and all(own)):
-        # The member lacks checksums of its own, so the bundle's is the only one.
-        for _ in context.backend.chunks(record):
-            pass
+    if record.crc and record.method != DEFLATED:
+        check_unless_summed(table, lambda: sum(map(len, context.backend.chunks(record))))
+    context.files.append(_text(record.name))
     return table
 
 
-def _bundle(context: Context, archive: Archive, kind: str, allowed: bool) -> Contents:
+def duplicate(name: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(f"it has a duplicate entry {quote(name)}, so it is ambiguous")
+
+
+def _examine_tar(context: Context, source: Source, start: int, end: int, bundles: bool) -> Contents:
+    try:
+        archive = context.backend.tar_archive(source, start, end)
+    except UnsupportedError:
+        from .tar_members import records
+
+        archive = context.backend.archive(of_records(records(context, source, start, end)))
+        return _examine_archive(context, archive, "TAR", bundles)
+    if all(map(archive.find, (b"storages", b"tensors", b"pickle"))):
+        return Contents(lambda roots: archive.parse_tar(context.parsing(roots)), {})
+    return _examine_archive(context, archive, "TAR", bundles)
+
+
+def _examine_archive(
+    context: Context, archive: Archive, kind: str, bundles: bool, by_torch: bool = False
+) -> Contents:
+    """A torch ZIP, or its unzipped folder packed again, or else a bundle."""
+
+    def layout() -> Contents | None:
+        found = torch_layout(context, archive)
+        return found._replace(records=archive.records) if found and kind == "ZIP" else found
+
+    # A model's folder may hold a `data.pkl` too, and then the rule for folders decides.
+    doubtful = bundles and not by_torch and re.search(_MODEL_FILE, archive.records().text)
+    if not doubtful and (contents := layout()):
+        return contents
     records = archive.records().records()
-    entries: dict[str, Opener] = {}
-    members: dict[str, Opener] = {}
-    for record in records if allowed else ():
-        name = _text(record.name)
-        if name in entries:
-            raise CorruptCheckpointError(
-                f"it has a duplicate entry {quote(name)}, so it is ambiguous"
-            )
-        entries[name] = partial(_open_member, context, record)
-        if _starts_as_checkpoint(context, record):
-            members[name] = entries[name]
+    entries: dict[str, Record] = {}
+    for record in records if bundles else ():
+        if entries.setdefault(name := _text(record.name), record) is not record:
+            raise duplicate(name)
+    openers = {name: partial(_open_member, context, record) for name, record in entries.items()}
+    members = {n: openers[n] for n in entries if _starts_as_checkpoint(context, entries[n])}
 
     def refuse(roots: Sequence[str]) -> Table:
         raise foreign.other_archive(kind, records)
 
-    return Contents(None if members else refuse, members, entries)
+    packed = Packed(entries, layout if doubtful else lambda: None)
+    return Contents(None if members else refuse, members, openers, packed=packed)

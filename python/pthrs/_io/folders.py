@@ -3,9 +3,11 @@
 import errno
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from typing import NamedTuple
 
-from .._base.errors import CorruptCheckpointError, quote
+from .._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, quote
 from .sources import Descriptor, FileSource, Source, open_descriptor
 
 _MOST_HELD_OPEN = 1024
@@ -40,12 +42,44 @@ def _outside(name: str) -> CorruptCheckpointError:
     return CorruptCheckpointError(f"it names the file {quote(name)}, which is outside the folder")
 
 
+class Span(NamedTuple):
+    """Where a file's bytes are, or why they cannot be had."""
+
+    source: Source
+    start: int
+    end: int
+    #: Checks them all against their archive's CRC, if it has one that has not been checked.
+    check: Callable[[], None] | None = None
+    fault: tuple[type[CheckpointError], str] | None = None
+
+    @classmethod
+    def failed(cls, error: CheckpointError) -> "Span":
+        return cls(Source(), 0, 0, None, (type(error), str(error)))
+
+    def sound(self) -> "Span":
+        if self.fault:
+            raise self.fault[0](self.fault[1])
+        return self
+
+    def checked(self) -> tuple[Source, int, int]:
+        if self.check:
+            self.check()
+        return self.sound()[:3]
+
+
 class Folder:
     """Files by relative name, with forward slashes. Subclasses give `names` and `open`."""
+
+    #: `names` gives all that there are. Otherwise only `look` can tell what is there.
+    listable = True
 
     def names(self, below: str = "") -> list[str]:
         """What is directly in the folder, or in its subfolder `below`. Folders end in a slash."""
         raise NotImplementedError
+
+    def look(self, below: str, expected: Sequence[str]) -> list[str]:
+        """As `names`, asking for each of the `expected` ones where there is no listing."""
+        return self.names(below)
 
     def open(self, name: str) -> Source:
         """A file's bytes. Raises `FileNotFoundError` if there is no such file."""
@@ -63,6 +97,18 @@ class Folder:
     def find_all(self, names: Sequence[str]) -> Iterator[Source | None]:
         """`find` for each name, which a distant folder does in parallel."""
         return map(self.find, names)
+
+    def spans(
+        self, names: Sequence[str], adopt: Callable[[Source], Source]
+    ) -> Iterator[Span | None]:
+        """Where these files are. Each source that is opened for them is given to `adopt`."""
+        for source in self.find_all(names):
+            yield None if source is None else Span(adopt(source), 0, source.size)
+
+    def head(self, name: str, length: int) -> bytes:
+        """A file's first bytes."""
+        with closing(self.open(name)) as source:
+            return source.read(0, min(length, source.size))
 
 
 class LocalFolder(Folder):
@@ -89,4 +135,7 @@ class LocalFolder(Folder):
         # A held descriptor outlives its file's deletion or replacement, but there are few of them.
         limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
         hold = len(Descriptor.in_use) < min(limit // 4, _MOST_HELD_OPEN)
-        return FileSource(open_descriptor(path), path, hold=hold)
+        source = FileSource(open_descriptor(path), path, hold=hold)
+        if not source.size and os.path.islink(path) and os.path.isdir(path):
+            raise UnsupportedError(f"{quote(name)} is a link to a folder; open it by its own path")
+        return source

@@ -1,18 +1,13 @@
 """Deflate and gzip streams, inflated a block at a time."""
 
-import itertools
 import zlib
 from collections.abc import Callable, Iterator
 
 from .._base.errors import CorruptCheckpointError
-from .sources import Source
 
-_BLOCK = 1 << 20
-GZIP_MAGIC = b"\x1f\x8b"
-_GZIP_WINDOW = 16 + zlib.MAX_WBITS
+BLOCK = 1 << 20
 # A stream's first read is small, so that many tiny streams in a row cost linear time.
-_FIRST_BLOCK = 4 << 10
-_CHUNKS_SAMPLED = 8
+FIRST_BLOCK = 4 << 10
 
 
 class Stream:
@@ -25,14 +20,14 @@ class Stream:
         self.position = start
 
     def __iter__(self) -> Iterator[bytes]:
-        inflater, block = zlib.decompressobj(self._window), _FIRST_BLOCK
+        inflater, block = zlib.decompressobj(self._window), FIRST_BLOCK
         while not inflater.eof:
             data = inflater.unconsumed_tail
             if not data:
                 data = self._read(self.position, min(block, self._end - self.position))
-                self.position, block = self.position + len(data), min(block * 4, _BLOCK)
+                self.position, block = self.position + len(data), min(block * 4, BLOCK)
             try:
-                chunk = inflater.decompress(data, _BLOCK)
+                chunk = inflater.decompress(data, BLOCK)
             except zlib.error as error:
                 cause = "fails its CRC" if "data check" in str(error) else f"is damaged ({error})"
                 raise CorruptCheckpointError(f"{self._what} {cause}") from None
@@ -41,18 +36,3 @@ class Stream:
             elif not data and not inflater.eof:
                 raise CorruptCheckpointError(f"{self._what} is truncated")
         self.position -= len(inflater.unused_data)
-
-
-def inflate_gzip(source: Source, start: int, end: int) -> Iterator[bytes]:
-    """The content of one or more gzip members in a row."""
-    while start < end and source.read(start, min(2, end - start)) == GZIP_MAGIC:
-        stream = Stream(source.read, start, end, _GZIP_WINDOW, "the gzip stream")
-        yield from stream
-        start = stream.position
-
-
-def gzip_may_exceed(source: Source, start: int, end: int, limit: int) -> bool:
-    """Whether a gzip stream starts out inflating so fast that it could pass a limit."""
-    stream = Stream(source.read, start, end, _GZIP_WINDOW, "the gzip stream")
-    produced = sum(map(len, itertools.islice(stream, _CHUNKS_SAMPLED)))
-    return produced * (end - start) > limit * (stream.position - start)

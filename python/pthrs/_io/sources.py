@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import io
+import itertools
 import mmap
 import os
 import stat
@@ -267,12 +268,29 @@ def spool(chunks: Iterable[bytes]) -> Source:
         return BufferSource(head)
     import tempfile
 
-    with tempfile.TemporaryFile() as file:
-        file.write(head)
+    with _temporary(tempfile.TemporaryFile, "w+b", 0) as file:
+        chunks = itertools.chain([head], chunks)  # type: ignore[list-item]
         del head
-        file.writelines(chunks)
-        file.flush()
+        for chunk in chunks:
+            rest = memoryview(chunk)
+            while rest:
+                rest = rest[_temporary(file.write, rest) :]
         return FileSource(Descriptor(os.dup(file.fileno())))
+
+
+def _temporary(action: Callable[..., Any], *arguments: Any) -> Any:
+    """Make or write a temporary file, which has no name for an error to give."""
+    import tempfile
+
+    try:
+        return action(*arguments)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
+            raise
+        advice = "while copying the source to a temporary file; set TMPDIR to a folder with room"
+        if error.errno == errno.EFBIG:
+            advice += ", or raise the limit on a file's size"
+        raise OSError(error.errno, f"{error.strerror}, {advice}", tempfile.gettempdir()) from None
 
 
 def _drain(file: IO[bytes]) -> Source:

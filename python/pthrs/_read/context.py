@@ -1,12 +1,16 @@
 """What one open checkpoint holds on to: its backend, its limits and its sources."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from .._backends.protocol import Backend
 from .._base.dtypes import Array
+from .._base.errors import FAULTS, UnsupportedError
 from .._base.limits import Budget, Limits, Parsing, byte_limit, exceeded
-from .._io import inflate
+from .._io.compressed import Compressed
+from .._io.folders import Folder, Span
 from .._io.sources import BufferSource, Source, spool
 from .._model.records import DEFLATED, Record, bare_record
 
@@ -19,11 +23,16 @@ class Context:
     Attributes:
         label: The source, fit for a message.
         size: The bytes of the caller's own sources opened so far; `max_bytes` grows with it.
+        member, variant: What the caller asked for in a folder or an archive.
+        files: Those chosen there so far.
     """
 
     def __init__(self, label: str, backend: Backend, limits: Limits) -> None:
         self.label, self.backend, self.limits = label, backend, limits
         self.size = 0
+        self.member: str | None = None
+        self.variant: str | None = None
+        self.files: list[str] = []
         self.closed = False
         self._sources: list[Source] = []
         self._adopted: list[Source] = []
@@ -32,6 +41,10 @@ class Context:
     @property
     def max_bytes(self) -> int:
         return byte_limit(self.limits, self.size)
+
+    @property
+    def max_memory(self) -> int:
+        return (128 << 20) + 64 * self.size
 
     def parsing(self, roots: Sequence[str] = ()) -> Parsing:
         limits = self.limits
@@ -56,6 +69,12 @@ class Context:
         self.size += source.size
         return source
 
+    def spans(self, folder: Folder, names: Sequence[str]) -> list[Span | None]:
+        """Choose and take on those of these files that a folder has."""
+        spans = list(folder.spans(names, self.adopt))
+        self.files += [name for name, span in zip(names, spans, strict=True) if span]
+        return spans
+
     def versions(self) -> tuple[Hashable, ...]:
         """What another process would find too, unless one of the files has been replaced."""
         return tuple((source.size, source.version) for source in self._adopted)
@@ -70,21 +89,43 @@ class Context:
         if self._inflated > self.max_bytes:
             raise exceeded("max_bytes", self.max_bytes, what)
 
-    def gunzip(self, source: Source, start: int, end: int) -> Source:
-        """A gzip stream's content. One that looks like a bomb is measured before any is kept."""
+    def charged(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            self.charge(len(chunk))
+            yield chunk
 
-        def charged(chunks: Iterable[bytes]) -> Iterator[bytes]:
-            for chunk in chunks:
-                self.charge(len(chunk))
-                yield chunk
+    def keep(self, chunks: Iterable[bytes]) -> Source:
+        """Unpacked bytes as a source, to be closed with the checkpoint."""
+        self._sources.append(source := spool(chunks))
+        return source
 
-        chunks = charged(inflate.inflate_gzip(source, start, end))
-        if inflate.gzip_may_exceed(source, start, end, self.max_bytes - self._inflated):
-            for _ in chunks:
-                pass
-            chunks = inflate.inflate_gzip(source, start, end)
-        self._sources.append(spool(chunks))
-        return self._sources[-1]
+    def keep_all(self, streams: Iterable[Callable[[], Iterable[bytes]]]) -> list[Span]:
+        """As `keep`, with one source for any number. A fault in one spares the others."""
+        ends: list[Span | tuple[int, int]] = []
+
+        def joined() -> Iterator[bytes]:
+            at = 0
+            for stream in streams:
+                start = at
+                try:
+                    for chunk in stream():
+                        at += len(chunk)
+                        yield chunk
+                    ends.append((start, at))
+                except FAULTS as error:
+                    ends.append(Span.failed(error))
+
+        source = self.keep(joined())
+        return [end if isinstance(end, Span) else Span(source, *end) for end in ends]
+
+    def decompressed(self, kind: str, source: Source, start: int, end: int) -> Iterable[bytes]:
+        """A compressed range's content. What looks like a bomb is measured before any is given."""
+        content = Compressed(kind, source, start, end, self.max_memory)
+        if not content.may_exceed(self.max_bytes - self._inflated):
+            return self.charged(content)
+        for _ in self.charged(content):
+            pass
+        return content
 
     def unpack(self, record: Record) -> Record:
         """A record's content as a bare range, inflated if need be."""
@@ -92,8 +133,17 @@ class Context:
             start = self.backend.content_start(record)
             return bare_record(record.source, record.name, start, record.size)
         self.charge(record.size)
-        self._sources.append(spool(self.backend.chunks(record)))
-        return bare_record(self._sources[-1], record.name, 0, record.size)
+        return bare_record(self.keep(self.backend.chunks(record)), record.name, 0, record.size)
+
+    def head(self, record: Record, length: int) -> bytes:
+        """A record's first bytes, or none if they cannot be had."""
+        with suppress(UnsupportedError, zlib.error):
+            start = self.backend.content_start(record)
+            if record.method != DEFLATED:
+                return record.source.read(start, min(record.packed, length))
+            data = record.source.read(start, min(record.packed, 4 * length))
+            return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, length)
+        return b""
 
     def content(self, record: Record) -> bytes:
         """A small record's content, checked against its CRC."""

@@ -48,6 +48,7 @@ def convert(
     rename: Rename | None = None,
     root: str | None = None,
     member: str | None = None,
+    variant: str | None = None,
     limits: Limits | None = None,
     backend: str | None = None,
     storage_options: Mapping[str, Any] | None = None,

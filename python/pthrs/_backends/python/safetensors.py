@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from itertools import repeat
 from typing import Any
@@ -29,10 +30,17 @@ def parse_safetensors(source: Source, start: int, end: int, parsing: Parsing) ->
     data = start + 8 + length
     if data > end:
         raise cut_short(data)
-    header = unique(parse_object(source.read(start + 8, length), _HEADER, as_pairs=True), _HEADER)
+    text, lapses = source.read(start + 8, length), []
+    if b"\0" in text[len(bare := text.rstrip(b"\0 \t\r\n")) :]:
+        text = bare
+        lapses.append("its header is padded with NUL bytes")
+    header = unique(parse_object(text, _HEADER, as_pairs=True), _HEADER)
     metadata = header.pop("__metadata__", None) or ()
-    if type(metadata) is not tuple or not all(isinstance(text, str) for _, text in metadata):
-        raise CorruptCheckpointError("the safetensors metadata is not a mapping of text")
+    if type(metadata) is not tuple:
+        raise CorruptCheckpointError("the safetensors metadata is not a mapping")
+    if not all(type(value) is str for _, value in metadata):
+        metadata = _as_text(text)
+        lapses.append("its metadata has values that are not text, which are given as JSON")
     if len(header) > parsing.max_tensors:
         raise exceeded("max_tensors", parsing.max_tensors, "the number of tensor names")
     objects = [value if type(value) is tuple else () for value in header.values()]
@@ -45,9 +53,19 @@ def parse_safetensors(source: Source, start: int, end: int, parsing: Parsing) ->
     if (reached := data + _tiled_length(names, begin, finish)) > end:
         raise cut_short(reached)
     if reached < end:
-        raise CorruptCheckpointError(f"{end - reached} unlisted bytes follow the safetensors data")
+        lapses.append("bytes that its header does not list follow its data, and are ignored")
     tensors = _tensors(source, names, entries, data + begin, finish - begin)
-    return listed("safetensors", names, tensors)._replace(metadata=unique(metadata, _HEADER))
+    table = listed("safetensors", names, tensors)
+    return table._replace(metadata=unique(metadata, _HEADER), lapses=lapses)
+
+
+def _as_text(header: bytes) -> tuple[tuple[str, str], ...]:
+    """A header's metadata, with JSON for each value that is not text."""
+    values = parse_object(header, _HEADER)["__metadata__"].items()
+    try:
+        return tuple((key, v if type(v) is str else json.dumps(v)) for key, v in values)
+    except RecursionError:
+        raise CorruptCheckpointError("the safetensors metadata is nested too deeply") from None
 
 
 def _sizes(entries: Entries, key: str) -> list[list[int] | None]:

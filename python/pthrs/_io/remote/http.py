@@ -219,6 +219,8 @@ class HttpFolder(RemoteFolder):
     HTTP has no way to list them, so it asks for the `usual` names and for the `numbered` ones.
     """
 
+    listable = False
+
     def __init__(
         self, client: Client, url: str, usual: Sequence[str], numbered: Callable[[int], str]
     ) -> None:
@@ -231,6 +233,9 @@ class HttpFolder(RemoteFolder):
 
     def open(self, name: str) -> Source:
         return open_file(self._client, self._url(name))
+
+    def look(self, below: str, expected: Sequence[str]) -> list[str]:
+        return HttpFolder(self._client, self._url(below), expected, self._numbered).names()
 
     def names(self, below: str = "") -> list[str]:
         """The links on the folder's page, if it has one, and the usual files that answer."""
