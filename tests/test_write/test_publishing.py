@@ -7,6 +7,7 @@ import shutil
 import stat
 import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -51,7 +52,10 @@ def before_each_step(monkeypatch, action):
 
 def generation(path):
     """Which seed's tensors a path holds, all of them."""
-    loaded = pthrs.load(path)
+    with warnings.catch_warnings():
+        # An overwrite that was stopped may leave shards that no index names.
+        warnings.filterwarnings("ignore", ".*left out the weights")
+        loaded = pthrs.load(path)
     assert_same(loaded, arrays(int(loaded["scalar"])))
     return int(loaded["scalar"])
 
