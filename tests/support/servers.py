@@ -1,18 +1,21 @@
-"""Servers on the loopback interface: HTTP that counts and can misbehave, and S3."""
+"""Servers on the loopback interface: HTTP(S) that counts and can misbehave, a hub, FTP and S3."""
 
+import hashlib
 import html
 import json
 import os
 import re
 import socket
+import ssl
 import subprocess
 import threading
 import time
+import warnings
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 LOOPBACK = "127.0.0.1"
 PAGE = b"<!DOCTYPE html><html><body><a href='help'>Please sign in</a></body></html>"
@@ -32,6 +35,9 @@ class Reply:
     def become_page(self, status):
         self.status, self.headers, self.body = status, {"Content-Type": "text/html"}, PAGE
 
+    def become_redirect(self, location):
+        self.status, self.headers, self.body = 302, {"Location": location}, b""
+
 
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -41,13 +47,13 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def handle(self):
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
     def do_GET(self):
         server = self.server
         path = server.folder / unquote(urlsplit(self.path).path).lstrip("/")
-        reply = self.file(path) if path.is_file() else self.other(path)
+        reply = server.route(self) or (self.file(path) if path.is_file() else self.other(path))
         server.tamper(self, reply)
         length = len(reply.span if reply.body is None else reply.body)
         server.requests.append((self.path, length))
@@ -55,6 +61,8 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": length, **reply.headers}.items():
             self.send_header(name, value)
         self.end_headers()
+        if self.command == "HEAD":
+            return
         if reply.cut is not None and reply.cut < length:
             length, self.close_connection = reply.cut, True
         if reply.body is not None:
@@ -62,6 +70,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif length:
             with path.open("rb") as file:
                 self.connection.sendfile(file, reply.span.start, length)
+
+    do_HEAD = do_GET
 
     def file(self, path):
         status = path.stat()
@@ -90,14 +100,25 @@ class HttpServer(ThreadingHTTPServer):
 
     request_queue_size = 64
 
-    def __init__(self, folder):
+    def __init__(self, folder, authority=None):
+        """With a `trustme.CA`, it speaks HTTPS."""
         super().__init__((LOOPBACK, 0), _Handler)
         self.folder, self.url = folder, f"http://{LOOPBACK}:{self.server_port}"
+        if authority:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            authority.issue_cert(LOOPBACK).configure_cert(context)
+            self.socket = context.wrap_socket(
+                self.socket, server_side=True, do_handshake_on_connect=False
+            )
+            self.url = self.url.replace("http", "https")
         self.ranges, self.listings = True, False
         self.tamper = lambda request, reply: None
         #: Each request's path, and the length of its answer.
         self.requests = []
         self._connections = []
+
+    def route(self, request):
+        """A reply that is not from the folder."""
 
     def process_request(self, request, address):
         self._connections.append(request)
@@ -115,8 +136,112 @@ class HttpServer(ThreadingHTTPServer):
         self.shutdown()
         for connection in self._connections:
             with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)
         self.server_close()
+
+
+class HubServer(HttpServer):
+    """The model `org/model`, as huggingface_hub asks for it. Each commit is a subfolder."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.branches = {}
+
+    def commit(self, branch="main"):
+        """A new, empty folder, to which the branch now points."""
+        self.branches[branch] = os.urandom(20).hex()
+        (folder := self.folder / self.branches[branch]).mkdir()
+        return folder
+
+    def route(self, request):
+        path = urlsplit(request.path).path
+        asked = re.fullmatch(r"(?:/api/models)?/org/(\w+)(?:/(\w+)/([^/]+)/?(.*))?", path)
+        if not asked:
+            return None
+        revision, below = unquote(asked[3] or "main"), unquote(asked[4] or "")
+        commit = self.branches.get(revision, revision)
+        root = self.folder / commit
+        if asked[1] != "model":
+            return Reply(404, {"X-Error-Code": "RepoNotFound"})
+        if not root.is_dir():
+            return Reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if asked[2] in (None, "revision"):
+            return Reply(200, {}, json.dumps({"id": "org/model", "sha": commit}).encode())
+        if asked[2] == "resolve" and (root / below).is_file():
+            return Reply(302, {"Location": f"{self.url}/{commit}/{quote(below)}"})
+        if asked[2] == "tree" and (root / below).is_dir():
+            entries = [
+                {
+                    "type": "directory" if entry.is_dir() else "file",
+                    "path": entry.relative_to(root).as_posix(),
+                    "size": entry.stat().st_size,
+                    "oid": hashlib.sha1(os.fsencode(entry)).hexdigest(),
+                }
+                for entry in (root / below).iterdir()
+            ]
+            return Reply(200, {}, json.dumps(entries).encode())
+        return Reply(404, {"X-Error-Code": "EntryNotFound"})
+
+
+def _s3_options(url):
+    """With credentials, so that no client looks for any elsewhere."""
+    secrets = {"key": "dummy-key", "secret": "dummy-secret"}
+    return secrets | {"endpoint_url": url, "client_kwargs": {"region_name": "us-east-1"}}
+
+
+class Bucket(HttpServer):
+    """The S3 bucket `models`. Unlike SeaweedFS, it can hold an object and a folder of one name."""
+
+    def __init__(self, folder, objects):
+        super().__init__(folder)
+        self.objects, self.options = objects, _s3_options(self.url)
+
+    def route(self, request):
+        url = urlsplit(request.path)
+        if "list-type" in url.query:
+            return self._listing(parse_qs(url.query).get("prefix", [""])[0])
+        if (data := self.objects.get(unquote(url.path).removeprefix("/models/"))) is None:
+            return Reply(404, {})
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", "")):
+            return Reply(206, {}, data[int(asked[1]) : int(asked[2]) + 1])
+        return Reply(200, {}, data)
+
+    def _listing(self, prefix):
+        found = (re.match(f"{re.escape(prefix)}[^/]*(/?)", key) for key in self.objects)
+        entries = {
+            f"<CommonPrefixes><Prefix>{m[0]}</Prefix></CommonPrefixes>"
+            if m[1]
+            else f"<Contents><Key>{m[0]}</Key><Size>{len(self.objects[m[0]])}</Size></Contents>"
+            for m in filter(None, found)
+        }
+        return Reply(200, {}, f"<ListBucketResult>{''.join(entries)}</ListBucketResult>".encode())
+
+
+@contextmanager
+def ftp_server(folder):
+    """Gives its URL."""
+    # It is built on asyncore.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        from pyftpdlib import authorizers, handlers, ioloop, servers
+
+    class Handler(handlers.FTPHandler):
+        authorizer = authorizers.DummyAuthorizer()
+
+    Handler.authorizer.add_user("me", "hunter2", os.fspath(folder))
+    loop, done = ioloop.IOLoop(), threading.Event()
+    server = servers.FTPServer((LOOPBACK, 0), Handler, ioloop=loop)
+
+    def serve():
+        while not done.is_set():
+            loop.loop(0.01, blocking=False)
+
+    (thread := threading.Thread(target=serve)).start()
+    try:
+        yield f"ftp://me:hunter2@{LOOPBACK}:{server.address[1]}"
+    finally:
+        done.set()
+        thread.join()
+        server.close_all()
 
 
 def free_ports(count):
@@ -154,12 +279,7 @@ def seaweedfs(program, folder):
                 with suppress(OSError), socket.create_connection((LOOPBACK, ports["s3.port"])):
                     break
                 time.sleep(0.1)
-            yield {
-                "key": "dummy-key",
-                "secret": "dummy-secret",
-                "endpoint_url": f"http://{LOOPBACK}:{ports['s3.port']}",
-                "client_kwargs": {"region_name": "us-east-1"},
-            }
+            yield _s3_options(f"http://{LOOPBACK}:{ports['s3.port']}")
         finally:
             server.kill()
             for port in ports.values():

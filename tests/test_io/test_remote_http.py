@@ -19,31 +19,10 @@ import safetensors.numpy
 import pthrs
 from support import fixtures, folders, forge
 from support.fixtures import assert_identical, assert_same
+from support.remote import ARRAYS, MIB, replace
 from support.servers import LOOPBACK, HttpServer, free_ports
 
 pytestmark = pytest.mark.usefixtures("backend")
-
-MIB = 1 << 20
-ARRAYS = {f"w{n}": np.arange(300_000, dtype="float32").reshape(600, 500) + n for n in range(3)}
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setattr("pthrs._io.remote.http._PAUSES", (0, 0, 0))
-    with HttpServer(tmp_path) as server:
-        yield server
-
-
-@pytest.fixture
-def url(server):
-    """A file with no checksums, so that only the transport can notice a wrong byte."""
-    safetensors.numpy.save_file(ARRAYS, server.folder / "model")
-    return f"{server.url}/model"
-
-
-def replace(path):
-    safetensors.numpy.save_file({name: -array for name, array in ARRAYS.items()}, path)
-    os.utime(path, (1, 1))
 
 
 def test_reads_every_kind_of_file(server):

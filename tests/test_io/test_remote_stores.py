@@ -14,7 +14,7 @@ import pthrs
 from pthrs._io.remote.urls import redacted
 from support import fixtures, folders, forge
 from support.fixtures import assert_identical, assert_same
-from support.servers import seaweedfs
+from support.servers import Bucket, seaweedfs
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -88,6 +88,19 @@ def test_a_file_that_is_replaced_is_an_error_until_opened_again(place, other):
     with pytest.raises(pthrs.CorruptCheckpointError, match="changed after it was opened"):
         checkpoint["w"]
     assert_identical(place.open("m")["w"], other)
+
+
+def test_an_empty_object_does_not_hide_the_folder_of_its_name(external, tmp_path, monkeypatch):
+    external.module("s3fs")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    objects = {"m": b"", "m/": b"", "m/model.safetensors": safetensors.numpy.save({"w": W})}
+    with Bucket(tmp_path, objects | {"empty": b""}) as bucket:
+        for url in ("s3://models/m", "s3://models/m/"):
+            assert_same(pthrs.load(url, storage_options=bucket.options), {"w": W})
+        options = {"s3": bucket.options}
+        assert_same(pthrs.load("simplecache::s3://models/m", storage_options=options), {"w": W})
+        with pytest.raises(pthrs.NotACheckpointError, match="it is empty"):
+            pthrs.open("s3://models/empty", storage_options=bucket.options)
 
 
 def test_a_wrong_secret_is_refused_and_not_shown(s3_options):

@@ -107,6 +107,9 @@ def reroute(plan: Plan, sums: Mapping[int, tuple[int, int]], threads: int) -> in
     """Have a plan read remote files by parts. Gives the number of threads to run it on."""
     threads = 1 if threads == 1 else min(threads * _REQUESTS_PER_CORE, MOST_REQUESTS)
     copies = plan.copies
+    used = (copies.sources[number] for number in set(copies.source.tolist()))
+    if any(source.remote and source.tuning.serial for source in used):
+        threads = 1
     for number, chosen in list(grouped(copies.source, np.arange(len(copies)))):
         if not isinstance(source := copies.sources[number], RemoteSource):
             continue

@@ -1,8 +1,9 @@
 """A file that is fetched by ranges, with a small cache for the scattered reads of parsing."""
 
+import io
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..sources import Source, Tuning, cut_short
 
@@ -13,6 +14,7 @@ GAP = 256 << 10
 
 _LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 8 << 20
 _EXTENTS_KEPT = 8
+_CHUNK = 1 << 20
 MOST_REQUESTS = 16
 
 Chunks = Generator[bytes, None, None]
@@ -114,6 +116,11 @@ class RemoteSource(Source):
         self._cache = (extent, *(e for e in cache if len(e.data) <= GAP))[:_EXTENTS_KEPT]
         return extent
 
+    def whole(self) -> Chunks:
+        """All of one version of the file, for a caller that has used none of it yet."""
+        yield from self.stream(0, self.size)
+        self.check_unchanged()
+
     def check_unchanged(self) -> None:
         self._check_open()
         arrived = self._arrived
@@ -123,3 +130,38 @@ class RemoteSource(Source):
 
     def close(self) -> None:
         self._closed, self._cache = True, (Extent(0, b""),)
+
+
+def chunks_between(source: Source, start: int, end: int) -> Chunks:
+    if isinstance(source, RemoteSource):
+        yield from source.stream(start, end)
+    else:
+        for at in range(start, end, _CHUNK):
+            yield source.read(at, min(_CHUNK, end - at))
+
+
+class SourceFile(io.RawIOBase):
+    """A source as a file object, with a cursor that nothing else moves."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._at = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        at = offset + (0, self._at, self._source.size)[whence]
+        if at < 0:
+            raise OSError("cannot seek to before the start of the file")
+        self._at = at
+        return at
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)[: max(self._source.size - self._at, 0)]
+        if view:
+            self._source.read_into(self._at, view)
+        self._at += len(view)
+        return len(view)

@@ -1,159 +1,116 @@
-"""Files and folders on any fsspec file system."""
+"""What every kind of URL leads to: files by path, and folders of them."""
 
-import os
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, TypeVar
 
-from ..._base.extras import require
 from ..folders import Folder
-from ..sources import Source, changed, spool
-from .source import MOST_REQUESTS, Chunks, RemoteSource
-from .urls import guarded, redacted
+from ..sources import Source
+from .source import MOST_REQUESTS
+from .urls import redacted
 
 T = TypeVar("T")
 
-# fsspec returns a range all at once, so this much is in memory for each request under way.
-_LARGEST_REQUEST = 8 << 20
-# What the file systems for S3, GCS, Azure, Hugging Face, SFTP and memory call a file's version.
-_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "LastModified", "mtime", "created")
-
-# A child that collected its parent's session would unregister sockets from the selector that the
-# two processes share, and the parent's next request would hang. So a child keeps them for good.
-_in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_inherited: list[list[Any]] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _inherited.append([ref() for ref in _in_use.valuerefs()]),
-        after_in_parent=lambda: _inherited and _inherited.pop(),
-    )
-
-
-def fsspec() -> Any:
-    return require("fsspec", extra="remote", purpose="reading a URL")
-
-
-class Connection:
-    """A file system, made anew in each process since fsspec's do not survive a fork."""
-
-    def __init__(self, url: str, connect: Callable[[], Any]) -> None:
-        self._url, self._connect = url, connect
-        self._by_process: dict[int, Any] = {}
-
-    def __call__(self) -> Any:
-        process = os.getpid()
-        if process not in self._by_process:
-            loops = require("fsspec.asyn", extra="remote", purpose="reading a URL")
-            # Older releases leave a child with the parent's event loop, which nothing runs.
-            if loops.iothread[0] is not None and not loops.iothread[0].is_alive():
-                loops.reset_lock()
-            system = guarded(self._url, self._connect)
-            self._by_process[process] = _in_use[id(system)] = system
-        return self._by_process[process]
-
-
-def in_parallel(action: Callable[[str], T], names: Sequence[str]) -> list[T]:
-    pool = ThreadPoolExecutor(MOST_REQUESTS, "pthrs-open")
-    try:
-        return list(pool.map(action, names))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-class RemoteFolder(Folder):
-    def find_all(self, names: Sequence[str]) -> Iterator[Source | None]:
-        return iter(in_parallel(self.find, names))
-
 
 class Store:
-    """The file system of a URL, and the path there that the URL stands for."""
+    """One link of a URL. Subclasses give `open` and `names`, and are safe to call from threads."""
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        locate = partial(fsspec().core.url_to_fs, url, **options)
-        self.url, self.system = url, Connection(url, lambda: locate()[0])
-        self._options = options
-        self.system()
-        self.path: str = guarded(url, locate)[1]
+    url: str
+    #: What the URL stands for there.
+    path: str
+    #: What tells its files from those at the same paths elsewhere, if paths do not.
+    place = ""
+    #: Whether calls from several threads run side by side, and not in turn.
+    concurrent = False
+    #: Whether `names` gives all that there is. If not, `exists` finds the rest.
+    listable = True
+    #: Whether its paths are this machine's.
+    local = False
+    #: A function and the arguments that make it in another process.
+    recipe: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.url, self._options)
+        return self.recipe
 
-    def call(self, action: Callable[[Any], T]) -> T:
-        return guarded(self.url, partial(action, self.system()))
+    def open(self, path: str) -> Source:
+        """A file's bytes. Raises `FileNotFoundError` or `IsADirectoryError` if it is none."""
+        raise NotImplementedError
 
-    def afresh(self, path: str, action: Callable[[Any], T]) -> T:
-        """A call that must not be answered from the listings that fsspec remembers."""
-        self.call(lambda system: system.invalidate_cache(path))
-        return self.call(action)
+    def names(self, path: str) -> list[str]:
+        """What is directly in a folder. Folders end in a slash."""
+        raise NotImplementedError
 
-    def info(self, path: str) -> dict[str, Any]:
-        return self.afresh(path, lambda system: dict(system.info(path)))
+    def exists(self, path: str) -> bool | None:
+        """Whether there is such a file, or `None` if the store refuses to say."""
+        raise NotImplementedError
 
-    def open(self, path: str, info: Mapping[str, Any] | None = None) -> Source:
-        info = info or self.info(path)
-        if info.get("size") is not None:
-            return _StoredFile(self, path, info)
+    def join(self, path: str, name: str) -> str:
+        return (path and path.rstrip("/") + "/") + name
 
-        def download(system: Any) -> Source:
-            with system.open(path, "rb") as file:
-                return spool(iter(lambda: file.read(_LARGEST_REQUEST), b""))
+    def split(self, path: str) -> tuple[str, str]:
+        """A path's folder and its last step."""
+        parent, slash, name = path.rpartition("/")
+        return parent or slash, name
 
-        return self.call(download)
-
-
-def _version(info: Mapping[str, Any]) -> str | None:
-    return next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), None)
-
-
-class _StoredFile(RemoteSource):
-    def __init__(self, store: Store, path: str, info: Mapping[str, Any]) -> None:
-        super().__init__(int(info["size"]), _version(info))
-        self._store, self._path, self.opener = store, path, partial(store.open, path)
-
-    def _fetch(self, start: int, end: int) -> Chunks:
-        for at in range(start, end, _LARGEST_REQUEST):
-            yield self._range(at, min(at + _LARGEST_REQUEST, end))
-
-    def _range(self, start: int, end: int) -> bytes:
+    def each(self, action: Callable[[str], T], names: Sequence[str]) -> list[T]:
+        if not self.concurrent:
+            return list(map(action, names))
+        pool = ThreadPoolExecutor(MOST_REQUESTS, "pthrs-open")
         try:
-            # By keyword: s3fs takes a version as its second argument.
-            data = self._store.call(lambda fs: fs.cat_file(self._path, start=start, end=end))
-        except OSError:
-            self._revalidate()
-            raise
-        if len(data) != end - start:
-            self._revalidate()
-            raise OSError(
-                f"{redacted(self._store.url)}: asked for {end - start} bytes, but got {len(data)}"
-            )
-        return bytes(data)
-
-    def _revalidate(self) -> None:
-        info = self._store.info(self._path)
-        if (info.get("size"), _version(info)) != (self.size, self.version):
-            raise changed()
+            return list(pool.map(action, names))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
-class StoredFolder(RemoteFolder):
-    """A folder on a file system that can list it."""
+class StoredFolder(Folder):
+    """A folder in a store.
 
-    def __init__(self, store: Store, path: str) -> None:
-        self._store, self._prefix = store, path and path.rstrip("/") + "/"
+    Where that cannot list it, it asks for the `usual` names and for the `numbered` ones.
+    """
 
-    def names(self, below: str = "") -> list[str]:
-        path = (self._prefix + below).rstrip("/")
-        entries = self._store.afresh(path, lambda system: system.ls(path, detail=True))
-        return sorted(
-            name.rpartition("/")[2] + "/" * (entry["type"] == "directory")
-            for entry in entries
-            # An object store may list a placeholder for the folder itself.
-            if (name := entry["name"].rstrip("/")) != path
-        )
+    def __init__(
+        self, store: Store, path: str, usual: Sequence[str], numbered: Callable[[int], str]
+    ) -> None:
+        self._store, self._path, self._usual, self._numbered = store, path, usual, numbered
+        self.listable = store.listable
 
     def open(self, name: str) -> Source:
-        info = self._store.info(self._prefix + name)
-        if info["type"] == "directory":
-            raise FileNotFoundError(f"{redacted(self._store.url)}: {name!r} is a folder")
-        return self._store.open(self._prefix + name, info)
+        try:
+            return self._store.open(self._store.join(self._path, name))
+        except IsADirectoryError:
+            raise FileNotFoundError(f"{redacted(self._store.url)}: {name!r} is a folder") from None
+
+    def find_all(self, names: Sequence[str]) -> Iterator[Source | None]:
+        return iter(self._store.each(self.find, names))
+
+    def names(self, below: str = "") -> list[str]:
+        if below:
+            return self._store.names(self._store.join(self._path, below))
+        return self.look("", self._usual)
+
+    def look(self, below: str, expected: Sequence[str]) -> list[str]:
+        """As `names`, asking for each of the `expected` ones where there is no listing."""
+        path = self._store.join(self._path, below)
+        names = set(self._store.names(path))
+        if self.listable:
+            return sorted(names)
+        refusals = self._probe(path, [name for name in expected if name not in names], names)
+        rank = 0
+        while self._numbered(rank) in names:
+            rank += 1
+            if self._numbered(rank) not in names:
+                self._probe(path, [self._numbered(rank)], names)
+        if not names:
+            raise (PermissionError if refusals else FileNotFoundError)(
+                f"{redacted(path)}: the server "
+                f"{'refuses access to' if refusals else 'has none of'} the usual weight files "
+                "here and gives no listing; pass the URL of a file or an index"
+            )
+        return sorted(names)
+
+    def _probe(self, path: str, wanted: Sequence[str], found: set[str]) -> bool:
+        """Add the files that exist. Returns whether any was refused."""
+        store = self._store
+        answers = store.each(store.exists, [store.join(path, name) for name in wanted])
+        found.update(name for name, exists in zip(wanted, answers, strict=True) if exists)
+        return None in answers

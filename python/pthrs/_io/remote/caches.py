@@ -1,0 +1,249 @@
+"""`simplecache::`, `filecache::` and `blockcache::`, which keep copies on this machine.
+
+Whatever is kept appears whole or not at all, so a broken download leaves nothing behind.
+"""
+
+import atexit
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from fsspec import AbstractFileSystem
+
+from ..._base.errors import CorruptCheckpointError
+from ..sources import Source, from_path
+from .blocks import Blocks, Kept, keep
+from .connection import fsspec
+from .source import Chunks, RemoteSource, SourceFile, chunks_between
+from .store import Store
+from .systems import chunks_of
+from .urls import guarded, redacted
+
+T = TypeVar("T")
+
+#: The subfolder of a cache for what fsspec has no place for.
+_OURS = ".pthrs"
+_WHOLE = ("simplecache", "filecache")
+# Failures that are the store's answer, and not a sign that it is out of reach.
+_ANSWERS = (FileNotFoundError, IsADirectoryError, PermissionError)
+
+
+def _digest(*facts: Any) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+
+@cache
+def _temporary(_: str) -> str:
+    """A folder for each key, which lasts as long as the process."""
+    folder, process = tempfile.mkdtemp(prefix="pthrs-cache-"), os.getpid()
+    atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == process else None)
+    return folder
+
+
+class _Page(OSError):
+    """What came is a web page, such as one that asks to sign in, and must not be kept."""
+
+
+def _is_page(source: Source) -> bool:
+    head = source.read(0, min(source.size, 64)).lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    return head.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml"))
+
+
+class _Download(AbstractFileSystem):  # type: ignore[misc]
+    """One file of a store, as the file system from which fsspec's cache is to get it."""
+
+    cachable = False
+
+    def __init__(self, fetch: Callable[[], Source], name: str, compression: str | None) -> None:
+        super().__init__()
+        self.source, self.done = cache(fetch), False
+        self._method = fsspec().core.get_compression(name, compression)
+
+    @classmethod
+    def _strip_protocol(cls, path: str) -> str:
+        return path
+
+    def exists(self, path: str, **_: Any) -> bool:
+        """If it does not, getting it says why."""
+        return True
+
+    def ukey(self, path: str) -> str:
+        return _digest(self.source().size, self.source().version)
+
+    def get_file(self, path: str, destination: str, **_: Any) -> None:
+        source = self.source()
+        if _is_page(source):
+            raise _Page
+        if self._method:
+            with fsspec().compression.compr[self._method](SourceFile(source), mode="rb") as file:
+                keep(destination, _checked(chunks_of(file), source))
+        elif isinstance(source, RemoteSource):
+            keep(destination, source.whole())
+        else:
+            keep(destination, _checked(chunks_between(source, 0, source.size), source))
+        self.done = True
+
+
+def _checked(chunks: Chunks, source: Source) -> Chunks:
+    yield from chunks
+    source.check_unchanged()
+
+
+class Cache(Store):
+    """Whole files are kept by fsspec, which finds those that `fsspec.open` left, and the reverse.
+
+    Its cache of blocks is not used: that takes a block whose download failed for one of zeros.
+    """
+
+    def __init__(
+        self, url: str, kind: str, origin: Store, options: Mapping[str, Any], others: object
+    ) -> None:
+        """`others` are the origin's options."""
+        self.url, self._kind, self._origin = url, kind, origin
+        self.path, self.place, self.listable = origin.path, origin.place, origin.listable
+        # Two downloads at once would each leave the other out of `filecache`'s record.
+        self.concurrent = origin.concurrent and kind != "filecache"
+        self._options = {
+            **fsspec().config.conf.get(kind, {}),
+            **options,
+            "skip_instance_cache": True,
+        }
+        self._compression = self._options.pop("compression", None)
+        if self._options.get("cache_storage", "TMP") == "TMP":
+            self._options["cache_storage"] = _temporary(_digest(kind, others))
+        self._settings = guarded(url, partial(self._system, _Download(Source, "", None)))
+        self._offline: OSError | None = None
+        self._fetching = False
+        #: The versions of the files that came from the cache, until the origin confirms them.
+        self._unconfirmed: dict[str, str] = {}
+
+    def _system(self, download: _Download) -> Any:
+        return fsspec().filesystem(self._kind, fs=download, **self._options)
+
+    def join(self, path: str, name: str) -> str:
+        return self._origin.join(path, name)
+
+    def split(self, path: str) -> tuple[str, str]:
+        return self._origin.split(path)
+
+    # Notes, which answer for the origin
+
+    def _own(self, *facts: Any) -> str:
+        return os.path.join(self._settings.storage[-1], _OURS, _digest(self.place, *facts))
+
+    def _note(self, value: T, *facts: Any) -> T:
+        with suppress(OSError):  # a cache that is only read
+            keep(self._own(*facts), [json.dumps(value).encode()])
+        return value
+
+    def _noted(self, *facts: Any) -> Any:
+        """Raises `LookupError` if there is no such note."""
+        with suppress(OSError, ValueError), open(self._own(*facts), "rb") as file:
+            return json.load(file)
+        raise LookupError
+
+    def _answer(self, ask: Callable[[str], Any], question: str, path: str) -> Any:
+        """What the origin says or, when that is out of reach, what it said last."""
+        if self._offline is None:
+            try:
+                return self._note(ask(path), question, path)
+            except _ANSWERS:
+                raise
+            except OSError as error:
+                self._offline = error
+        with suppress(LookupError):
+            return self._noted(question, path)
+        raise self._offline
+
+    def names(self, path: str) -> list[str]:
+        return list(self._answer(self._origin.names, "names", self.join(path, "")))
+
+    def exists(self, path: str) -> bool | None:
+        answer: bool | None = self._answer(self._origin.exists, "exists", path)
+        return answer
+
+    # Files
+
+    def open(self, path: str) -> Source:
+        try:
+            source = self._whole(path) if self._kind in _WHOLE else self._blocks(path)
+        except _ANSWERS:
+            raise
+        except OSError as error:
+            if not os.path.exists(self._own("names", self.join(path, ""))):
+                raise
+            self._offline = error
+            raise IsADirectoryError(f"{redacted(self.url)}: it is a folder") from None
+        source.opener = partial(self.open, path)
+        return source
+
+    def _fetch(self, path: str) -> Source:
+        source, self._fetching = self._origin.open(path), True
+        self._confirm()
+        return source
+
+    def _reuse(self, path: str, kept: Kept) -> bool:
+        """Whether a copy may be used."""
+        with suppress(LookupError):
+            if kept.since <= self._noted("outdated", self.split(path)[0]):
+                return False
+        self._unconfirmed[path] = kept.version
+        self._confirm()
+        return True
+
+    def _confirm(self) -> None:
+        """Once anything is fetched, what was kept must be current, or shards of two saves mix."""
+        for path, version in self._unconfirmed.copy().items() if self._fetching else ():
+            with suppress(FileNotFoundError):
+                if repr(self._origin.open(path).version) == version:
+                    self._unconfirmed.pop(path, None)
+                    continue
+            self._note(time.time(), "outdated", self.split(path)[0])
+            raise CorruptCheckpointError(
+                "it changed after part of it was cached, so that part is dropped; open it again"
+            )
+
+    def _record(self, source: Source, *facts: Any) -> Kept:
+        return self._note(Kept(source.size, repr(source.version), time.time()), *facts)
+
+    def _recorded(self, *facts: Any) -> Kept | None:
+        with suppress(LookupError):
+            return Kept(*self._noted(*facts))
+        return None
+
+    def _whole(self, path: str) -> Source:
+        download = _Download(partial(self._fetch, path), self.split(path)[1], self._compression)
+        # fsspec goes by the path alone, which is the same in two archives or on two FTP servers.
+        key = f"{_digest(self.place)}/{path}" if self.place else path
+        try:
+            with self._system(download).open(key, "rb") as file:
+                copy, kept = file.name, self._recorded("file", path)
+            if kept and not download.done and not self._reuse(path, kept):
+                download.get_file(key, copy)
+        except _Page:
+            return download.source()
+        if download.done:
+            kept = self._record(download.source(), "file", path)
+        source = from_path(copy)
+        # The copy's own time would differ from one machine's cache to the next.
+        source.version = kept and kept.version
+        return source
+
+    def _blocks(self, path: str) -> Source:
+        origin, note = cache(partial(self._fetch, path)), self._own("blocks", path)
+        kept, expiry = self._recorded("blocks", path), self._settings.expiry
+        due = self._settings.check_files or (kept and expiry and kept.age() > expiry)
+        if kept is None or due or not self._reuse(path, kept):
+            if _is_page(source := origin()):
+                return source
+            if not (kept and due and source.version is not None and kept.describes(source)):
+                shutil.rmtree(f"{note}.blocks", ignore_errors=True)
+                kept = self._record(source, "blocks", path)
+        return Blocks(note, kept, origin)
