@@ -222,7 +222,8 @@ pub(super) fn of_tensors<'py>(
             let mut column = Column { cells, at, count };
             let device = match tensor.device {
                 Device::Named(name) => 1 + devices.number(graph.arena.bytes(name)),
-                _ => 0,
+                Device::Meta => 1 + devices.number(b"meta"),
+                Device::Cpu => 0,
             };
             column.set_from(Field::Device, [device]);
             column.set_from(Field::Special, [tensor.plain().is_none().into()]);

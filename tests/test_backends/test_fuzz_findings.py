@@ -91,3 +91,10 @@ def test_of_two_faults_found_by_reading_the_first_tensors_is_raised(order):
     kind = pthrs.UnsupportedError if order[0] == "cast" else pthrs.CorruptCheckpointError
     with pytest.raises(kind, match=f"tensor '{order[0]}'"):
         pthrs.load(forge.flipped(data, values.tobytes()))
+
+
+def test_a_storage_embedded_in_a_pickle_keeps_the_device_meta():
+    embedded = forge.legacy(forge.Storage(np.arange(2, dtype="f4"), device="meta"))
+    saved = forge.dumps({"w": Call("torch.storage._load_from_bytes", (embedded,))})
+    with pthrs.open(saved) as checkpoint:
+        assert checkpoint.tensors["w"].device == "meta"
