@@ -52,6 +52,8 @@ def choose(names: Sequence[str], variant: str | None = None) -> Choice | None:
         return _library_model(present, variants[0])
     if "model_index.json" in present and any(name.endswith("/") for name in names):
         return Choice("pipeline", loose)
+    if variants:  # None of them comes first, though only some may have an index.
+        return Choice("loose", loose)
     if any(rank_of(name) is not None for name in loose):
         loose = [name for name in loose if name.endswith(".safetensors") or is_index(name)]
     return Choice("loose", list(filter(is_index, loose)) or loose) if loose else None
@@ -134,7 +136,7 @@ def files_left_out(names: Sequence[str], choice: Choice, read: Collection[str]) 
 
     others = [n for n in names if weight_names.may_be_weights(n) and n not in read]
     if choice.kind == "distributed":  # beside which trainers keep what they like
-        return [name for name in others if name.endswith(".safetensors")]
+        return [n for n in others if n.endswith(".safetensors") or weight_names.variants_in([n])]
     found = [n for n in others if not (weight_names.is_companion(n) or is_alternative(n))]
     found += [n for n in names if n.endswith((".pt.tar", ".pth.tar")) and n not in read]
     if choice.kind == "library":

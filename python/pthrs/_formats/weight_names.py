@@ -18,7 +18,7 @@ _SUFFIXES = ("safetensors", "bin", "pt", "pth", "ckpt")
 _WEIGHTS = tuple(f".{suffix}" for suffix in _SUFFIXES)
 
 # A variant has been written on either side of a shard's number, and of `index`.
-_VARIANT = r"(?:\.([\w-]{1,64}?))??"
+_VARIANT = r"(?:\.((?:(?!-\d+-of-\d)[\w-]){1,64}))??"
 _NAME = re.compile(
     rf"({'|'.join(_STEMS)}){_VARIANT}(?:-\d+-of-\d+)?{_VARIANT}\.({'|'.join(_SUFFIXES)})"
     rf"(?:{_VARIANT}\.index{_VARIANT}\.json)?"
