@@ -71,6 +71,7 @@ class BaseCheckpoint(Mapping[str, T]):
                 roots = AUTO_ROOTS if root == "auto" else ()
                 table = locations.parse(context, source, storage_options, roots)
             self._catalogue = Catalogue(context, table, root)
+            self._unpacked = tuple(context.unpacked)
         except BaseException:
             context.close()
             raise

@@ -201,10 +201,14 @@ def test_a_task_opens_only_the_files_that_it_reads_and_parses_none(
     assert_same(pthrs.load(tmp_path / "out"), tensors)
 
 
-@pytest.mark.parametrize("kind", ["gzip", "bundle", "numpy"])
+@pytest.mark.parametrize("kind", ["gzip", "bundle", "numpy", "distributed"])
 def test_tasks_read_what_only_opening_the_checkpoint_gives(tmp_path, backend, kind):
     data = forged(tmp_path / "in", arrays()).read_bytes()
+    paths = pthrs.save(arrays(), tmp_path / "in.dcp")
     packed = {
+        "distributed": gzip.compress(
+            forge.tarred({p.name: p.read_bytes() for p in map(Path, paths)})
+        ),
         "gzip": gzip.compress(data),
         "bundle": forge.zipped({"m.pt": data}, deflate=True),
         "numpy": pickle.dumps(arrays()),

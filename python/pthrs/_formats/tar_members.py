@@ -40,7 +40,7 @@ def records(context: Context, source: Source, start: int, end: int) -> list[Reco
         if member.kind == b"1" and path in by_path and _plain(member.target) == path:
             continue
         if member.is_sparse():
-            whole = _expanded(source, member)
+            context.unpacked.append(whole := _expanded(source, member))
             context.charge(whole.size, "the TAR's sparse members")
             files[member.header] = bare_record(whole, member.name, 0, whole.size)
         elif member.is_file():

@@ -25,6 +25,7 @@ class Context:
         size: The bytes of the caller's own sources opened so far; `max_bytes` grows with it.
         member, variant: What the caller asked for in a folder or an archive.
         files: Those chosen there so far.
+        unpacked: The sources made from the caller's, which no other process can open by itself.
     """
 
     def __init__(self, label: str, backend: Backend, limits: Limits) -> None:
@@ -33,8 +34,8 @@ class Context:
         self.member: str | None = None
         self.variant: str | None = None
         self.files: list[str] = []
+        self.unpacked: list[Source] = []
         self.closed = False
-        self._sources: list[Source] = []
         self._adopted: list[Source] = []
         self._inflated = 0
 
@@ -64,7 +65,6 @@ class Context:
 
     def adopt(self, source: S) -> S:
         """Take on one of the caller's files, to be closed with the checkpoint."""
-        self._sources.append(source)
         self._adopted.append(source)
         self.size += source.size
         return source
@@ -96,7 +96,7 @@ class Context:
 
     def keep(self, chunks: Iterable[bytes]) -> Source:
         """Unpacked bytes as a source, to be closed with the checkpoint."""
-        self._sources.append(source := spool(chunks))
+        self.unpacked.append(source := spool(chunks))
         return source
 
     def keep_all(self, streams: Iterable[Callable[[], Iterable[bytes]]]) -> list[Span]:
@@ -152,5 +152,5 @@ class Context:
 
     def close(self) -> None:
         self.closed = True
-        for source in self._sources:
+        for source in (*self._adopted, *self.unpacked):
             source.close()

@@ -31,14 +31,19 @@ def _opened(opener: Callable[[], Source], identity: tuple[int, object]) -> Sourc
     return source
 
 
-def _derived(opening: bytes, pickled: bytes, number: int) -> Any:
-    return reopened(opening, pickled)._catalogue.table.columns().tensors.sources[number]
+def _sources(checkpoint: Checkpoint) -> list[Source]:
+    """Those that every opening gives in this order. Pieces not yet parsed lie in the last ones."""
+    return [*checkpoint._catalogue.table.columns().tensors.sources, *checkpoint._unpacked]
+
+
+def _derived(opening: bytes, pickled: bytes, number: int) -> Source:
+    return _sources(reopened(opening, pickled))[number]
 
 
 def _sender(checkpoint: Checkpoint) -> Callable[[Work], bytes]:
     """Pickles work so that only a task opens its sources, and no scheduler that passes it on."""
     reference = os.urandom(16), pickle.dumps(checkpoint)
-    numbers = dict(zip(checkpoint._catalogue.table.columns().tensors.sources, count()))
+    numbers = dict(zip(_sources(checkpoint), count()))
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, source: Any) -> Any:
