@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Sequence
 
 from .._base.errors import NotACheckpointError, listing, quote
-from .._io.compressed import compression
 from .._model.records import Record
+from .signatures import compression
 
 _AGAIN = "download or copy it again"
 _UNPACK = "unpack it first"

@@ -19,6 +19,15 @@ _TORCH_RECORD = (
 )
 
 
+def compression(head: bytes) -> str | None:
+    """What a whole file is compressed with, if pthrs can unpack that."""
+    if head.startswith(b"BZh"):  # as text might
+        return "bzip2" if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", head) else None
+    if head.startswith(b"\x1f\x8b"):
+        return "gzip"
+    return "xz" if head.startswith(b"\xfd7zXZ\0") else None
+
+
 def is_safetensors(head: bytes) -> bool:
     length = int.from_bytes(head[:8], "little")
     return head[8:9] == b"{" and 2 <= length <= _LONGEST_SAFETENSORSHEADER

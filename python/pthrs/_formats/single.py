@@ -8,7 +8,6 @@ from typing import NamedTuple
 from .._backends.protocol import Archive
 from .._base import errors
 from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, Within, quote
-from .._io.compressed import compression
 from .._io.sources import Source
 from .._model.columns import Tensors, of_records
 from .._model.records import DEFLATED, Record
@@ -84,7 +83,7 @@ def examine(
 ) -> Contents:
     """Find out what fills a range, parsing no pickle yet."""
     backend, head = context.backend, source.read(start, min(HEAD, end - start))
-    if (kind := compression(head)) and not signatures.is_safetensors(head):
+    if (kind := signatures.compression(head)) and not signatures.is_safetensors(head):
         source = context.keep(context.decompressed(kind, source, start, end))
         start, end, head = 0, source.size, source.read(0, min(HEAD, source.size))
 

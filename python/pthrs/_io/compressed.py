@@ -2,7 +2,6 @@
 
 import importlib
 import itertools
-import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -19,22 +18,12 @@ _SIGNATURES = {
     "xz": b"\xfd7zXZ\0",
     "zstd": b"\x28\xb5\x2f\xfd",
 }
-_BZIP2 = rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _CHUNKS_SAMPLED = 8
 _UNLIKE_WEIGHTS = 32  # a ratio of compression
 
 
-def compression(head: bytes) -> str | None:
-    """What a file that starts thus is compressed with, among those that whole files may be."""
-    if head.startswith(_SIGNATURES["bzip2"]):  # as text might
-        return "bzip2" if re.match(_BZIP2, head) else None
-    if head.startswith(_SIGNATURES["gzip"]):
-        return "gzip"
-    return "xz" if head.startswith(_SIGNATURES["xz"]) else None
-
-
-def zstd() -> Any:
+def _zstd() -> Any:
     """The Zstandard module, which Python has from 3.14."""
     try:
         new = sys.version_info >= (3, 14)
@@ -49,7 +38,7 @@ def zstd() -> Any:
 def _decoder(kind: str, memory: int) -> tuple[Any, type[Exception]]:
     """A decompressor whose dictionary takes at most `memory`, and the error that it raises."""
     if kind == "zstd":
-        module = zstd()
+        module = _zstd()
         option = module.DecompressionParameter.window_log_max
         least, most = option.bounds()
         window = min(max(memory.bit_length() - 1, least), most)

@@ -9,7 +9,6 @@ from .._backends.protocol import Backend
 from .._base.dtypes import Array
 from .._base.errors import FAULTS, UnsupportedError
 from .._base.limits import Budget, Limits, Parsing, byte_limit, exceeded
-from .._io.compressed import Compressed
 from .._io.folders import Folder, Span
 from .._io.sources import BufferSource, Source, spool
 from .._model.records import DEFLATED, Record, bare_record
@@ -120,6 +119,8 @@ class Context:
 
     def decompressed(self, kind: str, source: Source, start: int, end: int) -> Iterable[bytes]:
         """A compressed range's content. What looks like a bomb is measured before any is given."""
+        from .._io.compressed import Compressed
+
         content = Compressed(kind, source, start, end, self.max_memory)
         if not content.may_exceed(self.max_bytes - self._inflated):
             return self.charged(content)
