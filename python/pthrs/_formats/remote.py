@@ -1,7 +1,6 @@
 """From a URL to the contents found there."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -28,10 +27,23 @@ def examine(context: Context, url: str, options: Mapping[str, Any]) -> single.Co
         return single.examine(context, source, 0, source.size)
     except IsADirectoryError:
         pass
-    except (FileNotFoundError, NotACheckpointError):
-        # Over HTTP, a folder asked for without its slash is either not found or a page of links.
-        if not store.listable:
-            with suppress(OSError, NotACheckpointError):
-                return folder.examine(context, place(store.path))
+    except (FileNotFoundError, PermissionError, NotACheckpointError):
+        # Over HTTP, a folder asked for without its slash is not found, refused or a page of links.
+        if not store.listable and (contents := _if_folder(context, place(store.path))):
+            return contents
         raise
     return folder.examine(context, place(store.path))
+
+
+def _if_folder(context: Context, place: StoredFolder) -> single.Contents | None:
+    try:
+        return folder.examine(context, place)
+    except (ConnectionError, TimeoutError):
+        raise
+    except OSError:
+        return None
+    except NotACheckpointError as error:
+        # Any page has links, so only finding weights shows it to be a folder's.
+        if "member=" in str(error):
+            raise
+        return None
