@@ -172,16 +172,28 @@ class View:
 
     def _configured(self, below: str, choice: Choice) -> Choice | None:
         """The weights that a config names for transformers, if the folder has others too."""
-        names = self.listed(below)
-        others = {n for n in names if n.endswith((".safetensors", ".safetensors.index.json"))}
+        ends = ".safetensors", ".safetensors.index.json"
+        others = {n for n in self.listed(below) if n.endswith(ends)}
         others = {n for n in others - {*choice.files[:1]} if not weight_names.NUMBERED.search(n)}
-        if others and "config.json" in names:
-            with suppress(OSError, CheckpointError):
+        unlisted = not self._folder.listable
+        if (others or unlisted) and self._has(below, "config.json"):
+            with suppress(FileNotFoundError, PermissionError, CheckpointError):
                 text = self._folder.head(f"{below}config.json", _LONGEST_CONFIG)
                 name = parse_object(text, "the config").get("transformers_weights")
-                if type(name) is str and name in {*others, *choice.files}:
+                if type(name) is not str:
+                    return None
+                if unlisted and name.endswith(ends) and "/" not in name and self._has(below, name):
+                    others.add(name)
+                if name in {*others, *choice.files}:
                     return Choice("library", [name], weight_names.form_of(name))
         return None
+
+    def _has(self, below: str, name: str) -> bool:
+        if name in self.listed(below):
+            return True
+        with suppress(FileNotFoundError, PermissionError):
+            return not self._folder.listable and name in self._folder.look(below, [name])
+        return False
 
     def left_out(
         self, below: str, choice: Choice, read: set[str], known: Sequence[str] = ()
