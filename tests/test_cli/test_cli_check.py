@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from pthrs._cli import weights_only
-from support import cli, fixtures, forge
+from pthrs._inspect.check import weights_only
+from support import cli, fixtures, forge, uploads
 
 # In a process of its own, because importing more of torch lengthens its list.
 ASK_TORCH = """
@@ -61,8 +61,8 @@ def test_refused_globals_are_a_finding_even_if_unused(tmp_path, backend):
     assert result.status == 1
     assert result.words[:3] == [
         "allowed __builtin__.set",
-        "REFUSED builtins.eval",
-        "REFUSED posix.system",
+        "DANGEROUS builtins.eval in archive/data.pkl",
+        "DANGEROUS posix.system in archive/data.pkl",
     ]
     data = cli.run("check", path, "--json").json
     assert data["problem"] is None
@@ -82,7 +82,7 @@ def test_a_flipped_bit_is_a_finding(tmp_path, backend):
 
 def test_a_file_cut_short_is_a_finding_with_unknown_globals(tmp_path, backend):
     path = tmp_path / "model.pth"
-    path.write_bytes(fixtures.data("model.pth")[:-100])
+    path.write_bytes(fixtures.data("model.safetensors")[:-100])
     result = cli.run("check", path, "--json")
     assert (result.status, result.json["globals"]) == (1, None)
     assert "truncated" in result.json["problem"]
@@ -94,11 +94,69 @@ def test_globals_are_listed_when_the_data_cannot_be_checked(tmp_path):
     path = cli.saved(tmp_path / "model.pth", value, deflate=True)
     result = cli.run("check", path, "--limit", "max_bytes=10000")
     assert result.status == 1
-    assert "REFUSED os.system" in result.words
+    assert "DANGEROUS os.system in archive/data.pkl" in result.words
     assert "--limit max_bytes=N" in result.out
 
 
-def test_further_saves_are_mentioned(tmp_path):
-    path = tmp_path / "two.pth"
-    path.write_bytes(fixtures.data("legacy_tiny.pth") + forge.legacy(forge.Name("os.system")))
-    assert "further saves" in cli.run("check", path).err
+def test_a_folder_with_sound_weights_and_a_hostile_pickle(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(fixtures.data("model.safetensors"))
+    assert cli.run("check", tmp_path).status == 0
+    (tmp_path / "training_args.bin").write_bytes(uploads.PAYLOAD)
+    result = cli.run("check", tmp_path)
+    assert (result.status, result.words[0]) == (1, "DANGEROUS os.system in training_args.bin")
+
+
+def test_a_damaged_pickle_lists_the_globals_before_the_damage(tmp_path, backend):
+    path = tmp_path / "model.pkl"
+    path.write_bytes(uploads.PAYLOAD[:-1] + b"\xffcos\ngetcwd\n.")
+    result = cli.run("check", path, "--json")
+    assert (result.status, "damaged" in result.json["problem"]) == (1, True)
+    assert result.json["globals"] == [
+        {"name": "os.system", "allowed": False, "verdict": "dangerous", "accepted": False}
+    ]
+
+
+def test_every_source_has_a_result(tmp_path):
+    (tmp_path / "README.md").write_text("# A model")
+    paths = [fixtures.path("last.ckpt"), tmp_path / "none", tmp_path / "README.md"]
+    result = cli.run("check", *paths, fixtures.path("model.pth"), "--json")
+    assert (result.status, result.err, result.json["ok"]) == (1, "", False)
+    results = result.json["results"]
+    assert [entry["source"] for entry in results[:3]] == list(map(str, paths))
+    assert [entry["ok"] for entry in results] == [False, False, True, True]
+    assert "No such file" in results[1]["problems"][0]["text"]
+    assert "Of 3 sources, 2 failed." in cli.run("check", *paths).words
+
+
+def test_a_lone_source_that_is_no_checkpoint_is_an_error_with_a_result(tmp_path):
+    (tmp_path / "requirements.txt").write_text("click\nnumpy\n")
+    (tmp_path / "notes.zip").write_bytes(forge.zipped({"notes": b"1"}))
+    for path in (tmp_path / "none", *tmp_path.iterdir(), tmp_path):
+        cli.run("check", path).assert_error(str(path))
+        result = cli.run("check", path, "--json")
+        assert (result.status, result.json["globals"]) == (2, None)
+        assert [entry["ok"] for entry in result.json["results"]] == [False]
+
+
+def test_allow():
+    line = ["check", fixtures.path("last.ckpt"), "--allow", "numpy.*"]
+    assert cli.run(*line).status == 1
+    result = cli.run(*line, "--allow", "argparse.*")
+    assert (result.status, result.words[0]) == (0, "accepted argparse.Namespace")
+    entry = cli.run(*line, "--allow", "argparse.*", "--json").json["globals"][0]
+    assert (entry["allowed"], entry["verdict"], entry["accepted"]) == (False, "unknown", True)
+
+
+@pytest.mark.parametrize("pack", [forge.zipped, forge.tarred])
+def test_a_member_confines_the_check(pack, tmp_path):
+    path = tmp_path / "bundle"
+    path.write_bytes(pack({"a.pth": fixtures.data("tiny.pth"), "b.pth": uploads.PAYLOAD}))
+    assert cli.run("check", path).status == 1
+    assert cli.run("check", path, "--member", "a.pth").status == 0
+    assert cli.run("check", path, "--member", "b.pth").status == 1
+    cli.run("check", path, "--member", "c.pth").assert_error("no member 'c.pth'")
+
+
+def test_standard_input():
+    done = subprocess.run([*cli.COMMAND, "check", "-"], input=uploads.PAYLOAD, capture_output=True)
+    assert (done.returncode, done.stdout.split()[:2]) == (1, [b"DANGEROUS", b"os.system"])

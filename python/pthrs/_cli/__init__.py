@@ -86,6 +86,9 @@ def _run(argv: Sequence[str] | None) -> int:
     emit(sys.stdout, [as_json(report.data)] if args.json else report.lines)
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         _say("warning", in_flags(message))
+    if report.error:
+        _say("error", report.error)
+        return _ERROR
     return int(report.finding)
 
 

@@ -1,69 +1,130 @@
 """`pthrs check`."""
 
+from __future__ import annotations
+
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-import pthrs
-
-from . import options, weights_only
-from .messages import explain
+from .._inspect.check.weights_only import TORCH_VERSION
+from . import options
+from .messages import in_flags
 from .output import Report, Screen, counted
 
-SUMMARY = "look for damage, and list the pickle's globals"
-OPERANDS = "SOURCE"
+if TYPE_CHECKING:
+    from .._inspect.check.results import CheckResult, GlobalFound, ProblemFound
+
+SUMMARY = "list the globals of every pickle, and look for damage"
+OPERANDS = "SOURCE [SOURCE ...]"
 DESCRIPTION = """\
-Check every checksum and every tensor's bounds, and list the globals that the pickle names,
-marking those that torch.load(weights_only=True) would refuse. Exits with 1 if there is damage
-or such a global. This does not show that a file is safe for other loaders."""
-EXAMPLES = ("model.pth", "last.ckpt --json")
+Examine every pickle in these files, folders and archives, whatever its name, and check every
+checksum and every tensor's bounds. Each global is allowed by torch.load(weights_only=True),
+dangerous or unknown. Exits with 1 for a global that is not allowed, for damage, or for a file
+that could not be examined. This does not show that a file is safe for other loaders."""
+EXAMPLES = ("model.pth", "last.ckpt --json", ". --allow 'argparse.*'")
+
+_COLOURS = {"dangerous": "red", "unknown": "yellow"}
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help=options.SOURCE_HELP)
+    parser.add_argument("sources", metavar="SOURCE", nargs="+", help=options.SOURCE_HELP)
+    text = "accept the unknown globals that match, or a dangerous one by its name; may be repeated"
+    parser.add_argument("--allow", action="append", default=[], metavar="PATTERN", help=text)
     options.add_opening(parser, root=False)
 
 
 def run(args: Namespace, screen: Screen) -> Report:
-    problem: str | None = None
-    allowed: dict[str, bool] | None = None
-    try:
-        with options.open_source(args.source, args) as checkpoint:
-            allowed = {name: weights_only.is_allowed(name) for name in sorted(checkpoint.globals)}
-            options.warn_of_file(checkpoint)
-            checkpoint.verify(threads=args.threads, progress=True)
-    except pthrs.CorruptCheckpointError as error:
-        problem = explain(error)
-    except (pthrs.UnsupportedError, pthrs.LimitError) as error:
-        # A file must not be able to hide its globals behind one tensor that cannot be checked.
-        if allowed is None:
-            raise
-        problem = explain(error)
-    listed = [{"name": name, "allowed": ok} for name, ok in (allowed or {}).items()]
-    data = {
-        "problem": problem,
-        "globals": None if allowed is None else listed,
-        "torch_version": weights_only.TORCH_VERSION,
+    from .._inspect.check.inputs import check
+
+    if args.sources.count("-") > 1:
+        raise ValueError("only one source can be standard input")
+    opening = options.opening(args)
+    results = check(
+        map(options.location, args.sources),
+        allow=args.allow,
+        threads=args.threads,
+        progress=True,
+        **{key: opening[key] for key in ("member", "limits", "backend", "storage_options")},
+    )
+    data = _summary(results) | {"torch_version": TORCH_VERSION}
+    data["results"] = list(map(_result, results))
+    first, error = results[0], None
+    if len(results) == 1 and first.error and not first.refused:
+        error = f"{first.source}: {in_flags(first.error)}"
+    return Report(data, () if error else _lines(screen, results), not data["ok"], error)
+
+
+def _placed(source: str, place: str) -> str:
+    return f"{source} > {place}" if place else source
+
+
+def _problem(source: str, problem: ProblemFound) -> str:
+    return f"{_placed(source, problem.place)}: {in_flags(problem.text)}"
+
+
+def _global(found: GlobalFound) -> dict[str, Any]:
+    keys = {"name": found.name, "allowed": found.verdict == "allowed"}
+    return keys | {"verdict": found.verdict, "accepted": found.accepted}
+
+
+def _summary(results: Sequence[CheckResult]) -> dict[str, Any]:
+    problems = [_problem(r.source, problem) for r in results for problem in r.problems]
+    named = {found.name: _global(found) for result in results for found in result.globals}
+    known = named or not problems or any(result.opened for result in results)
+    return {
+        "ok": all(result.ok for result in results),
+        "problem": "; ".join(problems) or None,
+        "globals": [named[name] for name in sorted(named)] if known else None,
     }
-    finding = problem is not None or not all((allowed or {}).values())
-    return Report(data, _lines(screen, problem, allowed), finding)
 
 
-def _lines(screen: Screen, problem: str | None, allowed: dict[str, bool] | None) -> Iterator[str]:
-    for name, ok in (allowed or {}).items():
-        yield screen.line(f"allowed  {name}") if ok else screen.line(f"REFUSED  {name}", "red")
-    if allowed:
-        refused = sum(not ok for ok in allowed.values())
+def _result(result: CheckResult) -> dict[str, Any]:
+    return {
+        "source": result.source,
+        "ok": result.ok,
+        "files": result.files,
+        "pickles": result.pickles,
+        "globals": [_global(found) | {"places": found.places} for found in result.globals],
+        "problems": [{"place": p.place, "text": in_flags(p.text)} for p in result.problems],
+    }
+
+
+def _lines(screen: Screen, results: Sequence[CheckResult]) -> Iterator[str]:
+    for result in results:
+        if len(results) > 1:
+            yield screen.line(result.source, "bold")
+        yield from _result_lines(screen, result)
+        if len(results) > 1:
+            yield ""
+    if len(results) > 1:
+        failed = sum(not result.ok for result in results)
+        text = f"Of {counted(len(results), 'source')}, {failed or 'none'} failed."
+        yield screen.line(text, "red" if failed else "green")
+    yield from screen.paragraph("This does not show that it is safe for other loaders.", "dim")
+
+
+def _result_lines(screen: Screen, result: CheckResult) -> Iterator[str]:
+    for found in result.globals:
+        if found.accepted:
+            mark = "allowed" if found.verdict == "allowed" else "accepted"
+            yield screen.line(f"{mark:9}  {found.name}")
+        else:
+            places = ", ".join(filter(None, found.places))
+            text = f"{found.verdict.upper():9}  {found.name}" + (f"  in {places}" if places else "")
+            yield screen.line(text, _COLOURS[found.verdict])
+    if result.globals:
+        refused = sum(found.verdict != "allowed" for found in result.globals)
         yield ""
         yield from screen.paragraph(
-            f"Of {counted(len(allowed), 'global')}, torch.load(weights_only=True) in torch "
-            f"{weights_only.TORCH_VERSION} would refuse {refused or 'none'}."
+            f"Of {counted(len(result.globals), 'global')} in {counted(result.pickles, 'pickle')}, "
+            f"torch.load(weights_only=True) in torch {TORCH_VERSION} would refuse "
+            f"{refused or 'none'}."
         )
-    elif allowed is None:
+    elif result.problems and not result.opened:
         yield from screen.paragraph("The globals are unknown, because the file does not open.")
     else:
         yield "It names no globals."
-    if problem is None:
+    for problem in result.problems:
+        yield from screen.paragraph(f"Problem: {_problem(result.source, problem)}", "red")
+    if not result.problems:
         yield screen.line("No damage found.", "green")
-    else:
-        yield from screen.paragraph(f"Problem: {problem}", "red")
-    yield from screen.paragraph("This does not show that it is safe for other loaders.", "dim")

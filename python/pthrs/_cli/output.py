@@ -26,6 +26,8 @@ class Report(NamedTuple):
     data: Any
     lines: Iterable[str]
     finding: bool = False
+    #: A failure that is reported after the result.
+    error: str | None = None
 
 
 class Row(NamedTuple):

@@ -1,0 +1,1 @@
+"""Finding every pickle in a source, and what each would import. It starts at `inputs.check`."""

@@ -1,0 +1,271 @@
+"""Every pickle in one file, through whatever it is packed in."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from ..._backends.python.zip import list_records
+from ..._base.errors import FAULTS, UnsupportedError
+from ..._model.records import DEFLATED, Record
+from ..._model.table import Table
+from . import arrays, compression, literals, signatures, tars, zips
+from .loader import Loader, beside_storages
+from .pickles import Scan
+from .results import Findings, inside
+from .spans import Span, Work, spooled
+
+_HEAD = 512
+_DEEPEST = 16
+_STEPS_FOR_A_PART = 64
+_LEGACY_PICKLES = 5
+_ELEMENT_WIDTHS = (1, 2, 4, 8, 16)
+_JOBLIB_ARRAY = "joblib.numpy_pickle.NumpyArrayWrapper"
+
+
+class Part(NamedTuple):
+    """What is known of some bytes before looking at them."""
+
+    place: str
+    name: str = ""
+    depth: int = 0
+    #: Its name is that of a checkpoint, a pickle or an array.
+    expected: bool = False
+    #: It is the whole of a source that was given alone, so must be one of those too.
+    alone: bool = False
+    #: It is a value in a pickle, so may be any data at all.
+    literal: bool = False
+    #: A save precedes it in the same file.
+    follows: bool = False
+
+    def member(self, name: str) -> "Part":
+        expected = signatures.names_a_checkpoint(name)
+        return Part(inside(self.place, name), name, self.depth + 1, expected, literal=self.literal)
+
+
+class Examiner:
+    """Each method that takes a range examines what starts there, and says where that ends.
+
+    `chosen` says which members of the source itself to examine.
+    """
+
+    def __init__(
+        self, loader: Loader, found: Findings, work: Work, chosen: Callable[[str], bool]
+    ) -> None:
+        self._loader, self._found, self._work, self._chosen = loader, found, work, chosen
+
+    @contextmanager
+    def _reporting(self, part: Part) -> Iterator[None]:
+        try:
+            yield
+        except FAULTS as error:
+            self._found.add_problem(part.place, str(error))
+
+    def file(self, span: Span, part: Part) -> None:
+        """A file, which may hold several saves in a row."""
+        deepest = min(_DEEPEST, self._work.limits.max_depth)
+        if part.depth > deepest:
+            self._found.add_problem(part.place, f"it is nested more than {deepest} deep")
+            return
+        rest: Span | None = span
+        with self._reporting(part):
+            while rest is not None:
+                end = self._save(rest, part)
+                rest = rest.part(end) if end is not None and end < rest.end else None
+                part = part._replace(follows=True, expected=False, alone=False)
+
+    def _save(self, span: Span, part: Part) -> int | None:
+        """Loaders choose differently among the formats that the same bytes fit, so try each."""
+        self._work.step(_STEPS_FOR_A_PART)
+        head, end = span.read(span.start, _HEAD), None
+        if tarred := len(head) == _HEAD and tars.starts_one(head):
+            with self._reporting(part):
+                end = self._tar(span, part)
+        if head.startswith(signatures.ZIP):
+            return self._zip(span, part)
+        known = True
+        if signatures.is_safetensors(head) and not part.literal:
+            self._load(span, part)
+        elif head.startswith(signatures.NPY):
+            end = self._array(span, part)
+        elif kind := compression.kind_of(head):
+            end = self._compressed(kind, span, part)
+        elif signatures.LEGACY.match(head):
+            return self._legacy(span, part)
+        else:
+            known = tarred
+        scan = self._pickle(span, part._replace(expected=part.expected and not known))
+        if not known:
+            end = self._other(span, part, head, scan)
+        elif scan.end is not None and end is None:
+            end = scan.end
+        if end is None and not part.literal:
+            self._appended_zip(span, part)
+        return end
+
+    def _load(self, span: Span, part: Part, *, required: bool = False) -> list[Table]:
+        if part.literal:
+            return []
+        return self._loader.examine(
+            span, part.place, self._work, required=required, alone=part.alone
+        )
+
+    def _other(self, span: Span, part: Part, head: bytes, scan: Scan) -> int | None:
+        """A plain pickle, or a file in no known format."""
+        if scan.is_evident(expected=part.expected):
+            if part.alone:
+                self._merge(self._load(span, part), part)
+        elif (what := signatures.opaque(head)) and not (part.literal or part.alone):
+            self._found.add_problem(part.place, f"it cannot be examined: it is {what}")
+        elif part.expected or part.alone:
+            self._merge(self._load(span, part, required=True), part)
+        return scan.end
+
+    def _merge(self, tables: list[Table], part: Part) -> None:
+        """Only the loader can find the pickles that lie between raw tensors."""
+        for table in tables:
+            self._found.add_missed(table.globals(), part.place)
+
+    # Pickles
+
+    def _pickle(self, span: Span, part: Part) -> Scan:
+        scan, found = Scan(span, self._work, follows=part.follows), self._found
+        try:
+            scan.run()
+        finally:
+            if evident := scan.is_evident(expected=part.expected):
+                found.add_globals(scan.globals, part.place)
+        if evident:
+            found.pickles += 1
+            found.opened |= scan.end is not None
+        if scan.opcodes.misframed:
+            found.add_problem(part.place, "unpicklers would read the pickle in different ways")
+        elif _JOBLIB_ARRAY in scan.globals:
+            text = "it cannot be examined: joblib has put arrays between the pickle's opcodes"
+            found.add_problem(part.place, text)
+        elif evident and scan.damage:
+            found.add_problem(part.place, scan.damage)
+        for literal in scan.literals if evident or scan.end is not None else ():
+            if (content := literals.content(literal, self._work)) is not None:
+                place = inside(part.place, f"bytes before {literal.end}")
+                self.file(content, Part(place, depth=part.depth + 1, literal=True))
+        return scan
+
+    def _legacy(self, span: Span, part: Part) -> int | None:
+        tables, at = self._load(span, part), span.start
+        for _ in range(_LEGACY_PICKLES):
+            end = self._pickle(span.part(at), part._replace(expected=True, follows=False)).end
+            if end is None:
+                return None
+            at = end
+        self._merge(tables, part)
+        count = int.from_bytes(span.read(at, 8), "little")
+        # Under plain `pickle.dump`, each storage is a legacy stream of its own.
+        if part.literal and span.end - at - 8 in (count * width for width in _ELEMENT_WIDTHS):
+            return None
+        return self._loader.legacy_end(span, self._work, tables)
+
+    def _array(self, span: Span, part: Part) -> int | None:
+        size, start = None, arrays.data_start(span)
+        with self._reporting(part):
+            size = arrays.data_size(span, self._work)
+            self._found.opened = True
+        if size is not None:
+            return start + size
+        return self._pickle(span.part(start), part._replace(expected=True)).end
+
+    # Archives
+
+    def _compressed(self, kind: str, span: Span, part: Part) -> int | None:
+        unpacked = compression.Unpacked(kind, span, self._work)
+        if unpacked.damage:
+            self._found.add_problem(part.place, unpacked.damage)
+        self.file(unpacked.content, part._replace(depth=part.depth + 1))
+        return None if unpacked.damage else unpacked.end
+
+    def _member(self, content: Span, name: str, archive: Part) -> None:
+        self.file(content, archive.member(name))
+
+    def _tar(self, span: Span, part: Part) -> int:
+        members, tables = tars.Members(span, self._work), list[Table]()
+        for name, content in members:
+            # torch unpickles this member's first parts before it looks for the others.
+            if name == "storages" and not tables:
+                tables = self._load(span, part, required=True)
+                if not any(table.format == "tar" for table in tables):
+                    self._found.add_problem(part.place, "its member 'storages' cannot be examined")
+            elif name.rpartition("/")[2] == "data.pkl" and not tables:
+                tables = self._load(span, part)
+            if part.place or self._chosen(name):
+                self._member(content, name, part)
+        self._merge(tables, part)
+        return members.end
+
+    def _zip(self, span: Span, part: Part) -> int | None:
+        # A distributed checkpoint's files are ZIPs in a row, which its metadata tells apart.
+        pieces, work = part.name.endswith(".distcp"), self._work
+        archive = None if pieces else zips.last(span, work)
+        if archive is None or archive.start != span.start:
+            archive = zips.first(span, work)
+            if not (pieces and archive):
+                self._load(span, part)  # for its words
+                self._found.add_problem(part.place, "the ZIP is damaged, or others follow it")
+        if archive is None:
+            self._salvage(span, part)
+            return None
+        tables = [] if pieces else self._load(archive, part)
+        try:
+            records = beside_storages(archive, tables[0]) if tables else list_records(*archive)
+        except FAULTS as error:
+            self._found.add_problem(part.place, str(error))
+            self._salvage(archive, part)
+            return archive.end
+        # The smallest come first, so that a limit leaves the least unseen.
+        for record in sorted(records, key=lambda record: record.size):
+            name = record.name.decode("utf-8", "replace")
+            if record.size + record.packed and (part.place or tables or self._chosen(name)):
+                self._record(archive, record, name, part, verified=bool(tables))
+        self._merge(tables, part)
+        return archive.end
+
+    def _record(self, span: Span, record: Record, name: str, part: Part, verified: bool) -> None:
+        backend = self._loader.backend
+        try:
+            if record.method == DEFLATED:
+                content = spooled(backend.chunks(record), self._work)
+            else:
+                start = backend.content_start(record)
+                content = span.part(start, start + record.size)
+                for chunk in backend.chunks(record) if record.crc and not verified else ():
+                    self._work.searched.spend(len(chunk))
+        except FAULTS as error:
+            if not verified or isinstance(error, UnsupportedError):
+                self._found.add_problem(inside(part.place, name), str(error))
+            content = zips.salvaged(span.part(span.start, record.end), record.start, self._work)[1]
+        self._member(content, name, part)
+
+    def _salvage(self, span: Span, part: Part) -> None:
+        """Whatever lies behind a local header. The ZIP is a finding already."""
+        for at in zips.local_headers(span, self._work):
+            name, content, bounded = zips.salvaged(span, at, self._work)
+            # A stored ZIP's own headers are among those being searched for.
+            if bounded or content.read(content.start, 4) != signatures.ZIP:
+                with self._reporting(part):
+                    self._salvaged(content, part.member(name), bounded)
+
+    def _salvaged(self, content: Span, part: Part, bounded: bool) -> None:
+        if bounded:
+            self.file(content, part)
+        elif part.depth <= _DEEPEST:
+            self._save(content, part._replace(literal=True))
+
+    def _appended_zip(self, span: Span, part: Part) -> None:
+        """Most ZIP readers start from the end, and so skip anything before."""
+        if (archive := zips.last(span, self._work)) is None:
+            return
+        start = max(archive.start, span.start)
+        if span.read(start, 4) == signatures.ZIP:
+            self.file(span.part(start), part._replace(depth=part.depth + 1, follows=True))
+            return
+        self._found.add_problem(part.place, "a ZIP is hidden behind other data")
+        with suppress(*FAULTS):
+            self._salvage(span, part)

@@ -1,0 +1,177 @@
+"""Checking sources: files, and folders of them."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..._base.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    LimitError,
+    UnsupportedError,
+    quote,
+)
+from ..._base.limits import Limits
+from ..._base.progress import ProgressOption
+from ..._checkpoint import new_context
+from ..._formats import folder as folders
+from ..._formats.locations import Location
+from ..._io.folders import Folder, is_index
+from ..._io.sources import Source
+from ..._read.options import read_options
+from . import signatures
+from .contents import Examiner, Part
+from .loader import Loader
+from .places import Below, Directory, resolve
+from .results import CheckResult, Findings, worded
+from .spans import Span, Work, whole
+
+_FAILURES = (CheckpointError, OSError, ImportError, MemoryError)
+
+
+def check(
+    sources: Iterable[Location],
+    *,
+    allow: Sequence[str] = (),
+    member: str | None = None,
+    limits: Limits | None = None,
+    backend: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> tuple[CheckResult, ...]:
+    """A result for each source, whatever is wrong with it. `limits` apply to each file.
+
+    A source given alone must hold a checkpoint or a pickle. Among several, as in a folder, a
+    README is no finding.
+    """
+    sources, options = list(sources), read_options(threads=threads, progress=progress)
+    results = []
+    for location in sources:
+        found, context = Findings(), new_context(location, limits, backend)
+        loader = Loader(context.label, context.backend, context.limits, options, found)
+        run = _Run(loader, found, member, alone=len(sources) == 1)
+        try:
+            run.source(resolve(location, storage_options or {}))
+        except _FAILURES as error:
+            found.fail(worded(error).removeprefix(f"{context.label}: "))
+        results.append(found.result(context.label, allow))
+    return tuple(results)
+
+
+class _Run:
+    """The check of one source."""
+
+    def __init__(self, loader: Loader, found: Findings, member: str | None, *, alone: bool) -> None:
+        self._loader, self._found, self._member, self._alone = loader, found, member, alone
+        self._member_seen = member is None
+
+    def source(self, target: Span | Directory) -> None:
+        found = self._found
+        if isinstance(target, Directory):
+            self._folder(target)
+        else:
+            name = self._loader.label.partition("?")[0]
+            expected = signatures.names_a_checkpoint(name)
+            with closing(target.source):
+                self._file(target, Part("", name, expected=expected, alone=self._alone))
+        if not (self._member_seen or self._member in self._loader.members or found.faults):
+            found.fail(f"no member {quote(self._member or '')}")
+        nothing = not (found.opened or found.pickles)
+        if self._alone and nothing and (self._loader.refusal or not found.faults):
+            found.fail(self._loader.refusal or "not a checkpoint: it holds no weights or pickles")
+
+    def _chosen(self, name: str) -> bool:
+        if (member := self._member) is None:
+            return True
+        name, member = name.replace("\\", "/").removeprefix("./"), member.rstrip("/")
+        chosen = name == member or name.startswith(f"{member}/") or fnmatchcase(name, member)
+        self._member_seen |= chosen
+        return chosen
+
+    def _file(self, span: Span, part: Part) -> None:
+        self._found.files += 1
+        work = Work(self._loader.limits, span.size)
+        try:
+            Examiner(self._loader, self._found, work, self._chosen).file(span, part)
+            span.source.check_unchanged()
+        except _FAILURES as error:
+            if part.place or self._found.opened or isinstance(error, CorruptCheckpointError):
+                self._found.add_problem(part.place, worded(error))
+            else:
+                self._found.fail(worded(error))
+
+    def _folder(self, directory: Directory) -> None:
+        folder, found = directory.folder, self._found
+        seen: set[str] = set()
+        sets = [""]
+        for below, names in () if directory.index_name else self._walk(folder):
+            for name in filter(self._chosen, (below + name for name in names if name[-1] != "/")):
+                seen.add(name)
+                self._entry(directory, name)
+            if below and any(is_index(name) or name.endswith(".metadata") for name in names):
+                sets += filter(self._chosen, [below])
+        faults = found.faults
+        for below in sets if self._member is None else sets[1:]:
+            opened = Below(folder, below)
+            self._as_one(opened, below, directory.index_name, quiet=bool(faults))
+            # An index may name files that no listing shows.
+            for name in sorted(opened.names_opened - seen):
+                seen.add(name)
+                self._entry(directory, name)
+
+    def _walk(self, folder: Folder) -> Iterator[tuple[str, list[str]]]:
+        pending = [""]
+        while pending:
+            below = pending.pop()
+            try:
+                names = folder.names(below)
+            except OSError as error:
+                if not below:
+                    raise
+                self._found.add_problem(below, worded(error))
+                continue
+            pending += [below + name for name in reversed(names) if name.endswith("/")]
+            yield below, names
+
+    def _entry(self, directory: Directory, name: str) -> None:
+        try:
+            source = _regular_file(directory, name)
+        except _FAILURES as error:
+            self._found.add_problem(name, worded(error))
+            return
+        with closing(source):
+            self._file(
+                whole(source), Part(name, name, expected=signatures.names_a_checkpoint(name))
+            )
+
+    def _as_one(self, folder: Folder, place: str, index: str | None, *, quiet: bool) -> None:
+        """What only a folder's files together can show, such as a missing shard."""
+        loader, found = self._loader, self._found
+        with loader.context() as context:
+            try:
+                table = folders.examine(context, folder, index).open(loader.label, None, ())
+                found.opened = True
+                # Its files were verified one by one, unless they make sense only together.
+                together = table.format not in ("huggingface", "safetensors")
+                if not quiet and (together or table.columns().tensors.special.any()):
+                    loader.verify(context, table, place, Work(loader.limits, context.size))
+                found.add_missed(table.globals(), place)
+            except (CorruptCheckpointError, UnsupportedError, LimitError, OSError) as error:
+                # A damaged file would be reported twice.
+                if not quiet:
+                    found.add_problem(place, worded(error))
+            except CheckpointError as error:  # It has no weights, or several sets.
+                loader.refusal = loader.refusal if place else str(error)
+
+
+def _regular_file(directory: Directory, name: str) -> Source:
+    if directory.path is not None:
+        mode = os.stat(os.path.join(directory.path, name)).st_mode
+        if not stat.S_ISREG(mode):
+            what = "a link to a folder" if stat.S_ISDIR(mode) else "not a regular file"
+            raise UnsupportedError(f"it cannot be examined: it is {what}")
+    return directory.folder.open(name)

@@ -1,0 +1,125 @@
+"""What the loader makes of a range: its damage, and which of its bytes are only tensors."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import numpy as np
+
+from ..._backends.protocol import Backend
+from ..._backends.python.layout import read_layout
+from ..._backends.python.machine import Arena, Cursor
+from ..._base.dtypes import Array
+from ..._base.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    LimitError,
+    NotACheckpointError,
+)
+from ..._base.limits import Limits
+from ..._catalogue import Catalogue
+from ..._formats import single
+from ..._formats.ragged import expanded
+from ..._loading import warn_of_file
+from ..._model.columns import Tensors
+from ..._model.records import DEFLATED, Record
+from ..._model.table import Table
+from ..._read.context import Context
+from ..._read.options import ReadOptions
+from ..._read.verifying import verify
+from .results import Findings
+from .spans import Span, Work
+
+# In these, a record that is a storage is never unpickled as well.
+_WITH_STORAGES = ("zip", "torchscript", "package")
+_STORAGE_ENDINGS = np.frombuffer(b"0123456789e", np.uint8)  # of a number, or of `.storage`
+
+
+class Loader:
+    """Opens and verifies the checkpoints of one source."""
+
+    def __init__(
+        self, label: str, backend: Backend, limits: Limits, options: ReadOptions, found: Findings
+    ) -> None:
+        self.label, self.backend, self.limits = label, backend, limits
+        self._options, self._found = options, found
+        #: What the source is instead of a checkpoint.
+        self.refusal: str | None = None
+        #: The programs or pickles that the source lets one choose by `member`.
+        self.members: set[str] = set()
+
+    @contextmanager
+    def context(self, size: int = 0) -> Iterator[Context]:
+        with closing(Context(self.label, self.backend, self.limits)) as context:
+            context.size = size
+            yield context
+
+    def examine(
+        self, span: Span, place: str, work: Work, *, required: bool = False, alone: bool = False
+    ) -> list[Table]:
+        """The checkpoints that a range opens as, whose faults become findings.
+
+        That it is no checkpoint is one only if it is `required` to be.
+        """
+        tables: list[Table] = []
+        if work.loader_stopped:
+            return tables
+        with self.context(work.size) as context:
+            try:
+                contents = single.examine(context, *span, bundles=False)
+                if not place:
+                    self.members.update(contents.members)
+                for member in [None] if contents.whole else contents.members:
+                    table = contents.open(self.label, member, ())
+                    tables.append(table := expanded(context, table) if table.ragged else table)
+                    self._found.opened = True
+                    if alone:
+                        catalogue = Catalogue(context, table._replace(continues=False), None)
+                        warn_of_file(catalogue, tensors_expected=False)
+                    self.verify(context, table, place, work)
+            except NotACheckpointError as error:
+                self.refusal = self.refusal if place else str(error)
+                if required:
+                    self._found.add_problem(place, str(error))
+            except CheckpointError as error:
+                work.loader_stopped = isinstance(error, LimitError)
+                if place or tables or isinstance(error, CorruptCheckpointError):
+                    self._found.add_problem(place, str(error))
+                else:
+                    self._found.fail(str(error))
+        return tables
+
+    def verify(self, context: Context, table: Table, place: str, work: Work) -> None:
+        records = table.records()
+        try:
+            verify(context, self._options, table)
+        except (LimitError, MemoryError):
+            raise
+        except CheckpointError as error:
+            self._found.add_problem(place, str(error))
+        work.tensors.spend(table.length)
+        work.verified.spend(sum(records.size[records.method == DEFLATED].tolist()))
+
+    def legacy_end(self, span: Span, work: Work, tables: list[Table]) -> int:
+        """Where the storages of a legacy stream end."""
+        for table in tables:
+            tensors = table.columns().tensors
+            if span.end in tensors.end[_lying_in(span, tensors)]:
+                return span.end
+        arena, cursor = Arena(work.opcodes), Cursor(*span)
+        arena.load(cursor)
+        return read_layout(arena, cursor)[2]
+
+
+def _lying_in(span: Span, tensors: Tensors) -> Array:
+    own = np.array([source is span.source for source in tensors.sources], bool)
+    return np.asarray(own[tensors.source] & (tensors.piece_count == 0))
+
+
+def beside_storages(span: Span, table: Table) -> list[Record]:
+    """The records of a checkpoint's archive that hold something other than a tensor."""
+    records, tensors = table.records(), table.columns().tensors
+    if table.format not in _WITH_STORAGES:
+        return records.records()
+    ending = np.frombuffer(records.text, np.uint8)[records.name_end - 1]
+    used = np.isin(records.start, tensors.start[_lying_in(span, tensors)])
+    return records.take(np.flatnonzero(~(used & np.isin(ending, _STORAGE_ENDINGS)))).records()

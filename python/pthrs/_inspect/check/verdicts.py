@@ -1,0 +1,92 @@
+"""What a global is: allowed, dangerous or unknown.
+
+Only the allowed list decides what passes. The lists here tell the worst of the rest apart, and
+keep a wildcard from accepting them. No such list can be complete.
+"""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Literal, TypeAlias
+
+from .weights_only import is_allowed
+
+Verdict: TypeAlias = Literal["allowed", "dangerous", "unknown"]
+
+#: Stands for a global whose name the pickle works out while it is loaded.
+COMPUTED = "<computed>"
+
+_PROCESSES = """
+    os posix nt subprocess _posixsubprocess _winapi commands popen2 pty pipes multiprocessing
+    concurrent asyncio threading _thread signal atexit sys gc ctypes _ctypes cffi platform
+    webbrowser antigravity mailcap _osx_support _aix_support pip ensurepip
+    venv distutils setuptools numpy.distutils numpy.f2py numpy.ctypeslib torch.utils.collect_env
+    torch.utils.cpp_extension torch.utils.bottleneck torch.distributed.run torch.distributed.elastic
+"""
+_CODE = """
+    code codeop runpy imp importlib _frozen_importlib _frozen_importlib_external _imp zipimport
+    pkgutil site pydoc inspect bdb pdb profile cProfile timeit trace doctest unittest test idlelib
+    lib2to3 _pyrepl py_compile compileall logging.config typing.get_type_hints typing.ForwardRef
+    types.CodeType types.FunctionType types.LambdaType operator.attrgetter operator.methodcaller
+    operator.call operator.getitem operator.itemgetter functools.reduce numpy.testing
+    sympy.sympify pandas.eval torch._dynamo torch._inductor torch.fx.graph_module torch.ops
+    torch.fx.experimental.symbolic_shapes torch.jit.unsupported_tensor_ops torch.classes
+    torch.utils._config_module torch._utils._import_dotted_name
+"""
+_LOADERS = """
+    pickle _pickle cPickle marshal shelve dill cloudpickle joblib.load joblib.numpy_pickle.load
+    joblib.externals yaml.load yaml.unsafe_load pandas.read_pickle pandas.io numpy.load torch.load
+    torch.serialization torch.storage._load_from_bytes torch.jit.load torch.jit._serialization
+    torch.package torch.hub torch.export.load torch.utils.model_zoo
+    torch.utils.data.datapipes.utils.decoder
+"""
+_FILES = """
+    shutil tempfile fileinput linecache glob mmap zipfile tarfile dbm sqlite3 io.open io.FileIO
+    io.open_code _pyio codecs.open gzip.open gzip.GzipFile bz2.open bz2.BZ2File lzma.open
+    lzma.LZMAFile logging.FileHandler logging.handlers numpy.save numpy.savez numpy.savetxt
+    numpy.loadtxt numpy.fromfile numpy.memmap numpy.lib.npyio numpy.lib._npyio_impl torch.save
+    torch.from_file
+"""
+_NETWORK = """
+    socket _socket socketserver ssl http httplib urllib urllib2 urllib3 ftplib imaplib poplib
+    smtplib telnetlib xmlrpc requests httpx aiohttp paramiko fsspec huggingface_hub
+"""
+_BUILTINS = """
+    eval exec execfile compile apply open file input breakpoint help getattr setattr delattr
+    globals locals vars
+"""
+# A module, or a name within one, with all that is under it.
+_DANGEROUS = frozenset(
+    (_PROCESSES + _CODE + _LOADERS + _FILES + _NETWORK).split()
+    + [f"builtins.{name}" for name in _BUILTINS.split()]
+)
+# Any module may have imported these, and a name may go through it: `some.module.os.system`.
+_REACHED = frozenset(
+    """os posix nt sys subprocess builtins importlib pickle shutil socket ctypes runpy
+    system popen Popen eval exec import_module""".split()  # noqa: SIM905
+)
+_RENAMED = {"__builtin__": "builtins", "_operator": "operator", "_io": "io"}
+# Pickles name a script's own classes and TorchScript's under these.
+_PLAIN_DUNDERS = ("__main__", "__mp_main__", "__torch__", "__newobj__", "__newobj_ex__")
+
+
+def verdict(name: str) -> Verdict:
+    """The verdict on a `module.name`, spelt as in the file."""
+    if is_allowed(name):
+        return "allowed"
+    first, *rest = name.split(".")
+    steps = [_RENAMED.get(first, first), *rest]
+    listed = any(".".join(steps[:count]) in _DANGEROUS for count in range(1, 8))
+    special = any(s[:2] == s[-2:] == "__" and s not in _PLAIN_DUNDERS for s in rest)
+    # Of these modules, only the classes that hold a value are harmless.
+    method = first in ("pathlib", "uuid") and not name.endswith(("Path", "UUID"))
+    if listed or special or method or name == COMPUTED or not _REACHED.isdisjoint(rest):
+        return "dangerous"
+    return "unknown"
+
+
+def accepts(name: str, allow: Sequence[str]) -> bool:
+    """Whether a global passes. A dangerous one must be given in full, and not by a pattern."""
+    kind = verdict(name)
+    if kind == "unknown":
+        return name in allow or any(fnmatchcase(name, pattern) for pattern in allow)
+    return kind == "allowed" or (name in allow and name != COMPUTED)

@@ -1,0 +1,57 @@
+"""Where ZIPs end, and what can be saved from those that the loader's reader refuses."""
+
+import struct
+from collections.abc import Iterator
+
+from ..._model.records import DEFLATED
+from . import signatures
+from .compression import Unpacked
+from .spans import Span, Work
+
+_END = b"PK\x05\x06"
+_END_SIZE, _ZIP64_SIZE, _LOCATOR_SIZE = 22, 56, 20
+_LONGEST_TAIL = _END_SIZE + 0xFFFF
+_LOCAL = struct.Struct("<8xH16xHH")
+
+
+def _ending_at(span: Span, at: int, work: Work) -> Span | None:
+    """The ZIP whose end record is here. It may claim to start before the range does."""
+    record = span.read(at, _END_SIZE)
+    if len(record) < _END_SIZE:
+        return None
+    size, offset, comment = struct.unpack_from("<IIH", record, 12)
+    end, wide = at + _END_SIZE + comment, at - _ZIP64_SIZE - _LOCATOR_SIZE
+    if wide >= span.start and (record := span.read(wide, _ZIP64_SIZE)).startswith(b"PK\x06\x06"):
+        (size, offset), at = struct.unpack_from("<QQ", record, 40), wide
+    if not 0 < size <= at - span.start or span.read(at - size, 4) != b"PK\x01\x02":
+        return None
+    work.step(size // 8)  # for listing it
+    return Span(span.source, at - size - offset, min(end, span.end))
+
+
+def last(span: Span, work: Work) -> Span | None:
+    """The ZIP that a reader who starts from the end would find."""
+    start = max(span.start, span.end - _LONGEST_TAIL)
+    at = span.read(start, _LONGEST_TAIL).rfind(_END)
+    return _ending_at(span, start + at, work) if at >= 0 else None
+
+
+def first(span: Span, work: Work) -> Span | None:
+    """The ZIP at the start of a range, whatever follows it."""
+    found = (_ending_at(span, at, work) for at in span.find_all(_END, work))
+    return next((zip for zip in found if zip and zip.start == span.start), None)
+
+
+def salvaged(span: Span, at: int, work: Work) -> tuple[str, Span, bool]:
+    """The name and content behind a local header, and whether the content's end is known."""
+    method, name_size, extra_size = _LOCAL.unpack(span.read(at, _LOCAL.size).ljust(_LOCAL.size))
+    name = span.read(at + _LOCAL.size, name_size).decode("utf-8", "replace")
+    work.step(64 + name_size)
+    content = span.part(at + _LOCAL.size + name_size + extra_size)
+    if method == DEFLATED:
+        return name, Unpacked("deflate", content, work).content, True
+    return name, content, False
+
+
+def local_headers(span: Span, work: Work) -> Iterator[int]:
+    return span.find_all(signatures.ZIP, work)

@@ -1,0 +1,199 @@
+"""What `check` finds in hostile files, and that it finds nothing in ordinary ones."""
+
+import dataclasses
+import gzip
+import os
+import pickle
+
+import numpy as np
+import pytest
+
+from pthrs import Limits
+from pthrs._inspect.check.inputs import check
+from support import fixtures, folders, forge, uploads
+
+
+def in_folder(folder, files, **keywords):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return check([folder], **keywords)[0]
+
+
+def refused(result):
+    return {found.name: found.verdict for found in result.refused}
+
+
+HOSTILE = {name: ("os.system", data) for name, data in uploads.SYSTEM.items()} | uploads.OTHERS
+
+
+@pytest.mark.parametrize("name", HOSTILE)
+def test_a_payload_is_found_alone_and_beside_sound_weights(name, tmp_path, backend):
+    wanted, data = HOSTILE[name]
+    files = {"model.safetensors": fixtures.data("model.safetensors"), f"sub/{name}": data}
+    for result in (in_folder(tmp_path, files), *check([tmp_path / "sub" / name]), *check([data])):
+        assert refused(result).get(wanted) == "dangerous"
+        assert not result.ok
+
+
+@pytest.mark.parametrize("name", uploads.OPAQUE)
+def test_what_cannot_be_examined_is_a_finding(name, tmp_path, backend):
+    files = {"model.safetensors": fixtures.data("model.safetensors"), name: uploads.OPAQUE[name]}
+    result = in_folder(tmp_path, files, allow=["*"])
+    assert {problem.place.split(" > ")[0] for problem in result.problems} == {name}
+
+
+def test_ordinary_files_are_no_finding(tmp_path, backend):
+    result = in_folder(tmp_path, uploads.ORDINARY)
+    assert (result.problems, result.refused, result.files) == ((), (), len(uploads.ORDINARY))
+    assert all(result.ok for result in check(tmp_path.iterdir()))
+    (result,) = check([forge.zipped(uploads.ORDINARY, deflate=True)])
+    assert (result.problems, result.refused) == ((), ())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64", "uint8"])
+def test_numbers_that_start_as_anything_else_are_no_finding(dtype):
+    random = np.random.default_rng(0)
+    starts = [bytes([first]) for first in range(256)] + [b"\x80\x02", b"\x80\x04", b"x\x9c"] * 8
+    arrays = [start + (random.random(300) * 200).astype(dtype).tobytes() for start in starts]
+    values = [pickle.dumps(arrays, protocol) for protocol in (2, 4)]
+    for result in check([*values, forge.zipped({f"0.{n}": a for n, a in enumerate(arrays)})]):
+        assert (result.problems, result.refused) == ((), ())
+
+
+@pytest.mark.filterwarnings("ignore::pthrs.CheckpointWarning")
+@pytest.mark.parametrize("name", fixtures.NAMES)
+def test_what_torch_saved_has_no_problem(name, backend):
+    (result,) = check([fixtures.path(name)])
+    assert result.problems == ()
+
+
+def test_places_lead_to_the_pickle(tmp_path):
+    inner = forge.checkpoint({"a": uploads.PAYLOAD})
+    files = {"runs/all.tgz": gzip.compress(forge.tarred({"b.pth": inner})), "a": uploads.PAYLOAD}
+    result = in_folder(tmp_path, files)
+    ((first, second),) = [found.places for found in result.refused]
+    assert first == "a"
+    assert second.startswith("runs/all.tgz > b.pth > archive/data.pkl > bytes before ")
+    assert (result.files, result.pickles) == (2, 3)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.files = 0
+
+
+def test_joblibs_arrays_stop_the_examination():
+    wrapper = forge.dumps(forge.Call("joblib.numpy_pickle.NumpyArrayWrapper"))
+    (result, _) = check([wrapper + b"\xff" + uploads.CALL, b""], allow=["*"])
+    assert "joblib" in result.problems[0].text
+
+
+@pytest.mark.parametrize("name", ["model.pth", "a.pkl", "pytorch_model.bin", "a.safetensors"])
+def test_a_checkpoints_name_on_something_else_is_a_finding(name, tmp_path):
+    result = in_folder(tmp_path, {name: b"<html>Sign in", "b.pt": fixtures.data("tiny.pth")})
+    assert [(p.place, "HTML" in p.text) for p in result.problems] == [(name, True)]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs links and named pipes")
+def test_links_and_special_files(tmp_path):
+    (tmp_path / "blob").write_bytes(uploads.PAYLOAD)
+    (folder := tmp_path / "model").mkdir()
+    for name, target in {"file": "../blob", "loop": ".", "dangling": "none"}.items():
+        (folder / name).symlink_to(target)
+    os.mkfifo(folder / "pipe")
+    (result,) = check([folder])
+    assert [found.places for found in result.refused] == [("file",)]
+    assert [problem.place for problem in result.problems] == ["dangling", "loop", "pipe"]
+
+
+def test_damage_is_found_in_weights_that_the_loader_would_not_choose(tmp_path, backend):
+    values = np.arange(7.0, 20)
+    damaged = forge.flipped(forge.checkpoint({"bad": forge.tensor(values)}), values.tobytes())
+    files = {"model.safetensors": fixtures.data("model.safetensors"), "optimizer.pt": damaged}
+    result = in_folder(tmp_path, files | {"old.tar": forge.tarred({"a": damaged})})
+    assert [problem.place for problem in result.problems] == ["old.tar > a", "optimizer.pt"]
+    assert all("'bad'" in problem.text for problem in result.problems)
+
+
+@pytest.mark.parametrize("below", ["", "unet/"])
+def test_a_missing_shard_is_a_finding(below, tmp_path):
+    (tmp_path / below).mkdir(exist_ok=True)
+    folders.write_index(tmp_path / below, {"a": "a.bin", "b": "b.bin"})
+    result = in_folder(tmp_path, {f"{below}a.bin": folders.saved({"a": np.ones(2)})})
+    assert [(p.place, "b.bin" in p.text) for p in result.problems] == [(below, True)]
+
+
+def test_an_index_stands_for_its_shards(tmp_path):
+    folders.write_index(tmp_path, {"a": "a.bin"})
+    shard = forge.checkpoint({"a": forge.tensor(np.ones(2)), "b": uploads.PAYLOAD})
+    in_folder(tmp_path, {"a.bin": shard, "other.pkl": uploads.OTHERS["getcwd.pkl"][1]})
+    (result,) = check([tmp_path / "pytorch_model.bin.index.json"])
+    assert (refused(result), result.problems) == ({"os.system": "dangerous"}, ())
+
+
+def test_each_piece_of_a_distributed_checkpoint_is_examined(tmp_path, backend):
+    saved = folders.Distributed()
+    saved.value("step", 3)
+    saved.value("extra", uploads.PAYLOAD)
+    saved.value("epoch", 1)
+    saved.write(tmp_path)
+    (result,) = check([tmp_path], allow=["torch.distributed.checkpoint.*"])
+    assert (refused(result), result.problems) == ({"os.system": "dangerous"}, ())
+
+
+def test_a_remote_folder(tmp_path):
+    fsspec = pytest.importorskip("fsspec")
+    system, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    system.pipe({f"{url}/model.pth": fixtures.data("tiny.pth"), f"{url}/a/b": uploads.PAYLOAD})
+    folder, file = check([url, f"{url}/model.pth"])
+    system.rm(url, recursive=True)
+    assert [(found.name, found.places) for found in folder.refused] == [("os.system", ("a/b",))]
+    assert file.ok
+
+
+def nested(data, times, wrap):
+    for _ in range(times):
+        data = wrap(data)
+    return data
+
+
+def many(data):
+    return forge.zipped({str(number): data for number in range(30)}, deflate=True)
+
+
+@pytest.mark.parametrize(
+    ("data", "limits", "words"),
+    [
+        (gzip.compress(bytes(1 << 20)), Limits(max_bytes=1 << 19), "max_bytes"),
+        (many(bytes(1 << 16)), Limits(max_bytes=1 << 19), "max_bytes"),
+        (many(b"(" * 1000), Limits(max_objects=20_000), "max_objects"),
+        (nested(b"N.", 4, many), Limits(max_objects=100_000), "max_objects"),
+        (b"N." * 10_000, Limits(max_objects=100_000), "max_objects"),
+        (gzip.compress(b"(" * (1 << 20)), Limits(max_objects=1 << 14), "max_objects"),
+        (forge.tarred({"a" * 100_000: b"1"}), Limits(max_objects=1 << 14), "max_objects"),
+        (nested(b"N.", 40, gzip.compress), Limits(), "nested more than 16 deep"),
+        (nested(b"a\n", 40, pickle.dumps), Limits(), "nested more than 16 deep"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_work_is_bounded_and_other_files_are_still_examined(data, limits, words, tmp_path):
+    result = in_folder(tmp_path, {"a": data, "b": uploads.PAYLOAD}, limits=limits)
+    assert [words in problem.text for problem in result.problems] == [True]
+    assert "os.system" in refused(result)
+
+
+def test_globals_before_a_limit_are_reported():
+    (result,) = check([uploads.PAYLOAD[:-1] + b"N" * 10_000], limits=Limits(max_objects=1000))
+    assert "os.system" in refused(result)
+    assert "max_objects" in result.problems[0].text
+
+
+def test_tensors_cost_almost_no_steps():
+    tensors = {f"layers.{n}.weight": forge.tensor(np.ones(1, np.float32)) for n in range(3000)}
+    scans = []
+    data = forge.checkpoint(tensors)
+    with pytest.MonkeyPatch.context() as patch:
+        from pthrs._inspect.check import pickles
+
+        plain = pickles.Scan._plain
+        patch.setattr(pickles.Scan, "_plain", lambda *args: scans.append(plain(*args)))
+        assert check([data])[0].ok
+    assert 0 < len(scans) < 2 * len(tensors)
