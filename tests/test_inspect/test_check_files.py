@@ -121,6 +121,16 @@ def test_a_missing_shard_is_a_finding(below, tmp_path):
     assert [(p.place, "b.bin" in p.text) for p in result.problems] == [(below, True)]
 
 
+@pytest.mark.parametrize("pack", [forge.zipped, forge.tarred])
+def test_a_shard_missing_from_an_archive_is_a_finding(pack, tmp_path):
+    folders.write_index(tmp_path, {"a": "a.bin", "b": "b.bin"})
+    files = {f"model/{path.name}": path.read_bytes() for path in tmp_path.iterdir()}
+    files |= {f"model/{name}.bin": folders.saved({name: np.ones(2)}) for name in "ab"}
+    assert check([pack(files)])[0].ok
+    del files["model/b.bin"]
+    assert ["b.bin" in problem.text for problem in check([pack(files)])[0].problems] == [True]
+
+
 def test_an_index_stands_for_its_shards(tmp_path):
     folders.write_index(tmp_path, {"a": "a.bin"})
     shard = forge.checkpoint({"a": forge.tensor(np.ones(2)), "b": uploads.PAYLOAD})

@@ -39,12 +39,13 @@ def run(args: Namespace, screen: Screen) -> Report:
     if args.sources.count("-") > 1:
         raise ValueError("only one source can be standard input")
     opening = options.opening(args)
+    del opening["root"]
     results = check(
         map(options.location, args.sources),
         allow=args.allow,
         threads=args.threads,
         progress=True,
-        **{key: opening[key] for key in ("member", "limits", "backend", "storage_options")},
+        **opening,
     )
     data = _summary(results) | {"torch_version": TORCH_VERSION}
     data["results"] = list(map(_result, results))

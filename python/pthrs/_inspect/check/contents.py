@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from ..._backends.python.record import content_start
 from ..._backends.python.zip import list_records
 from ..._base.errors import FAULTS, UnsupportedError
 from ..._model.records import DEFLATED, Record
@@ -16,6 +17,7 @@ from .spans import Span, Work, spooled
 
 _HEAD = 512
 _DEEPEST = 16
+_SHORTEST_PICKLE = 4  # that names a global
 _STEPS_FOR_A_PART = 64
 _LEGACY_PICKLES = 5
 _ELEMENT_WIDTHS = (1, 2, 4, 8, 16)
@@ -32,6 +34,8 @@ class Part(NamedTuple):
     expected: bool = False
     #: It is the whole of a source that was given alone, so must be one of those too.
     alone: bool = False
+    #: It lies in an archive or a pickle.
+    packed: bool = False
     #: It is a value in a pickle, so may be any data at all.
     literal: bool = False
     #: A save precedes it in the same file.
@@ -39,7 +43,8 @@ class Part(NamedTuple):
 
     def member(self, name: str) -> "Part":
         expected = signatures.names_a_checkpoint(name)
-        return Part(inside(self.place, name), name, self.depth + 1, expected, literal=self.literal)
+        place, depth = inside(self.place, name), self.depth + 1
+        return Part(place, name, depth, expected, packed=True, literal=self.literal)
 
 
 class Examiner:
@@ -52,6 +57,7 @@ class Examiner:
         self, loader: Loader, found: Findings, work: Work, chosen: Callable[[str], bool]
     ) -> None:
         self._loader, self._found, self._work, self._chosen = loader, found, work, chosen
+        self._indexed = False
 
     @contextmanager
     def _reporting(self, part: Part) -> Iterator[None]:
@@ -65,6 +71,8 @@ class Examiner:
         deepest = min(_DEEPEST, self._work.limits.max_depth)
         if part.depth > deepest:
             self._found.add_problem(part.place, f"it is nested more than {deepest} deep")
+            return
+        if span.size < _SHORTEST_PICKLE and not (part.expected or part.alone):
             return
         rest: Span | None = span
         with self._reporting(part):
@@ -147,7 +155,7 @@ class Examiner:
         for literal in scan.literals if evident or scan.end is not None else ():
             if (content := literals.content(literal, self._work)) is not None:
                 place = inside(part.place, f"bytes before {literal.end}")
-                self.file(content, Part(place, depth=part.depth + 1, literal=True))
+                self.file(content, Part(place, depth=part.depth + 1, packed=True, literal=True))
         return scan
 
     def _legacy(self, span: Span, part: Part) -> int | None:
@@ -183,10 +191,18 @@ class Examiner:
         return None if unpacked.damage else unpacked.end
 
     def _member(self, content: Span, name: str, archive: Part) -> None:
+        self._indexed |= signatures.names_others(name) and not archive.packed
         self.file(content, archive.member(name))
+
+    def _together(self, span: Span, part: Part, faults: int) -> None:
+        """The loader reads an archive as a folder only if it is the whole file."""
+        if self._indexed and not (part.packed or part.follows):
+            quiet = self._found.faults > faults
+            self._loader.packed_folder(span, part.place, self._work, quiet=quiet)
 
     def _tar(self, span: Span, part: Part) -> int:
         members, tables = tars.Members(span, self._work), list[Table]()
+        faults = self._found.faults
         for name, content in members:
             # torch unpickles this member's first parts before it looks for the others.
             if name == "storages" and not tables:
@@ -198,6 +214,7 @@ class Examiner:
             if part.place or self._chosen(name):
                 self._member(content, name, part)
         self._merge(tables, part)
+        self._together(span, part, faults)
         return members.end
 
     def _zip(self, span: Span, part: Part) -> int | None:
@@ -219,12 +236,14 @@ class Examiner:
             self._found.add_problem(part.place, str(error))
             self._salvage(archive, part)
             return archive.end
+        faults = self._found.faults
         # The smallest come first, so that a limit leaves the least unseen.
         for record in sorted(records, key=lambda record: record.size):
             name = record.name.decode("utf-8", "replace")
             if record.size + record.packed and (part.place or tables or self._chosen(name)):
                 self._record(archive, record, name, part, verified=bool(tables))
         self._merge(tables, part)
+        self._together(archive, part, faults)
         return archive.end
 
     def _record(self, span: Span, record: Record, name: str, part: Part, verified: bool) -> None:
@@ -233,7 +252,7 @@ class Examiner:
             if record.method == DEFLATED:
                 content = spooled(backend.chunks(record), self._work)
             else:
-                start = backend.content_start(record)
+                start = content_start(record.source.read, record)
                 content = span.part(start, start + record.size)
                 for chunk in backend.chunks(record) if record.crc and not verified else ():
                     self._work.searched.spend(len(chunk))

@@ -5,12 +5,12 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from ..._base.errors import (
     CheckpointError,
     CorruptCheckpointError,
-    LimitError,
     UnsupportedError,
     quote,
 )
@@ -19,7 +19,7 @@ from ..._base.progress import ProgressOption
 from ..._checkpoint import new_context
 from ..._formats import folder as folders
 from ..._formats.locations import Location
-from ..._io.folders import Folder, is_index
+from ..._io.folders import Folder
 from ..._io.sources import Source
 from ..._read.options import read_options
 from . import signatures
@@ -37,6 +37,7 @@ def check(
     *,
     allow: Sequence[str] = (),
     member: str | None = None,
+    variant: str | None = None,
     limits: Limits | None = None,
     backend: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -52,7 +53,8 @@ def check(
     results = []
     for location in sources:
         found, context = Findings(), new_context(location, limits, backend)
-        loader = Loader(context.label, context.backend, context.limits, options, found)
+        context.variant = variant
+        loader = Loader(context, options, found)
         run = _Run(loader, found, member, alone=len(sources) == 1)
         try:
             run.source(resolve(location, storage_options or {}))
@@ -112,12 +114,13 @@ class _Run:
             for name in filter(self._chosen, (below + name for name in names if name[-1] != "/")):
                 seen.add(name)
                 self._entry(directory, name)
-            if below and any(is_index(name) or name.endswith(".metadata") for name in names):
+            if below and any(map(signatures.names_others, names)):
                 sets += filter(self._chosen, [below])
         faults = found.faults
         for below in sets if self._member is None else sets[1:]:
             opened = Below(folder, below)
-            self._as_one(opened, below, directory.index_name, quiet=bool(faults))
+            contents = partial(folders.examine, folder=opened, index=directory.index_name)
+            self._loader.together(contents, below, quiet=bool(faults))
             # An index may name files that no listing shows.
             for name in sorted(opened.names_opened - seen):
                 seen.add(name)
@@ -147,25 +150,6 @@ class _Run:
             self._file(
                 whole(source), Part(name, name, expected=signatures.names_a_checkpoint(name))
             )
-
-    def _as_one(self, folder: Folder, place: str, index: str | None, *, quiet: bool) -> None:
-        """What only a folder's files together can show, such as a missing shard."""
-        loader, found = self._loader, self._found
-        with loader.context() as context:
-            try:
-                table = folders.examine(context, folder, index).open(loader.label, None, ())
-                found.opened = True
-                # Its files were verified one by one, unless they make sense only together.
-                together = table.format not in ("huggingface", "safetensors")
-                if not quiet and (together or table.columns().tensors.special.any()):
-                    loader.verify(context, table, place, Work(loader.limits, context.size))
-                found.add_missed(table.globals(), place)
-            except (CorruptCheckpointError, UnsupportedError, LimitError, OSError) as error:
-                # A damaged file would be reported twice.
-                if not quiet:
-                    found.add_problem(place, worded(error))
-            except CheckpointError as error:  # It has no weights, or several sets.
-                loader.refusal = loader.refusal if place else str(error)
 
 
 def _regular_file(directory: Directory, name: str) -> Source:

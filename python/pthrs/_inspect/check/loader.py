@@ -1,23 +1,24 @@
 """What the loader makes of a range: its damage, and which of its bytes are only tensors."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 import numpy as np
 
-from ..._backends.protocol import Backend
 from ..._backends.python.layout import read_layout
 from ..._backends.python.machine import Arena, Cursor
 from ..._base.dtypes import Array
 from ..._base.errors import (
     CheckpointError,
+    CheckpointWarning,
     CorruptCheckpointError,
     LimitError,
     NotACheckpointError,
+    UnsupportedError,
 )
-from ..._base.limits import Limits
 from ..._catalogue import Catalogue
-from ..._formats import single
+from ..._formats import archives, single
 from ..._formats.ragged import expanded
 from ..._loading import warn_of_file
 from ..._model.columns import Tensors
@@ -26,7 +27,7 @@ from ..._model.table import Table
 from ..._read.context import Context
 from ..._read.options import ReadOptions
 from ..._read.verifying import verify
-from .results import Findings
+from .results import Findings, inside, worded
 from .spans import Span, Work
 
 # In these, a record that is a storage is never unpickled as well.
@@ -37,11 +38,9 @@ _STORAGE_ENDINGS = np.frombuffer(b"0123456789e", np.uint8)  # of a number, or of
 class Loader:
     """Opens and verifies the checkpoints of one source."""
 
-    def __init__(
-        self, label: str, backend: Backend, limits: Limits, options: ReadOptions, found: Findings
-    ) -> None:
-        self.label, self.backend, self.limits = label, backend, limits
-        self._options, self._found = options, found
+    def __init__(self, asked: Context, options: ReadOptions, found: Findings) -> None:
+        self.label, self.backend, self.limits = asked.label, asked.backend, asked.limits
+        self._variant, self._options, self._found = asked.variant, options, found
         #: What the source is instead of a checkpoint.
         self.refusal: str | None = None
         #: The programs or pickles that the source lets one choose by `member`.
@@ -69,7 +68,9 @@ class Loader:
                 if not place:
                     self.members.update(contents.members)
                 for member in [None] if contents.whole else contents.members:
-                    table = contents.open(self.label, member, ())
+                    table = contents.open(
+                        inside(self.label, place) if place else self.label, member, ()
+                    )
                     tables.append(table := expanded(context, table) if table.ragged else table)
                     self._found.opened = True
                     if alone:
@@ -87,6 +88,47 @@ class Loader:
                 else:
                     self._found.fail(str(error))
         return tables
+
+    def together(
+        self, examine: Callable[[Context], single.Contents], place: str, *, quiet: bool
+    ) -> None:
+        """What only a folder's files together can show, such as a missing shard.
+
+        It is `quiet` where a damaged file has been reported already.
+        """
+        found = self._found
+        # The warnings would be of weights left out, and none are.
+        unwarned = warnings.catch_warnings(action="ignore", category=CheckpointWarning)
+        with self.context() as context, unwarned:
+            context.variant = None if place else self._variant
+            try:
+                table = examine(context).parse(self.label, None, ())
+                found.opened = True
+                # Sound shards have been verified one by one.
+                sharded = table.format in ("huggingface", "safetensors")
+                if not quiet and (not sharded or table.columns().tensors.special.any()):
+                    self.verify(context, table, place, Work(self.limits, context.size))
+                found.add_missed(table.globals(), place)
+            except (CorruptCheckpointError, UnsupportedError, LimitError, OSError) as error:
+                if not quiet:
+                    found.add_problem(place, worded(error))
+            except CheckpointError as error:  # It has no weights, or several sets.
+                self.refusal = self.refusal if place else str(error)
+            except KeyError as error:  # It lacks the variant.
+                found.fail(error.args[0].removeprefix(f"{self.label}: "))
+
+    def packed_folder(self, span: Span, place: str, work: Work, *, quiet: bool) -> None:
+        """`together`, for the files of an archive."""
+
+        def examine(context: Context) -> single.Contents:
+            context.size, contents = work.size, single.examine(context, *span)
+            return (
+                archives.examine(context, contents, contents.packed)
+                if contents.packed
+                else contents
+            )
+
+        self.together(examine, place, quiet=quiet)
 
     def verify(self, context: Context, table: Table, place: str, work: Work) -> None:
         records = table.records()

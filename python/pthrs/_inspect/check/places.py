@@ -1,7 +1,7 @@
 """From what a caller passes as a source to the file or the folder that it is."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -26,10 +26,14 @@ class Below(Folder):
 
     def __init__(self, folder: Folder, prefix: str) -> None:
         self._folder, self._prefix = folder, prefix
+        self.listable = folder.listable
         self.names_opened: set[str] = set()
 
     def names(self, below: str = "") -> list[str]:
         return self._folder.names(self._prefix + below)
+
+    def look(self, below: str, expected: Sequence[str]) -> list[str]:
+        return self._folder.look(self._prefix + below, expected)
 
     def open(self, name: str) -> Source:
         source = self._folder.open(self._prefix + name)
