@@ -138,6 +138,12 @@ def test_a_lone_source_that_is_no_checkpoint_is_an_error_with_a_result(tmp_path)
         assert [entry["ok"] for entry in result.json["results"]] == [False]
 
 
+def test_a_lone_pickle_without_its_storages_is_an_error(tmp_path):
+    path = tmp_path / "data.pkl"
+    path.write_bytes(forge.dumps(forge.tensor(np.ones(2))))
+    cli.run("check", path).assert_error("storages")
+
+
 def test_allow():
     line = ["check", fixtures.path("last.ckpt"), "--allow", "numpy.*"]
     assert cli.run(*line).status == 1

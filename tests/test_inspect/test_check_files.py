@@ -8,9 +8,9 @@ import pickle
 import numpy as np
 import pytest
 
-from pthrs import Limits
+from pthrs import CheckpointWarning, Limits
 from pthrs._inspect.check.inputs import check
-from support import fixtures, folders, forge, uploads
+from support import fixtures, folders, forge, servers, uploads
 
 
 def in_folder(folder, files, **keywords):
@@ -157,6 +157,19 @@ def test_a_remote_folder(tmp_path):
     system.rm(url, recursive=True)
     assert [(found.name, found.places) for found in folder.refused] == [("os.system", ("a/b",))]
     assert file.ok
+
+
+@pytest.mark.parametrize("slash", ["", "/"])
+def test_a_folder_over_http(slash, tmp_path):
+    pytest.importorskip("aiohttp")
+    (folder := tmp_path / "model").mkdir()
+    folders.write_index(folder, {"a": "a.bin"})
+    in_folder(
+        folder, {"a.bin": forge.checkpoint({"a": forge.tensor(np.ones(2)), "b": uploads.PAYLOAD})}
+    )
+    with servers.HttpServer(tmp_path) as server, pytest.warns(CheckpointWarning, match="listing"):
+        (result,) = check([f"{server.url}/model{slash}"])
+    assert (refused(result), result.problems) == ({"os.system": "dangerous"}, ())
 
 
 def nested(data, times, wrap):

@@ -119,12 +119,9 @@ class Examiner:
 
     def _other(self, span: Span, part: Part, head: bytes, scan: Scan) -> int | None:
         """A plain pickle, or a file in no known format."""
-        if scan.is_evident(expected=part.expected):
-            if part.alone:
-                self._merge(self._load(span, part), part)
-        elif (what := signatures.opaque(head)) and not (part.literal or part.alone):
+        if (what := signatures.opaque(head)) and not (part.literal or part.alone):
             self._found.add_problem(part.place, f"it cannot be examined: it is {what}")
-        elif part.expected or part.alone:
+        elif part.alone or (part.expected and not scan.is_evident(expected=True)):
             self._merge(self._load(span, part, required=True), part)
         return scan.end
 

@@ -13,6 +13,7 @@ from ..._base.errors import (
     CorruptCheckpointError,
     UnsupportedError,
     quote,
+    warn,
 )
 from ..._base.limits import Limits
 from ..._base.progress import ProgressOption
@@ -57,7 +58,7 @@ def check(
         loader = Loader(context, options, found)
         run = _Run(loader, found, member, alone=len(sources) == 1)
         try:
-            run.source(resolve(location, storage_options or {}))
+            run.source(resolve(location, storage_options or {}, context.limits))
         except _FAILURES as error:
             found.fail(worded(error).removeprefix(f"{context.label}: "))
         results.append(found.result(context.label, allow))
@@ -109,7 +110,9 @@ class _Run:
     def _folder(self, directory: Directory) -> None:
         folder, found = directory.folder, self._found
         seen: set[str] = set()
-        sets = [""]
+        sets: list[str] = []
+        if not (folder.listable or directory.index_name):
+            warn(f"{self._loader.label}: it has no sure listing, so files may have been missed")
         for below, names in () if directory.index_name else self._walk(folder):
             for name in filter(self._chosen, (below + name for name in names if name[-1] != "/")):
                 seen.add(name)
@@ -117,10 +120,10 @@ class _Run:
             if below and any(map(signatures.names_others, names)):
                 sets += filter(self._chosen, [below])
         faults = found.faults
-        for below in sets if self._member is None else sets[1:]:
+        for below in [*sets, ""] if self._member is None else sets:
             opened = Below(folder, below)
             contents = partial(folders.examine, folder=opened, index=directory.index_name)
-            self._loader.together(contents, below, quiet=bool(faults))
+            self._loader.together(contents, below, quiet=bool(faults if below else found.faults))
             # An index may name files that no listing shows.
             for name in sorted(opened.names_opened - seen):
                 seen.add(name)

@@ -79,7 +79,9 @@ class Loader:
                     self.verify(context, table, place, work)
             except NotACheckpointError as error:
                 self.refusal = self.refusal if place else str(error)
-                if required:
+                if required and alone:
+                    self._found.fail(str(error))
+                elif required:
                     self._found.add_problem(place, str(error))
             except CheckpointError as error:
                 work.loader_stopped = isinstance(error, LimitError)

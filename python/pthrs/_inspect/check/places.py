@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
 
-from ..._base.errors import warn
+from ..._base.limits import Limits
+from ..._formats.dcp import rank_metadata
+from ..._formats.folder import USUAL_NAMES
 from ..._io.folders import Folder, LocalFolder, is_index
-from ..._io.remote.urls import guarded, is_url, redacted
+from ..._io.remote.urls import is_url
 from ..._io.sources import BufferSource, Source, from_file_object, from_path
 from .spans import Span, whole
 
@@ -41,8 +43,8 @@ class Below(Folder):
         return source
 
 
-def resolve(location: Any, options: Mapping[str, Any]) -> Span | Directory:
-    if is_url(location) and not isinstance(location := _remote(location, options), str):
+def resolve(location: Any, options: Mapping[str, Any], limits: Limits) -> Span | Directory:
+    if is_url(location) and not isinstance(location := _remote(location, options, limits), str):
         return location
     if isinstance(location, str | os.PathLike):
         path = os.fsdecode(location)
@@ -58,26 +60,32 @@ def resolve(location: Any, options: Mapping[str, Any]) -> Span | Directory:
     return whole(BufferSource(location))
 
 
-def _remote(url: str, options: Mapping[str, Any]) -> Span | Directory | str:
-    from ..._formats import dcp, folder
-    from ..._io.remote.http import Client, HttpFolder, open_file
-    from ..._io.remote.store import Store, StoredFolder
+def _remote(url: str, options: Mapping[str, Any], limits: Limits) -> Span | Directory | str:
+    from ..._io.remote.chains import locate
+    from ..._io.remote.store import StoredFolder
 
-    if url.lower().startswith(("http://", "https://")):
-        client, parts = Client(url, options), guarded(url, partial(urlsplit, url))
-        place = partial(HttpFolder, client, usual=folder.USUAL_NAMES, numbered=dcp.rank_metadata)
-        parent, _, name = parts.path.rpartition("/")
-        if name and not is_index(name):
-            return whole(open_file(client, url))
-        if not name:
-            warn(f"{redacted(url)}: HTTP cannot list a folder, so files may have been missed")
-        return Directory(place(parts._replace(path=parent).geturl()), unquote(name) or None)
-    store = Store(url, options)
-    if getattr(store.system(), "local_file", False) and "::" not in url:
+    store = locate(url, options, limits)
+    if store.local:
         return store.path
-    if is_index(store.path):
-        parent, _, index = store.path.rpartition("/")
-        return Directory(StoredFolder(store, parent), index)
-    if (info := store.info(store.path))["type"] == "directory":
-        return Directory(StoredFolder(store, store.path))
-    return whole(store.open(store.path, info))
+    place = partial(StoredFolder, store, usual=USUAL_NAMES, numbered=rank_metadata)
+    parent, name = store.split(store.path)
+    if not name or is_index(name):
+        return Directory(place(parent), name or None)
+
+    def is_folder() -> bool:
+        # Over HTTP, a folder asked for without its slash is either not found or a page of links.
+        with suppress(OSError):
+            return not store.listable and bool(place(store.path).names())
+        return False
+
+    try:
+        span = whole(store.open(store.path))
+        if not (span.read(0, 64).lstrip().startswith(b"<") and is_folder()):
+            return span
+        span.source.close()
+    except IsADirectoryError:
+        pass
+    except FileNotFoundError:
+        if not is_folder():
+            raise
+    return Directory(place(store.path))
