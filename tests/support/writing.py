@@ -1,10 +1,14 @@
 """Samples, and ways to look at output, for the tests of writing."""
 
+import os
+import warnings
+
 import numpy as np
 
 import pthrs
 
 from . import forge
+from .fixtures import assert_same
 
 #: A destination's name and keywords, for each kind of output.
 OUTPUTS = {
@@ -15,6 +19,8 @@ OUTPUTS = {
     "safetensors shards": ("out", {"policy": pthrs.MaxShardSize(9000)}),
     "split": ("out", {"policy": pthrs.MaxShardSize(3000, split=True)}),
 }
+FOLDERS = [kind for kind, (name, _) in OUTPUTS.items() if name == "out"]
+STEPS = ("mkdir", "fsync", "rename", "replace", "link", "unlink")
 
 
 def arrays(seed=0):
@@ -57,3 +63,34 @@ def policy(plan):
 
 def whole(tensor):
     return pthrs.Piece(tensor.name, (0,) * len(tensor.shape), tensor.shape)
+
+
+def before_each_step(monkeypatch, action):
+    """Call `action` before everything that changes the file system, other than a write."""
+    busy = False
+
+    def hooked(function):
+        def step(*args, **keywords):
+            nonlocal busy
+            if not busy:
+                busy = True
+                try:
+                    action()
+                finally:
+                    busy = False
+            return function(*args, **keywords)
+
+        return step
+
+    for name in STEPS:
+        monkeypatch.setattr(os, name, hooked(getattr(os, name)))
+
+
+def generation(path, **keywords):
+    """Which seed's tensors a path holds, all of them."""
+    with warnings.catch_warnings():
+        # An overwrite that was stopped may leave shards that no index names.
+        warnings.filterwarnings("ignore", ".*left out the weights")
+        loaded = pthrs.load(path, **keywords)
+    assert_same(loaded, arrays(int(loaded["scalar"])))
+    return int(loaded["scalar"])

@@ -32,7 +32,7 @@ def test_any_bad_dtype_gets_the_list_of_good_ones(dtype):
 
 def test_a_folder_without_a_policy_says_what_to_pass(tmp_path):
     with pytest.raises(IsADirectoryError, match="pass a policy"):
-        pthrs.convert(MODEL, f"{tmp_path}/new/", format="torch")
+        pthrs.convert(MODEL, tmp_path, format="torch")
 
 
 def test_a_tensor_is_not_suggested_as_a_root(backend):

@@ -1,6 +1,8 @@
 """`pthrs convert`."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,13 @@ def test_root_selection_dtype_and_metadata(tmp_path, backend):
         fixtures.assert_identical(array, expected[name].astype(np.float16))
     with safe_open(out, "numpy") as file:
         assert file.metadata()["a"] == "b=c"
+
+
+def test_variant(tmp_path):
+    cli.saved_arrays(tmp_path / "pytorch_model.bin", w=[1])
+    cli.saved_arrays(tmp_path / "pytorch_model.fp16.bin", w=[2])
+    cli.run("convert", tmp_path, tmp_path / "out.safetensors", "--variant", "fp16")
+    assert load_file(tmp_path / "out.safetensors")["w"] == [2]
 
 
 def test_format_and_cast(tmp_path):
@@ -69,6 +78,29 @@ def test_nothing_is_overwritten_unasked(tmp_path):
     assert out.read_bytes() == b"precious"
     assert cli.run("convert", MODEL, out, "--overwrite").words[-1].startswith("Wrote 1 file")
     assert cli.run("diff", MODEL, out).status == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"), [([], "model.safetensors"), (["--format", "torch"], "pytorch_model.bin")]
+)
+def test_a_final_slash_makes_a_folder_of_one_file(tmp_path, flags, name):
+    assert cli.run("convert", MODEL, f"{tmp_path}/new/", *flags).status == 0
+    assert [path.name for path in (tmp_path / "new").iterdir()] == [name]
+    assert cli.run("diff", MODEL, tmp_path / "new" / name).status == 0
+    cli.run("convert", MODEL, f"{tmp_path}/new/", *flags).assert_error("--overwrite")
+    cli.run("convert", MODEL, tmp_path / "new", *flags).assert_error("/", "--max-shard-size")
+
+
+def test_the_warning_of_a_loss_is_shown_while_it_can_still_be_stopped(tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    source = shutil.copy(fixtures.path("last.ckpt"), tmp_path)
+    monkeypatch.setattr(os, "fsync", interrupt)
+    result = cli.run("convert", source, source, "--overwrite")
+    assert (result.status, result.err.count("pthrs: warning: ")) == (130, 1)
+    assert "'epoch'" in result.err
+    assert Path(source).read_bytes() == fixtures.data("last.ckpt")
 
 
 def test_skipping(tmp_path):

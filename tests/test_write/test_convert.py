@@ -139,6 +139,24 @@ def test_what_would_only_look_right_is_refused_or_left_out(tmp_path, source, mes
     assert list(pthrs.open(path)) == kept
 
 
+def test_one_ranks_part_is_not_answered_with_advice_to_skip_it(tmp_path):
+    with pytest.raises(pthrs.UnsupportedError, match=r"folder.*distributed\.checkpoint") as caught:
+        pthrs.convert(forge.checkpoint({"a": ONE_RANK}), tmp_path / "a.pt")
+    assert "skip" not in str(caught.value)
+
+
+def test_an_open_checkpoint_is_converted_and_left_open(tmp_path):
+    wanted = fixtures.expected("model.pth")
+    with pthrs.open(fixtures.path("last.ckpt"), root="auto") as checkpoint:
+        assert_same(pthrs.load(pthrs.convert(checkpoint, tmp_path / "a.pt")[0]), wanted)
+        assert_same(checkpoint.load(), wanted)
+        with pytest.raises(TypeError, match="pass 'root' to open"):
+            pthrs.convert(checkpoint, tmp_path / "b.pt", root="auto")
+    with pytest.raises(ValueError, match="closed"):
+        pthrs.convert(checkpoint, tmp_path / "b.pt")
+    assert list(contents(tmp_path)) == ["a.pt"]
+
+
 @pytest.mark.parametrize("keywords", [{}, {"errors": "skip"}, {"dtype": "stored"}])
 def test_quantized_tensors_need_a_floating_dtype(tmp_path, keywords):
     with pytest.raises(pthrs.UnsupportedError, match=r"quantized.*dtype"):

@@ -7,57 +7,24 @@ import shutil
 import stat
 import subprocess
 import sys
-import warnings
+from pathlib import Path
 
 import pytest
 
 import pthrs
 from support import serving
 from support.fixtures import assert_same
-from support.writing import OUTPUTS, arrays, contents, forged
+from support.writing import FOLDERS, OUTPUTS, arrays, before_each_step, contents, forged, generation
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
-FOLDERS = [kind for kind, (name, _) in OUTPUTS.items() if name == "out"]
 OTHERS = ["config.json", "training_args.bin", "optimizer.pt", "sub/model.safetensors"]
-STEPS = ("mkdir", "fsync", "rename", "replace", "link", "unlink")
 
 
 def add_others(folder):
     (folder / "sub").mkdir(parents=True)
     for name in OTHERS:
         (folder / name).write_text(name)
-
-
-def before_each_step(monkeypatch, action):
-    """Call `action` before everything that changes the file system, other than a write."""
-    busy = False
-
-    def hooked(function):
-        def step(*args, **keywords):
-            nonlocal busy
-            if not busy:
-                busy = True
-                try:
-                    action()
-                finally:
-                    busy = False
-            return function(*args, **keywords)
-
-        return step
-
-    for name in STEPS:
-        monkeypatch.setattr(os, name, hooked(getattr(os, name)))
-
-
-def generation(path):
-    """Which seed's tensors a path holds, all of them."""
-    with warnings.catch_warnings():
-        # An overwrite that was stopped may leave shards that no index names.
-        warnings.filterwarnings("ignore", ".*left out the weights")
-        loaded = pthrs.load(path)
-    assert_same(loaded, arrays(int(loaded["scalar"])))
-    return int(loaded["scalar"])
 
 
 @pytest.mark.parametrize("kind", OUTPUTS)
@@ -185,27 +152,6 @@ def test_a_kill_at_any_step_leaves_the_old_output_or_the_new(tmp_path, monkeypat
     assert set(seen) == {0, 1, 2}
 
 
-@pytest.mark.parametrize(("old", "new"), list(itertools.permutations(FOLDERS[1:], 2)))
-def test_a_kill_while_a_folder_changes_format_loses_nothing(tmp_path, monkeypatch, old, new):
-    folder, copy = tmp_path / "out", tmp_path / "copy"
-    index = pthrs.save(arrays(2), copy, **OUTPUTS[new][1])[-1].name
-    pthrs.save(arrays(1), folder, **OUTPUTS[old][1])
-
-    def look():
-        if not (folder / index).exists():
-            assert generation(folder) == 1
-        elif index.endswith(".json"):
-            assert generation(folder / index) == 2
-        # Running the call again tidies up, whatever state it finds.
-        shutil.rmtree(copy)
-        shutil.copytree(folder, copy)
-        paths = pthrs.save(arrays(2), copy, overwrite=True, **OUTPUTS[new][1])
-        assert {path for path in copy.iterdir() if path.is_file()} == set(paths)
-
-    before_each_step(monkeypatch, look)
-    pthrs.save(arrays(2), folder, overwrite=True, **OUTPUTS[new][1])
-
-
 @pytest.mark.parametrize("kind", ["torch", "safetensors shards"])
 def test_a_failure_at_any_step_leaves_the_old_output_or_the_new(tmp_path, kind):
     name, keywords = OUTPUTS[kind]
@@ -264,10 +210,13 @@ def test_a_write_that_runs_out_of_room_changes_nothing(tmp_path, backend, earlie
         try:
             convert(*sys.argv[1:], overwrite=True, **{keywords})
         except OSError as error:
-            print(error.errno)
+            print(error.errno, error.filename)
     """
-    assert int(serving.run(script, source, tmp_path / name)) == errno.EFBIG
-    assert contents(tmp_path) == before
+    for destination in (tmp_path / name, tmp_path / ("new/below" if keywords else "") / name):
+        number, path = serving.run(script, source, destination).split()
+        assert int(number) == errno.EFBIG
+        assert destination == (Path(path).parent if keywords else Path(path))
+        assert contents(tmp_path) == before
 
 
 @posix

@@ -95,6 +95,59 @@ def test_dcp_to_torch_save_needs_no_model(tmp_path, torch, external):
     assert_equal_bits(torch, torch.load(tmp_path / "a.pt", weights_only=True), wanted)
 
 
+@pytest.mark.parametrize("root", [None, "model"])
+def test_resharding_keeps_the_nesting(tmp_path, torch, external, backend, root):
+    def flattened(value, *path):
+        if isinstance(value, torch.Tensor):
+            return {path: value}
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {k: v for step, item in items for k, v in flattened(item, *path, step).items()}
+
+    def nested(folder):
+        utilities.dcp_to_torch_save(folder, tmp_path / "a.pt")
+        return torch.load(tmp_path / "a.pt", weights_only=True)
+
+    utilities = external.module("torch.distributed.checkpoint.format_utils")
+    state = {
+        "model": {"layers.0.weight": torch.randn(40, 30), "norm": {"scale": torch.tensor(2.0)}},
+        "optimizer": {"state": {0: {"step": torch.tensor(4)}}, "lists": [[torch.ones(2)]]},
+    }
+    dcp = external.module("torch.distributed.checkpoint")
+    dcp.save(state, checkpoint_id=tmp_path / "old", no_dist=True)
+    policy, wanted = pthrs.MaxShardSize(3000, split=True), nested(tmp_path / "old")
+    pthrs.convert(tmp_path / "old", tmp_path / "new", policy=policy, root=root)
+    wanted = wanted[root] if root else wanted
+    assert_equal_bits(torch, flattened(nested(tmp_path / "new")), flattened(wanted))
+
+
+def test_a_list_that_loses_its_other_values_can_still_be_loaded(tmp_path, torch, external):
+    pthrs.convert(fixtures.FOLDER / "sharded/dcp", tmp_path / "a", format="dcp")
+    utilities = external.module("torch.distributed.checkpoint.format_utils")
+    utilities.dcp_to_torch_save(tmp_path / "a", tmp_path / "a.pt")
+    loaded = torch.load(tmp_path / "a.pt", weights_only=True)
+    assert loaded["optimizer"] == {"groups": {"1": {"step": 4}}}
+
+
+@pytest.mark.parametrize("name", ["model.pth", "dtypes.pth", "views.pth"])
+def test_save_takes_what_pthrs_torch_loads(tmp_path, torch, backend, name):
+    import pthrs.torch
+
+    (path,) = pthrs.save(pthrs.torch.load(fixtures.path(name)), tmp_path / "a.pt")
+    wanted = torch.load(fixtures.path(name), weights_only=True)
+    assert_equal_bits(torch, torch.load(path, weights_only=True), wanted)
+
+
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
+def test_save_converts_torchs_bfloat16_and_explains_quantized(tmp_path, torch, backend):
+    import pthrs.torch
+
+    tensor = torch.randn(3, 5).bfloat16().T
+    (path,) = pthrs.save({"a": tensor}, tmp_path / "a.pt", dtype="float32")
+    assert_equal_bits(torch, torch.load(path, weights_only=True), {"a": tensor.float()})
+    with pytest.raises(TypeError, match="dequantize"):
+        pthrs.save(pthrs.torch.load(fixtures.path("quantized.pth")), tmp_path / "b.pt")
+
+
 @pytest.mark.opt_in
 def test_a_file_and_a_tensor_over_4_gib(tmp_path, torch, backend):
     row = np.random.default_rng(0).integers(0, 255, 1_000_003, np.uint8)

@@ -1,6 +1,7 @@
 """`pthrs convert`."""
 
 import os
+import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import pthrs
 
 from . import options
+from .messages import in_flags, say
 from .output import Report, Row, Screen, counted, size_text
 
 SUMMARY = "rewrite the tensors in another format or dtype, or as shards"
@@ -25,7 +27,9 @@ EXAMPLES = (
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help=options.SOURCE_HELP)
-    add("destination", metavar="DESTINATION", help="a file, or a folder for shards")
+    add(
+        "destination", metavar="DESTINATION", help="a file, or a folder: for shards, or ending in /"
+    )
     add("--format", choices=("torch", "safetensors", "dcp"), help="default: from the suffix")
     add(
         "--dtype",
@@ -68,21 +72,25 @@ def run(args: Namespace, screen: Screen) -> Report:
         source = source.read() if args.source == "-" else source
         with pthrs.open(source, **options.opening(args)) as checkpoint:
             names = options.selected(args, checkpoint)
-    paths = pthrs.convert(
-        source,
-        args.destination,
-        names=names,
-        dtype=args.dtype,
-        cast=args.cast,
-        errors=args.errors,
-        threads=args.threads,
-        progress=True,
-        format=args.format,
-        policy=policy,
-        metadata=dict(args.metadata) if args.metadata else None,
-        overwrite=args.overwrite,
-        **options.opening(args),
-    )
+    with warnings.catch_warnings():
+        if args.overwrite:
+            # A warning of what will be lost is of no use once the work is done.
+            warnings.showwarning = lambda message, *_, **__: say("warning", in_flags(str(message)))
+        paths = pthrs.convert(
+            source,
+            args.destination,
+            names=names,
+            dtype=args.dtype,
+            cast=args.cast,
+            errors=args.errors,
+            threads=args.threads,
+            progress=True,
+            format=args.format,
+            policy=policy,
+            metadata=dict(args.metadata) if args.metadata else None,
+            overwrite=args.overwrite,
+            **options.opening(args),
+        )
     files = [{"path": os.fspath(path), "nbytes": os.path.getsize(path)} for path in paths]
     return Report({"files": files}, _lines(screen, files))
 

@@ -1,16 +1,25 @@
 """The library's errors and warnings, worded for someone at a shell."""
 
 import re
+import sys
+
+from .output import Screen, emit
 
 _FLAGS = (
     (r"limits=pthrs\.Limits\((\w+)=\.\.\.\)", r"--limit \1=N"),
     (r"pass a policy", "pass --max-shard-size"),
     (r"pthrs\.load_object", "`pthrs show`"),
     (r"\b(overwrite|split)=True", r"--\1"),
-    (r"\b(root|member|backend|dtype|format|errors|cast)=(['\"])([\w.]+)\2", r"--\1 \3"),
-    (r"\b(root|member|dtype|format|exclude|metadata)=(?=[\s,;:]|$)", r"--\1"),
+    (r"\b(root|member|variant|backend|dtype|format|errors|cast)=(['\"])([\w.]+)\2", r"--\1 \3"),
+    (r"\b(root|member|variant|dtype|format|exclude|metadata)=(?=[\s,;:]|$)", r"--\1"),
     (r"\bstorage_options\b=?", "--storage-options"),
 )
+
+
+def say(kind: str, message: str) -> None:
+    """Write a line to standard error."""
+    if sys.stderr is not None:
+        emit(sys.stderr, [f"pthrs: {kind}: {Screen(sys.stderr).safe(message)}"])
 
 
 def in_flags(message: str) -> str:

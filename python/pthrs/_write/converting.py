@@ -6,20 +6,24 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack
+from functools import cache, partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._base.dtypes import DTYPES, WIDTHS, Array
-from .._base.errors import CheckpointError, UnsupportedError, Within, quote
-from .._base.limits import Limits, exceeded
+from .._base.errors import CheckpointError, UnsupportedError, Within, listing, quote, warn
+from .._base.limits import Budget, Limits, exceeded
 from .._base.progress import Progress, ProgressOption
-from .._checkpoint import Checkpoint, opening
-from .._formats.locations import Location
+from .._checkpoint import BaseCheckpoint, Checkpoint, opening
+from .._formats.locations import Location, reference
+from .._io.folders import is_index
+from .._io.remote.urls import is_url
 from .._loading import warn_of_file
 from .._model.records import INT64_MAX, Tensor
-from .._model.slices import chunked
+from .._model.slices import Boxes, chunked
 from .._model.table import SHARDING_INFO
 from .._model.vectors import dense_strides
 from .._read.options import Cast, Errors, ReadOptions, Verify, read_options
@@ -29,8 +33,12 @@ from .._read.request import Omissions
 from .._selection import Names, Rename, renamed
 from . import layout
 from .feed import Staged, write_shards
+from .losses import beyond_tensors
+from .nesting import saved_paths
 from .output import Draft, FormatName, Output
+from .overflow import narrows, overflowing, warn_of_overflow
 from .plan import Policy
+from .safetensors import Safetensors
 from .tasks import write_on
 
 # These say where a shard's tensors lie in the whole, which is not true of the output.
@@ -40,7 +48,7 @@ _STRIDED_FACTOR = 4
 
 
 def convert(
-    source: Location,
+    source: Location | BaseCheckpoint[Any],
     destination: str | os.PathLike[str],
     *,
     names: Names | None = None,
@@ -69,7 +77,8 @@ def convert(
     No tensor has to fit in memory, and the output appears whole or not at all.
 
     Args:
-        source, names, exclude, rename, root, member, limits, backend, storage_options, cast,
+        source: As for `load`, or an open `Checkpoint`, which is left open.
+        names, exclude, rename, root, member, variant, limits, backend, storage_options, cast,
             threads, progress: As for `load`.
         destination, format, policy, overwrite: As for `save`.
         dtype: By default, tensors keep their stored dtypes. Quantized ones need a floating one.
@@ -92,13 +101,29 @@ def convert(
             "executor must be a concurrent.futures.Executor, such as a Dask client's "
             f"get_executor(), not {type(executor).__name__}"
         )
-    output = Output(destination, format, policy, metadata, overwrite, source)
+    is_open = isinstance(source, BaseCheckpoint)
+    if is_open and (given := [name for name, value in keywords.items() if value is not None]):
+        raise TypeError(f"the checkpoint is open already; pass {listing(given)} to open instead")
+    place = source._reference if isinstance(source, BaseCheckpoint) else reference(source)
+    place = None if is_url(place) else place
+    output = Output(destination, format, policy, metadata, overwrite, place)
 
     with ExitStack() as staging:
-        with Checkpoint(source, **keywords) as checkpoint, Within(checkpoint.source):
+        with ExitStack() as reading:
+            if isinstance(source, BaseCheckpoint):
+                checkpoint = source
+            else:
+                with output.steady():
+                    checkpoint = reading.enter_context(Checkpoint(source, **keywords))
+            reading.enter_context(Within(checkpoint.source))
+            replaces = place and output.follow(place, checkpoint.files, checkpoint.format)
             chosen = checkpoint._select(names, exclude)
             conversion = _Conversion(checkpoint, options, chosen, renamed(chosen, rename), output)
-            draft, staged = conversion.write(staging, executor)
+            draft = conversion.draft()
+            # A call that lists what to keep has said what to leave out.
+            if place and replaces and names is None:
+                conversion.warn_of_losses(draft, place)
+            draft, staged = conversion.write(draft, staging, executor)
             # Before publishing, so that a warning made an error leaves nothing behind.
             conversion.warn()
         # The source is closed by now: Windows would not let it be replaced otherwise.
@@ -109,13 +134,18 @@ class _Conversion:
     """The chosen tensors of an open checkpoint, on their way to an output."""
 
     def __init__(
-        self, source: Checkpoint, options: ReadOptions, old: list[str], new: list[str], to: Output
+        self,
+        source: BaseCheckpoint[Any],
+        options: ReadOptions,
+        old: list[str],
+        new: list[str],
+        to: Output,
     ) -> None:
         self._checkpoint, self._options, self._old, self._output = source, options, old, to
         self._omissions, catalogue = Omissions(options.skip), source._catalogue
-        tensors, slots, partial = catalogue.columns(old)
+        tensors, slots, parts = catalogue.columns(old)
         self._tensors, self._slots, self._kept = tensors, slots, np.ones(len(old), bool)
-        doubtful = (tensors.special[slots] > 0) | partial | catalogue.table.skip_data
+        doubtful = (tensors.special[slots] > 0) | parts | catalogue.table.skip_data
         for key in np.flatnonzero(doubtful).tolist():
             if error := self._objection(old[key], catalogue.tensor(old[key])):
                 self._leave_out(key, error)
@@ -123,6 +153,11 @@ class _Conversion:
         keys, ties, ndim = np.arange(len(old)), tensors.ties(slots), tensors.ndim[slots]
         columns = dtype, ndim, tensors.shape[:, slots], keys if ties is None else ties, keys
         self._listing = layout.Listing(new, *columns, lambda key: tensors.origin(slots[key]))
+        if catalogue.table.format == "dcp":
+            paths = cache(partial(saved_paths, catalogue, slots.tolist(), new))
+            self._listing = self._listing._replace(paths=paths)
+        self._narrowed = narrows(tensors.dtype[slots], dtype)
+        self._overflowed: list[str] = []
 
     def _objection(self, name: str, tensor: Tensor) -> CheckpointError | None:
         """Why a tensor cannot be read, or why its copy would only look right."""
@@ -132,7 +167,11 @@ class _Conversion:
         if not why and self._checkpoint._catalogue.table.skip_data:
             why = "the file was saved under skip_data, so it has no values"
         if not why and tensor.partial:
-            why = "it is only one rank's part of a DTensor"
+            # Skipping these would leave next to nothing of a model.
+            return UnsupportedError(
+                "it is only one rank's part of a DTensor or ShardedTensor; convert the folder of "
+                "a distributed checkpoint, which saving with torch.distributed.checkpoint gives"
+            )
         if why:
             return UnsupportedError(f"{why}; errors='skip' leaves such tensors out")
         # A bare storage of a quantized dtype has no scale to lose.
@@ -148,7 +187,7 @@ class _Conversion:
         self._omissions.fail(self._old[key], error)
         self._kept[key] = False
 
-    def _draft(self) -> Draft:
+    def draft(self) -> Draft:
         output, listing = self._output, self._listing.take(np.flatnonzero(self._kept))
         metadata = output.metadata
         if metadata is None:
@@ -163,8 +202,8 @@ class _Conversion:
         if nbytes > (limit := min(self._checkpoint._context.max_bytes, INT64_MAX)):
             raise exceeded("max_bytes", limit, "the files to write")
 
-    def _plan(self, draft: Draft, apart: bool) -> tuple[Work, Array, list[int]]:
-        """The work that gives the files' data, each output's key, and the shards' bounds.
+    def _plan(self, draft: Draft, apart: bool) -> tuple[Work, Array, Boxes, list[int]]:
+        """The work that gives the files' data, each output's key and box, and the shards' bounds.
 
         Shards that are written `apart` cannot carry a CRC from one to the next.
         """
@@ -178,22 +217,28 @@ class _Conversion:
         ends = np.cumsum([0, *(len(shard.stored.tensor) for shard in draft.shards)])
         bounds: list[int] = owners.searchsorted(ends).tolist()
         wanted = tensors, slots[owners], boxes, None, (lambda _: bounds) if apart else None
-        return plan(context, self._options, *wanted), keys[owners], bounds
+        return plan(context, self._options, *wanted), keys[owners], boxes, bounds
 
-    def write(self, staging: ExitStack, executor: Executor | None) -> tuple[Draft, Staged]:
+    def write(
+        self, draft: Draft, staging: ExitStack, executor: Executor | None
+    ) -> tuple[Draft, Staged]:
         """Stage the output. Damage shows only on reading, so to skip it is to start over."""
-        draft, options, skip = self._draft(), self._options, self._options.skip
+        options, skip = self._options, self._options.skip
         total = int(draft.format.listing.nbytes(draft.stored()).sum())
         with Progress(options.progress, total, "Converting") as progress:
             while True:
-                work, keys, bounds = self._plan(draft, executor is not None)
+                work, keys, boxes, bounds = self._plan(draft, executor is not None)
                 reader = Reader(self._checkpoint._context.backend, work, options.threads)
-                staged = self._output.stage(draft, staging)
+                staged, narrowed = self._output.stage(draft, staging), self._narrowed[keys]
                 if not reader.faults and executor is None:
-                    write_shards(reader, staged, skip, progress.advance)
+                    infinite = write_shards(reader, staged, narrowed, skip, progress.advance)
                 elif not reader.faults and executor is not None:
-                    write_on(executor, self._checkpoint, reader, staged, bounds, skip, progress)
+                    shards = staged, bounds, narrowed
+                    infinite = write_on(executor, self._checkpoint, reader, *shards, skip, progress)
                 if not reader.faults:
+                    if infinite:
+                        suspects = np.sort(infinite)
+                        self._find_overflow(keys[suspects], boxes.take(suspects))
                     return draft, staged
                 staging.close()
                 # With the names tied to them, of which a torch file reads only the first.
@@ -201,10 +246,40 @@ class _Conversion:
                 causes = {ties[keys[at]]: why for at, why in sorted(reader.faults.items())[::-1]}
                 for key in np.flatnonzero(np.isin(ties, list(causes)) & self._kept).tolist():
                     self._leave_out(key, causes[ties[key]])
-                draft = self._draft()
+                draft = self.draft()
+
+    def _find_overflow(self, keys: Array, boxes: Boxes) -> None:
+        """Read again the boxes that came out with infinities, to see which had none before."""
+        context, ties = self._checkpoint._context, self._listing.tie
+        options = self._options._replace(dtype="float64", verify=False)
+        budget = Budget("max_bytes", INT64_MAX, "")
+        work = plan(context, options, self._tensors, self._slots[keys], boxes, budget=budget)
+        found = overflowing(Reader(context.backend, work, options.threads), self._dtype)
+        self._overflowed = list(compress(self._old, np.isin(ties, ties[keys[found]]) & self._kept))
+
+    @property
+    def _dtype(self) -> str:
+        return self._options.dtype or "stored"
+
+    def warn_of_losses(self, draft: Draft, place: str) -> None:
+        """Say what the source has that the output, which will replace it, has not."""
+        checkpoint = self._checkpoint
+        lost = beyond_tensors(checkpoint._catalogue, checkpoint._keywords["root"] == "auto")
+        header = sorted(checkpoint.metadata.keys() - {"format", *_SHARDING_KEYS})
+        if header and not isinstance(draft.format, Safetensors):
+            lost.append(f"its metadata ({listing(header)})")
+        is_archive = checkpoint.files and os.path.isfile(place) and not is_index(place)
+        if is_archive and checkpoint._keywords["member"] is None:
+            lost.append("any other files in the archive")
+        if lost:
+            warn(
+                f"{checkpoint.source}: it is being replaced by tensors alone, which loses "
+                f"{' and '.join(lost)}; to keep that, write to another path"
+            )
 
     def warn(self) -> None:
         catalogue = self._checkpoint._catalogue
         if not catalogue.table.skip_data:  # else the list of those skipped says so
             warn_of_file(catalogue)
         self._omissions.warn(catalogue.label)
+        warn_of_overflow(catalogue.label, self._dtype, self._overflowed)

@@ -1,11 +1,13 @@
 """Writing a `torch.distributed.checkpoint` folder: a save for each piece, and `.metadata`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
 from .._model.records import Shape
 from .layout import Format, Layout, Listing, Pieces, Shard
+from .naming import Stem
+from .nesting import loadable
 from .pickling import Call, Instance, Items, Name, dumps
 from .plan import Piece, data_size
 from .torch_zip import add_archive, saved_tensor
@@ -43,7 +45,6 @@ def _stored_size(dtype: str, shape: Shape) -> int:
 
 class Distributed(Format):
     name = "dcp"
-    index_name = ".metadata"
     holds_splits = True
 
     @classmethod
@@ -59,8 +60,14 @@ class Distributed(Format):
             _add_piece(layout, dtype, piece.shape)
         return layout, pieces
 
-    def shard_name(self, position: int, count: int) -> str:
-        return f"__{position}_0.distcp"
+    def file_names(self, stem: Stem, count: int, indexed: bool) -> tuple[list[str], str | None]:
+        return [f"__{position}_0.distcp" for position in range(count)], ".metadata"
+
+    def _paths(self) -> Iterable[tuple[str | int, ...]]:
+        """Where each tensor goes when a loader nests them again."""
+        if self.listing.paths is None:
+            return zip(self.listing.names)
+        return loadable(list(map(self.listing.paths().__getitem__, self.listing.key.tolist())))
 
     def index(self, shards: Sequence[Shard]) -> bytes:
         chunks: dict[str, list[Instance]] = {name: [] for name in self.listing.names}
@@ -82,7 +89,7 @@ class Distributed(Format):
                     name: _described(dtype, shape, chunks[name])
                     for (name, _, shape), dtype in self.listing.each(self.listing.whole())
                 },
-                planner_data={name: (name,) for name in self.listing.names},
+                planner_data=dict(zip(self.listing.names, self._paths(), strict=True)),
                 storage_data=Items(places),
                 storage_meta=None,
                 version="1.0.0",

@@ -1,9 +1,10 @@
 """Writing one laid-out file to disk."""
 
+import io
 import os
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import BinaryIO
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
 
 from .._backends.protocol import Backend
 from .._base.dtypes import Array
@@ -26,6 +27,31 @@ class Feed:
             yield left[: len(left) - len(self._left)]
 
 
+class _NewFile(io.FileIO):
+    """A file whose errors name a path, which those of writing to a descriptor do not."""
+
+    def __init__(self, path: str, known_as: str) -> None:
+        self._known_as = known_as
+        with self._named():
+            super().__init__(path, "xb")
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            error.filename = self._known_as
+            raise
+
+    def write(self, data: Any, /) -> int:
+        with self._named():
+            return super().write(data)
+
+    def sync(self) -> None:
+        with self._named():
+            os.fsync(self.fileno())
+
+
 def write_file(
     path: str,
     layout: Layout,
@@ -39,7 +65,7 @@ def write_file(
     cannot spoil a later one.
     """
     attempt, frame = f"{path}.{os.urandom(8).hex()}", memoryview(bytearray(layout.frame))
-    with open(attempt, "xb", _BUFFER) as file:
+    with io.BufferedWriter(raw := _NewFile(attempt, path), _BUFFER) as file:
         framed = position = flushed = 0
         for number, (place, length) in enumerate(layout.gaps):
             position += file.write(frame[framed:place])
@@ -58,15 +84,15 @@ def write_file(
         file.write(frame[framed:])
         assert file.tell() == layout.size
         file.flush()
-        os.fsync(file.fileno())
+        raw.sync()
     os.replace(attempt, path)
 
 
 def write_bytes(path: str, content: bytes) -> None:
-    with open(path, "xb") as file:
+    with io.BufferedWriter(raw := _NewFile(path, path)) as file:
         file.write(content)
         file.flush()
-        os.fsync(file.fileno())
+        raw.sync()
 
 
 def _start_writeback(file: BinaryIO, start: int, end: int) -> None:

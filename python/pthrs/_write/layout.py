@@ -15,6 +15,7 @@ from .._model.info import TensorInfo
 from .._model.records import row_major
 from .._model.slices import Boxes
 from .._model.vectors import firsts, unpadded
+from .naming import Stem
 from .plan import Piece
 
 #: The most of a tensor to hold at once: enough that the Python work for each is lost in copying.
@@ -34,11 +35,13 @@ class Listing(NamedTuple):
     key: Array
     #: Gives the device and the pieces that a key's tensor was saved with.
     origin: Callable[[int], tuple[str, Any]] = lambda _: ("cpu", ())
+    #: Gives, by key, the keys and list positions that spell each name, if the source had any.
+    paths: Callable[[], Sequence[tuple[str | int, ...]]] | None = None
 
     def take(self, chosen: Array) -> Listing:
         columns: list[Any] = [each[..., chosen] for each in cast(Any, self[1:6])]
         names = list(map(self.names.__getitem__, chosen.tolist()))
-        return Listing._make([names, *columns, self.origin])
+        return Listing._make([names, *columns, self.origin, self.paths])
 
     def whole(self) -> Pieces:
         return Pieces(np.arange(len(self.names)), 0 * self.shape, self.shape)
@@ -131,8 +134,7 @@ class Format(ABC):
     """How one format stores these tensors. A folder has a Hugging Face index, unless overridden."""
 
     name: ClassVar[str]
-    index_name: ClassVar[str]
-    shard_pattern: ClassVar[str]
+    suffix: ClassVar[str]
     shares_tied: ClassVar[bool] = False
     holds_splits: ClassVar[bool] = False
 
@@ -159,8 +161,12 @@ class Format(ABC):
     def layout(self, pieces: Pieces) -> tuple[Layout, Pieces]:
         """The file that holds these pieces, and those that it stores, in its order."""
 
-    def shard_name(self, position: int, count: int) -> str:
-        return self.shard_pattern.format(position + 1, count)
+    def file_names(self, stem: Stem, count: int, indexed: bool) -> tuple[list[str], str | None]:
+        """Those of a folder's shards, and of its index. Only a lone shard can do without one."""
+        if count == 1 and not indexed:
+            return [stem.single(self.suffix)], None
+        shards = [stem.shard(self.suffix, position, count) for position in range(count)]
+        return shards, stem.index_name(self.suffix)
 
     def index(self, shards: Sequence[Shard]) -> bytes:
         """The file that makes the shards one checkpoint."""

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import accumulate, chain, count, pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -11,15 +11,17 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from .._base.dtypes import WIDTHS
-from .._base.errors import UnsupportedError, printable, quote
+from .._base.errors import UnsupportedError, printable, quote, warn
+from .._io.folders import is_index
 from .._io.remote.urls import is_url
 from .._model.vectors import padded, vector
 from .._read.options import flag
 from .dcp import Distributed
 from .layout import Cost, Format, Layout, Listing, Pieces, Shard
+from .naming import Stem
 from .plan import Policy, checked_plan, describe_policy
 from .policies import MaxShardSize
-from .publishing import FileDestination, FolderDestination
+from .publishing import FileDestination, FolderDestination, Index
 from .safetensors import Safetensors
 from .torch_zip import TorchZip
 
@@ -31,6 +33,7 @@ _SUFFIXES = {
     ".safetensors": "safetensors",
     ".dcp": "dcp",
 }
+_SHARDED = ("huggingface", "dcp", "safetensors")
 
 FormatName: TypeAlias = Literal["torch", "safetensors", "dcp"]
 _Refuse: TypeAlias = Callable[[int, UnsupportedError], None]
@@ -41,6 +44,8 @@ class Draft(NamedTuple):
 
     format: Format
     shards: list[Shard]
+    #: The name of the index, if there is to be one.
+    index_name: str | None
 
     def stored(self) -> Pieces:
         """The pieces whose elements fill the files, in turn."""
@@ -54,7 +59,13 @@ class Output:
     """A destination, with the keywords that say how to write it. Checks all that it can at once."""
 
     def __init__(
-        self, destination: Any, format: Any, policy: Any, metadata: Any, overwrite: Any, source: Any
+        self,
+        destination: Any,
+        format: Any,
+        policy: Any,
+        metadata: Any,
+        overwrite: Any,
+        source: str | None = None,
     ) -> None:
         if sys.byteorder != "little":
             raise UnsupportedError("pthrs does not write checkpoints on big-endian machines")
@@ -72,16 +83,30 @@ class Output:
                 f"policy must be a callable such as pthrs.MaxShardSize('5GB'), not {self._policy!r}"
             )
         self.metadata = _checked_metadata(metadata)
+        self._is_folder = self._policy is not None or self._path.endswith(("/", os.sep))
         self._kinds = self._possible_formats(format)
         self._check_metadata_fits(self._kinds[0])
-        self._is_folder = self._policy is not None or self._kinds == [Distributed]
+        self._is_folder |= self._kinds == [Distributed]
         overwrite = flag("overwrite", overwrite)
         self._place = (
-            FolderDestination(self._path, overwrite, source)
+            FolderDestination(self._path, overwrite, source, Distributed in self._kinds)
             if self._is_folder
             else FileDestination(self._path, overwrite)
         )
         self._place.check()
+
+    def steady(self) -> AbstractContextManager[None]:
+        """The context in which to open the source."""
+        place = self._place
+        return place.steady() if isinstance(place, FolderDestination) else nullcontext()
+
+    def follow(self, source: str, files: Sequence[str], format: str) -> bool:
+        """Take note of a local source, with its `Checkpoint`'s facts. Says if it replaces that."""
+        folder = os.path.dirname(source) if is_index(source) else source
+        read = [os.path.join(folder, name) for name in files] if os.path.isdir(folder) else [source]
+        if os.path.isdir(source) and isinstance(self._place, FolderDestination):
+            self._place.succeed(read, len(files) > 1 and format not in _SHARDED)
+        return self._place.replaces(read)
 
     def _possible_formats(self, name: str | None) -> list[type[Format]]:
         """The format, or where only the plan can tell, the two for whole and split tensors."""
@@ -92,11 +117,13 @@ class Output:
             if name not in _FORMATS:
                 raise ValueError(f"format must be 'torch', 'safetensors' or 'dcp', not {name!r}")
             return [_FORMATS[name]]
-        if self._policy is None:
+        if not self._is_folder:
             raise ValueError(
-                f"{self.label}: the suffix names no format; end it in .safetensors or .pt, "
-                "pass format=, or pass a policy to write a folder of shards"
+                f"{self.label}: the suffix names no format; end it in .safetensors or .pt, or in "
+                f"{os.sep} for a folder, pass format=, or pass a policy to write a folder of shards"
             )
+        if self._policy is None:
+            return [Safetensors]
         if type(self._policy) is MaxShardSize:
             return [Distributed if self._policy.split else Safetensors]
         return [Safetensors, Distributed]
@@ -112,7 +139,7 @@ class Output:
             plan = self._plan([kind(listing, metadata) for kind in kinds])
             kinds = [kinds[_first_split(plan, listing) is not None]]
             self._check_metadata_fits(kinds[0])
-        objections = kinds[0].objections(listing, indexed=self._is_folder)
+        objections = kinds[0].objections(listing, indexed=self._policy is not None)
         for at in sorted(objections):
             refuse(int(listing.key[at]), UnsupportedError(objections[at]))
         if objections:
@@ -126,9 +153,13 @@ class Output:
                 f"{describe_policy(self._policy)} splits {quote(name)}, but format "
                 f"{format.name!r} holds only whole tensors; use format='dcp'"
             )
-        names = [format.shard_name(position, len(plan)) for position in range(len(plan))]
+        stem = self._place.stem if isinstance(self._place, FolderDestination) else Stem()
+        indexed = self._policy is not None and not stem.is_adapter
+        names, index = format.file_names(stem, len(plan), indexed)
+        if stem.is_adapter and index:
+            warn(f"{self.label}: PEFT reads an adapter only from one file, and this will be shards")
         shards = zip(names, plan, map(format.layout, plan), strict=True)
-        return Draft(format, [Shard(name, pieces, *laid) for name, pieces, laid in shards])
+        return Draft(format, [Shard(name, pieces, *laid) for name, pieces, laid in shards], index)
 
     def _plan(self, formats: Sequence[Format]) -> list[Pieces]:
         listing = formats[0].listing
@@ -151,13 +182,25 @@ class Output:
 
     def size(self, draft: Draft) -> int:
         """The bytes of all the files."""
-        index = len(draft.index_content()) if self._is_folder else 0
+        index = len(draft.index_content()) if draft.index_name else 0
         return index + sum(shard.layout.size for shard in draft.shards)
 
     def stage(self, draft: Draft, stack: ExitStack) -> list[tuple[str, Layout]]:
         """Where to write each shard. What is not published goes when the stack is closed."""
         staging = self._place.stage(stack)
+        stack.enter_context(self._naming(staging))
         return [(os.path.join(staging, shard.file), shard.layout) for shard in draft.shards]
+
+    @contextmanager
+    def _naming(self, staging: str) -> Iterator[None]:
+        """Have an error about a staged file name the path that the caller knows."""
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error.filename, str) and os.path.dirname(error.filename) == staging:
+                name = os.path.basename(error.filename)
+                error.filename = os.path.join(self._path, name) if self._is_folder else self._path
+            raise
 
     def publish(self, draft: Draft, staged: Sequence[tuple[str, Layout]]) -> list[Path]:
         """Put the written shards in place. Gives their paths, and then that of the index."""
@@ -165,9 +208,10 @@ class Output:
         if isinstance(self._place, FileDestination):
             self._place.publish(first)
             return [Path(self._path)]
-        names, index = [shard.file for shard in draft.shards], draft.format.index_name
-        self._place.publish(os.path.dirname(first), names, index, draft.index_content)
-        return [Path(self._path, name) for name in (*names, index)]
+        names = [shard.file for shard in draft.shards]
+        index = Index(draft.index_name, draft.index_content) if draft.index_name else None
+        self._place.publish(os.path.dirname(first), names, index)
+        return [Path(self._path, name) for name in (*names, draft.index_name) if name]
 
 
 def _checked_metadata(metadata: Any) -> dict[str, str] | None:

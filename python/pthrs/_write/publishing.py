@@ -5,38 +5,33 @@ rename then publishes it: of the file, of a new folder, or of the index of a fol
 """
 
 import errno
-import json
 import os
-import re
 import shutil
 import stat
-import sys
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 from .._base.errors import listing
-from .._formats import huggingface
-from .._io.folders import is_index
 from .files import write_bytes
+from .guards import exclusive, remove, staging, uninterrupted
+from .naming import Stem, earlier_weights, hidden
 
-if sys.platform != "win32":
-    import fcntl
+_Step: TypeAlias = Callable[[], object]
 
-# The files that a loader starts from, and those that it is then led to.
-_ENTRY_POINT = re.compile(
-    r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?|(__[0-9]+)?\.metadata"
-)
-_SHARD = re.compile(
-    r"(\.pthrs-[0-9a-f]{16}-)?"
-    r"((shard-[0-9]+-)?model-[0-9]+-of-[0-9]+\.safetensors"
-    r"|pytorch_model-[0-9]+-of-[0-9]+\.bin|__[0-9]+_[0-9]+\.distcp)"
-    r"|\.pthrs-[0-9a-f]{16}-__[0-9]+_[0-9]+"
-)
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
-#: Gives an index's bytes, given the name that each shard has for now.
-IndexContent = Callable[[Callable[[str], str]], bytes]
+class Index(NamedTuple):
+    name: str
+    #: Gives its bytes, given the name that each shard has for now.
+    content: Callable[[Callable[[str], str]], bytes]
+
+
+def _entries(paths: Sequence[str]) -> set[str]:
+    """Each path with its folder's links resolved, and with its own resolved too."""
+    own = (os.path.join(os.path.realpath(folder), n) for folder, n in map(os.path.split, paths))
+    return {*own, *map(os.path.realpath, paths)}
 
 
 def _exists(path: str, what: str) -> FileExistsError:
@@ -57,8 +52,9 @@ class FileDestination:
         self._path = os.path.join(self._parent, self.name)
 
     def check(self) -> None:
-        if not self.name or os.path.isdir(self._path):
-            raise _error(errno.EISDIR, self._given, "; name a file, or pass a policy for a folder")
+        if os.path.isdir(self._path):
+            advice = f"; name a file, or to write into the folder add {os.sep} or pass a policy"
+            raise _error(errno.EISDIR, self._given, advice)
         if not os.path.isdir(self._parent):
             raise _error(errno.ENOENT, self._given)
         if os.path.exists(self._path) and not os.path.isfile(self._path):
@@ -66,8 +62,12 @@ class FileDestination:
         if os.path.lexists(self._path) and not self._overwrite:
             raise _exists(self._given, "the file exists")
 
+    def replaces(self, read: Sequence[str]) -> bool:
+        """Whether it is one of these files."""
+        return self._path in _entries(read)
+
     def stage(self, stack: ExitStack) -> str:
-        return stack.enter_context(_staging(self._parent, self.name, self._given))
+        return stack.enter_context(staging(self._parent, self.name, self._given))
 
     def publish(self, staged: str) -> None:
         self.check()
@@ -76,132 +76,159 @@ class FileDestination:
                 os.chmod(staged, stat.S_IMODE(os.stat(self._path).st_mode))
             os.replace(staged, self._path)
         else:
-            _link_or_move(staged, self._path)
+            _link(staged, self._path, os.rename)
         _sync_folder(self._parent)
 
 
 class FolderDestination:
-    """A folder of shards and their index, which may hold other files too."""
+    """A folder of shards and their index, which may hold other files too.
 
-    def __init__(self, path: str, overwrite: bool, source: object) -> None:
-        self._given, self._overwrite = path, overwrite
+    Attributes:
+        stem: That of the files to write, and so of those to replace.
+    """
+
+    def __init__(self, path: str, overwrite: bool, source: str | None, distributed: bool) -> None:
+        self._given, self._overwrite, self._distributed = path, overwrite, distributed
         self._path = os.path.realpath(path)
-        self._is_source = (
-            isinstance(source, str | os.PathLike) and os.path.realpath(source) == self._path
-        )
+        self._is_source = source is not None and os.path.realpath(source) == self._path
+        self._read: list[str] = []
+        self.stem = Stem()
 
     def check(self) -> None:
         if not os.path.lexists(self._path):
             return
         if not os.path.isdir(self._path):
             raise _error(errno.ENOTDIR, self._given, "; shards are written to a folder")
-        if self._is_source and os.path.exists(os.path.join(self._path, "data.pkl")):
-            # Its files would stay, and be read in place of the new ones.
-            raise ValueError("an unzipped checkpoint cannot be rewritten in its own folder")
         if not self._overwrite and (earlier := self._weights()):
             raise _exists(self._given, f"the folder holds a checkpoint ({listing(earlier)})")
 
+    def steady(self) -> AbstractContextManager[None]:
+        """If it is the source too, keep other writers from it, so that it opens as one save."""
+        in_place = self._is_source and self._overwrite and os.path.isdir(self._path)
+        return exclusive(self._path) if in_place else nullcontext()
+
+    def succeed(self, read: Sequence[str], unzipped: bool) -> None:
+        """Take the place and the stem of those that lie here, of the files read from a folder."""
+        places = map(os.path.split, read)
+        self._read = [name for folder, name in places if os.path.realpath(folder) == self._path]
+        if unzipped and self._read:
+            # Nothing tells its records from the other files there.
+            raise ValueError("an unzipped checkpoint cannot be rewritten in its own folder")
+        self.stem = Stem.of(self._read)
+        self.check()
+
+    def replaces(self, read: Sequence[str]) -> bool:
+        """Whether any of these files is among those to be replaced."""
+        earlier = self._weights() if self._overwrite and os.path.isdir(self._path) else []
+        paths = [os.path.join(self._path, name) for name in earlier]
+        return bool(paths) and not _entries(read).isdisjoint(paths)
+
     def stage(self, stack: ExitStack) -> str:
-        parent, name = os.path.split(self._path)
-        # A folder that exists may be a mount point, or the only place that can be written.
-        if os.path.isdir(self._path):
-            parent = self._path
-        os.makedirs(parent, exist_ok=True)
-        return stack.enter_context(_staging(parent, name, self._given))
+        # A folder that exists may be a mount point, or the only place that can be written. Those
+        # that do not are made only on publishing, so that a failure leaves none.
+        nearest = self._path
+        while not os.path.lexists(nearest) and nearest != os.path.dirname(nearest):
+            nearest = os.path.dirname(nearest)
+        return stack.enter_context(staging(nearest, os.path.basename(self._path), self._given))
 
-    def publish(
-        self, staging: str, shards: Sequence[str], index: str, content: IndexContent
-    ) -> None:
-        """Put staged shards in place, with the index that `content` gives."""
-        write_bytes(os.path.join(staging, index), content(str))
-        if os.path.lexists(self._path):
-            self._merge(staging, shards, index, content)
+    def publish(self, staged: str, shards: Sequence[str], index: Index | None) -> None:
+        """Put staged shards in place with their index, or one file without."""
+        if index:
+            write_bytes(os.path.join(staged, index.name), index.content(str))
+        if not os.path.lexists(self._path) and self._create(staged):
             return
-        _sync_folder(staging)
-        os.rename(staging, self._path)
-        _sync_folder(os.path.dirname(self._path))
+        with exclusive(self._path), uninterrupted():
+            self.check()
+            if index:
+                self._merge(staged, shards, index)
+            else:
+                self._switch(os.path.join(staged, shards[0]), shards[0], [], [])
 
-    def _merge(
-        self, staging: str, shards: Sequence[str], index: str, content: IndexContent
-    ) -> None:
+    def _create(self, staged: str) -> bool:
+        """Make the staging folder the destination, unless another process has just made that."""
+        _sync_folder(staged)
+        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        try:
+            os.rename(staged, self._path)
+        except OSError:
+            if not os.path.isdir(self._path):
+                raise
+            return False
+        _sync_folder(os.path.dirname(self._path))
+        return True
+
+    def _merge(self, staged: str, shards: Sequence[str], index: Index) -> None:
         """Replace a folder's weights so that, at every step, the old or the new ones are whole.
 
         The new shards may need the old ones' names. So they come in under hidden names, with an
         index of those; then the old files go, and the shards and a final index take their place.
         """
-        folder, prefix = self._path, f".pthrs-{os.urandom(8).hex()}-"
+        hide, here = partial(hidden, token=os.urandom(8).hex()), partial(os.path.join, self._path)
+        write_bytes(interim := os.path.join(staged, hide(index.name)), index.content(hide))
+        moves = [(os.path.join(staged, name), here(hide(name))) for name in shards]
+        # Without links, only a copy keeps the interim index true, which is worth it for weights
+        # that have taken the place of others.
+        otherwise = _copy if self._weights() else os.rename
+        sync = partial(_sync_folder, self._path)
+        steps = [partial(_link, here(hide(name)), here(name), otherwise) for name in shards]
+        steps += sync, partial(os.replace, os.path.join(staged, index.name), here(index.name)), sync
+        steps += (partial(remove, path) for _, path in moves)
+        self._switch(interim, index.name, moves, steps)
 
-        def hide(name: str) -> str:
-            # Loaders go by the other suffixes, but take this one for a sign of a broken save.
-            return prefix + name.removesuffix(".distcp")
+    def _switch(
+        self,
+        staged: str,
+        name: str,
+        moves: Sequence[tuple[str, str]],
+        afterwards: Sequence[_Step],
+    ) -> None:
+        """Make the `moves`, put in place the file that loaders start from, and remove the old.
 
-        interim = os.path.join(staging, hide(index))
-        write_bytes(interim, content(hide))
-        self.check()
-        earlier = self._weights()
-        hidden = [os.path.join(folder, hide(name)) for name in shards]
+        A failure before that file is in place undoes the moves. After it, the rest is still done.
+        """
+        earlier = [os.path.join(self._path, old) for old in self._weights() if old != name]
+        sync = partial(_sync_folder, self._path)
+        steps = deque[_Step]([sync, *(partial(remove, old) for old in earlier), sync, *afterwards])
         try:
-            for name, path in zip(shards, hidden, strict=True):
-                os.rename(os.path.join(staging, name), path)
-            _sync_folder(folder)
-            os.replace(interim, os.path.join(folder, index))
+            for source, path in moves:
+                os.rename(source, path)
+            sync()
+            os.replace(staged, os.path.join(self._path, name))
+            _take(steps)
         except BaseException:
-            # An interrupt can arrive just after the index has been replaced.
-            if os.path.exists(interim):
-                _remove(hidden)
+            if os.path.exists(staged):
+                steps = deque(partial(remove, path) for _, path in moves)
+            with suppress(OSError):
+                _take(steps)
             raise
-        _sync_folder(folder)
-        _remove([os.path.join(folder, name) for name in earlier if name != index])
-        for name, path in zip(shards, hidden, strict=True):
-            _link_or_move(path, os.path.join(folder, name))
-        _sync_folder(folder)
-        os.replace(os.path.join(staging, index), os.path.join(folder, index))
-        _sync_folder(folder)
-        _remove(hidden)
 
     def _weights(self) -> list[str]:
-        """The files of the checkpoint that is there now, those that loaders start from first."""
-        with os.scandir(self._path) as entries:
-            names = sorted(entry.name for entry in entries if not entry.is_dir())
-        first = [name for name in names if _ENTRY_POINT.fullmatch(name)]
-        # Under any other name, a file is known to be the folder's weights only by having been read.
-        if self._is_source and not first:
-            first = huggingface.candidates(names)
-        listed = {
-            shard
-            for index in filter(is_index, first)
-            for shard in _listed_shards(os.path.join(self._path, index))
-        }
-        rest = [name for name in names if _SHARD.fullmatch(name) or name in listed]
-        return list(dict.fromkeys(first + rest))
+        """The files of the checkpoint that is there now, in the order in which to remove them."""
+        distributed = self._distributed or self.stem == Stem()
+        return earlier_weights(self._path, self.stem, self._read, distributed)
 
 
-def _listed_shards(index: str) -> list[str]:
-    """The weight files that an index names. A damaged one names none."""
-    if not os.path.isfile(index):
-        return []
-    try:
-        with open(index, "rb") as file:
-            names = json.load(file)["weight_map"].values()
-        return [name for name in names if name.endswith(_WEIGHT_SUFFIXES)]
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return []
+def _take(steps: deque[_Step]) -> None:
+    """Take steps in turn, leaving one that fails to be tried again."""
+    while steps:
+        steps[0]()
+        steps.popleft()
 
 
-def _remove(paths: Sequence[str]) -> None:
-    for path in paths:
-        with suppress(FileNotFoundError):
-            os.unlink(path)
-
-
-def _link_or_move(source: str, path: str) -> None:
-    """Give a file a name that is free, keeping its old one where the file system has links."""
+def _link(source: str, path: str, otherwise: Callable[[str, str], None]) -> None:
+    """Give a file a second name that is free, where the file system has links."""
     try:
         os.link(source, path)
     except FileExistsError:
         raise
     except OSError:
-        os.rename(source, path)
+        otherwise(source, path)
+
+
+def _copy(source: str, path: str) -> None:
+    shutil.copyfile(source, path)
+    with open(path, "r+b") as file:
+        os.fsync(file.fileno())
 
 
 def _sync_folder(path: str) -> None:
@@ -212,48 +239,3 @@ def _sync_folder(path: str) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-@contextmanager
-def _staging(parent: str, name: str, given: str) -> Iterator[str]:
-    """A new hidden folder, locked for as long as this process lives, and removed afterwards."""
-    prefix = f".pthrs-staging-{zlib.crc32(os.fsencode(name)):08x}-"
-    _sweep(parent, prefix)
-    path = os.path.join(parent, prefix + os.urandom(8).hex())
-    try:
-        os.mkdir(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, given) from None
-    try:
-        with _locked(path):
-            yield path
-    finally:
-        # Renamed first, so that a task still running somewhere can add nothing more to it.
-        with suppress(OSError):
-            os.rename(path, path + "-done")
-            path += "-done"
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def _sweep(parent: str, prefix: str) -> None:
-    """Remove what a killed process staged for the same destination."""
-    with suppress(OSError):
-        for name in os.listdir(parent):
-            if name.startswith(prefix):
-                with _locked(path := os.path.join(parent, name)) as abandoned:
-                    if abandoned:
-                        shutil.rmtree(path, ignore_errors=True)
-
-
-@contextmanager
-def _locked(folder: str) -> Iterator[bool]:
-    """Try to lock a folder, and say whether that worked."""
-    with ExitStack() as stack:
-        held = False
-        if sys.platform != "win32":
-            with suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held = True
-        yield held

@@ -11,6 +11,7 @@ from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS
 from .._base.errors import UnsupportedError, quote
 from .._model.vectors import unpadded
 from .layout import Format, Layout, Listing, Pieces, has_surrogate
+from .naming import SAFETENSORS
 from .plan import Piece, data_size
 
 _METADATA = "__metadata__"
@@ -36,8 +37,7 @@ def _entries(names: Iterable[str], codes: list[int], shapes: Any, spans: Any) ->
 
 class Safetensors(Format):
     name = "safetensors"
-    index_name = "model.safetensors.index.json"
-    shard_pattern = "model-{:05}-of-{:05}.safetensors"
+    suffix = SAFETENSORS
 
     def __init__(self, listing: Listing, metadata: Mapping[str, str]) -> None:
         # transformers refuses a file whose metadata names no framework.

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from . import layout
 from .files import Feed, write_file
 from .layout import Listing
 from .output import Draft, FormatName, Output
+from .overflow import may_be_infinite, narrows, too_large, warn_of_overflow
 from .plan import Policy
 
 
@@ -39,8 +42,9 @@ def save(
     """Write a flat mapping of arrays, whole or not at all. Returns the paths written.
 
     Args:
-        tensors: Arrays by name. Names for the same array stay tied in a torch file.
-        destination: A file or, with a `policy` or `format="dcp"`, a folder.
+        tensors: Arrays or CPU torch tensors by name. Names for the same one stay tied in a torch
+            file.
+        destination: A file or, with a `policy`, `format="dcp"` or a final slash, a folder.
         dtype: `"float32"`, `"float64"`, `"float16"` or `"bfloat16"` converts floating arrays.
         format: `"torch"`, `"safetensors"` or `"dcp"`. By default from the suffix; for a folder,
             safetensors, or a distributed checkpoint if the policy splits tensors.
@@ -55,22 +59,29 @@ def save(
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}")
     wanted, backend = dtypes.requested(dtype) or "stored", _backends.choose(None)
-    output = Output(destination, format, policy, metadata, overwrite, None)
-    names, arrays = list(tensors), [_as_array(name, value) for name, value in tensors.items()]
+    output = Output(destination, format, policy, metadata, overwrite)
+    names, held = list(tensors), [_as_array(name, value) for name, value in tensors.items()]
+    arrays, stored = [array for array, _ in held], vector(code for _, code in held)
+    overflowed: set[int] = set()
 
     def refuse(key: int, error: UnsupportedError) -> None:
         raise prefixed(f"tensor {quote(names[key])}", error)
 
     with Within(output.label), ExitStack() as stack:
-        listing = _listing(backend, names, arrays, wanted)
+        listing = _listing(backend, names, arrays, stored, wanted)
         draft = output.draft(listing, output.metadata or {}, refuse)
-        staged, feed = output.stage(draft, stack), Feed(_chunks(backend, arrays, draft))
+        staged = output.stage(draft, stack)
+        feed = Feed(_chunks(backend, arrays, stored, draft, overflowed))
         for path, laid_out in staged:
             write_file(path, laid_out, feed, backend)
+        if overflowed:
+            tied = np.isin(listing.tie, listing.tie[list(overflowed)])
+            warn_of_overflow(output.label, wanted, compress(names, tied))
         return output.publish(draft, staged)
 
 
-def _as_array(name: object, value: Any) -> Array:
+def _as_array(name: object, value: Any) -> tuple[Array, int]:
+    """An array with the value's bits, and the code of its dtype."""
     if not isinstance(name, str):
         raise TypeError(f"a tensor's name must be a str, not {name!r}")
     # Looking at the type, not at numpy.ma, spares importing that.
@@ -79,30 +90,44 @@ def _as_array(name: object, value: Any) -> Array:
             f"{quote(name)} must be a plain array, not a {type(value).__name__}; "
             "save takes a flat mapping of names to arrays"
         )
+    # Whoever has a tensor has imported torch.
+    torch = sys.modules.get("torch")
+    is_tensor = torch is not None and isinstance(value, torch.Tensor)
+    dtype = DTYPES.get(str(value.dtype).removeprefix("torch.")) if is_tensor else None
+    if dtype and dtype.kind == "quantized":
+        raise TypeError(f"{quote(name)} is quantized; save its dequantize() or its int_repr()")
     try:
+        if dtype and dtype.carrier != dtype.name:
+            bits = value.view(getattr(torch, f"int{8 * dtype.width}"))
+            return np.asarray(bits), CODES[dtype.name]
         array = np.asarray(value)
     except (TypeError, RuntimeError) as error:  # as from a torch tensor that NumPy cannot view
         raise TypeError(f"{quote(name)} cannot be made a NumPy array: {error}") from error
     if array.dtype.name not in DTYPES:
         raise TypeError(f"{quote(name)} has dtype {array.dtype}, which PyTorch lacks")
-    return array
+    return array, CODES[array.dtype.name]
 
 
-def _listing(backend: Backend, names: list[str], arrays: list[Array], wanted: str) -> Listing:
-    stored, keys = vector(CODES[array.dtype.name] for array in arrays), np.arange(len(arrays))
-    shape, ndim = padded([array.shape for array in arrays], 1)
+def _listing(
+    backend: Backend, names: list[str], arrays: list[Array], stored: Array, wanted: str
+) -> Listing:
+    (shape, ndim), keys = padded([array.shape for array in arrays], 1), np.arange(len(arrays))
     # Arrays over exactly the same memory are tied, unless they are empty.
     native, empty = vector(a.dtype.isnative for a in arrays), (keys + 1) * ~shape.all(axis=0)
     tie = firsts(np.delete(backend.layouts(arrays), 1, axis=0), stored, native, empty)
     return Listing(names, targets(wanted, "floats", True)[stored], ndim, shape, tie, keys)
 
 
-def _chunks(backend: Backend, arrays: list[Array], draft: Draft) -> Iterator[Array]:
+def _chunks(
+    backend: Backend, arrays: list[Array], codes: Array, draft: Draft, overflowed: set[int]
+) -> Iterator[Array]:
+    """The files' data. Adds to `overflowed` the arrays that get new infinities."""
     listing, pieces = draft.format.listing, draft.stored()
+    narrowed = narrows(codes, listing.dtype)
     widths = np.maximum(vector(array.itemsize for array in arrays), WIDTHS[listing.dtype])
     owners, boxes, _ = chunked(listing.boxes(pieces), layout.CHUNK_BYTES // widths[pieces.tensor])
     for at, key in enumerate(pieces.tensor[owners].tolist()):
-        array, stored, target = arrays[key], arrays[key].dtype.name, NAMES[listing.dtype[key]]
+        array, stored, target = arrays[key], NAMES[codes[key]], NAMES[listing.dtype[key]]
         where: Any = (*(slice(span.start, span.stop) for span in boxes.box(at, array.ndim)), ...)
         values = np.ascontiguousarray(array[where]).reshape(-1)
         if not values.dtype.isnative:
@@ -110,5 +135,9 @@ def _chunks(backend: Backend, arrays: list[Array], draft: Draft) -> Iterator[Arr
         if stored != target:
             converted = np.empty(values.shape, carrier(target))
             computed.assign(backend, values, stored, target, converted)
+            if narrowed[key] and may_be_infinite(converted, target):
+                computed.assign(backend, values, stored, "float64", wide := np.empty(values.shape))
+                if too_large(wide, target).any():
+                    overflowed.add(key)
             values = converted
         yield values.view(np.uint8)

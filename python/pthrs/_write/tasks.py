@@ -11,17 +11,18 @@ from itertools import count, pairwise
 from typing import Any, TypeAlias
 
 from .. import _backends
+from .._base.dtypes import Array
 from .._base.errors import CheckpointError
 from .._base.progress import Progress
-from .._checkpoint import Checkpoint
+from .._checkpoint import BaseCheckpoint
 from .._io.sources import BufferSource, Source, changed
 from .._read.planner import Work
 from .._read.reader import Reader
 from .._reference import reopened
 from .feed import Staged, write_shards
 
-#: A reader's `faults` and `failures`.
-_Damage: TypeAlias = tuple[dict[int, CheckpointError], dict[int, CheckpointError]]
+#: A reader's `faults` and `failures`, and what `write_shards` gave.
+_Outcome: TypeAlias = tuple[dict[int, CheckpointError], dict[int, CheckpointError], list[int]]
 
 
 def _opened(opener: Callable[[], Source], identity: tuple[int, object]) -> Source:
@@ -31,7 +32,7 @@ def _opened(opener: Callable[[], Source], identity: tuple[int, object]) -> Sourc
     return source
 
 
-def _sources(checkpoint: Checkpoint) -> list[Source]:
+def _sources(checkpoint: BaseCheckpoint[Any]) -> list[Source]:
     """Those that every opening gives in this order. Pieces not yet parsed lie in the last ones."""
     return [*checkpoint._catalogue.table.columns().tensors.sources, *checkpoint._unpacked]
 
@@ -40,7 +41,7 @@ def _derived(opening: bytes, pickled: bytes, number: int) -> Source:
     return _sources(reopened(opening, pickled))[number]
 
 
-def _sender(checkpoint: Checkpoint) -> Callable[[Work], bytes]:
+def _sender(checkpoint: BaseCheckpoint[Any]) -> Callable[[Work], bytes]:
     """Pickles work so that only a task opens its sources, and no scheduler that passes it on."""
     reference = os.urandom(16), pickle.dumps(checkpoint)
     numbers = dict(zip(_sources(checkpoint), count()))
@@ -71,42 +72,45 @@ class _Task:
         self.stop = threading.Event() if isinstance(work, Work) else None
 
 
-def write_shard(task: _Task) -> _Damage:
+def write_shard(task: _Task) -> _Outcome:
     if not os.path.isdir(staging := os.path.dirname(task.staged[0][0])):
         advice = "a worker cannot see the destination; put it on a file system that all share"
         raise FileNotFoundError(errno.ENOENT, advice, staging)
-    backend, threads, thorough = task.settings
+    narrowed, backend, threads, thorough = task.settings
     work = pickle.loads(task.work) if isinstance(task.work, bytes) else task.work
     reader = Reader(_backends.choose(backend), work, threads)
-    write_shards(reader, task.staged, thorough, stop=task.stop)
-    return reader.faults, reader.failures
+    infinite = write_shards(reader, task.staged, narrowed, thorough, stop=task.stop)
+    return reader.faults, reader.failures, infinite
 
 
 def write_on(
     executor: Executor,
-    checkpoint: Checkpoint,
+    checkpoint: BaseCheckpoint[Any],
     reader: Reader,
     staged: Staged,
     bounds: Sequence[int],
+    narrowed: Array,
     thorough: bool,
     progress: Progress,
-) -> None:
+) -> list[int]:
     """As `write_shards`. A task carries its part of the work, and no tensor data passes through."""
     send = None if isinstance(executor, ThreadPoolExecutor) else _sender(checkpoint)
     settings = checkpoint._keywords["backend"], reader.threads, thorough
-    futures: dict[Future[_Damage], tuple[threading.Event | None, int, int]] = {}
+    futures: dict[Future[_Outcome], tuple[threading.Event | None, int, int]] = {}
+    infinite: list[int] = []
     try:
         for shard, (first, last) in zip(staged, pairwise(bounds), strict=True):
             work = reader.work.part(first, last)
-            task = _Task(send(work) if send else work, [shard], *settings)
+            task = _Task(send(work) if send else work, [shard], narrowed[first:last], *settings)
             futures[executor.submit(write_shard, task)] = task.stop, first, work.plan.nbytes().sum()
         for future in as_completed(futures):
-            (faults, failures), (_, first, nbytes) = future.result(), futures[future]
+            (faults, failures, found), (_, first, nbytes) = future.result(), futures[future]
             # Only the first task to read a storage checks it.
             reader.blame(failures)
             reader.faults.update((first + at, error) for at, error in faults.items())
             if faults and not thorough:
-                return
+                return []
+            infinite += (first + at for at in found)
             progress.advance(int(nbytes))
     finally:
         running = [future for future in futures if not future.done() and not future.cancel()]
@@ -116,3 +120,4 @@ def write_on(
     for path, layout in staged:
         if os.path.getsize(path) != layout.size:
             raise OSError(errno.EIO, "a worker's shard has the wrong length", path)
+    return infinite

@@ -12,6 +12,7 @@ from .._model.records import Shape, row_major
 from .._model.vectors import firsts
 from . import zip
 from .layout import Format, Layout, Pieces
+from .naming import BIN
 from .pickling import Call, Items, Name, Persistent, dumps
 from .plan import Piece, data_size
 
@@ -43,8 +44,7 @@ def add_archive(layout: Layout, saved: Any, storages: Iterable[int]) -> None:
 
 class TorchZip(Format):
     name = "torch"
-    index_name = "pytorch_model.bin.index.json"
-    shard_pattern = "pytorch_model-{:05}-of-{:05}.bin"
+    suffix = BIN
     shares_tied = True
 
     def per_file(self) -> int:
