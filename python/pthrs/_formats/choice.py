@@ -44,7 +44,9 @@ def choose(names: Sequence[str], variant: str | None = None) -> Choice | None:
         loose = [name for name in loose if weight_names.has_variant(name, variant)]
         return Choice("loose", loose) if loose else None
     if own := [name for name in names if re.fullmatch(r"(__\d+)?\.metadata|.*\.distcp", name)]:
-        return Choice("distributed", own)
+        # An overwrite that was stopped leaves hidden shards, and perhaps the old ranks' metadata.
+        stopped = ".metadata" in own and any(re.match(r"\.pthrs-\w{16}-__", n) for n in names)
+        return Choice("distributed", [".metadata"] if stopped else own)
     if _is_unzipped(present) or (".data/" in present and not loose):  # which a package has
         return Choice("unzipped")
     variants = weight_names.variants_in(loose)
