@@ -127,7 +127,6 @@ ONE_RANK = forge.Call("torch.distributed.tensor.DTensor", state=(None, {"_local_
     ids=["meta", "skip_data", "DTensor", "dtype", "name"],
 )
 @pytest.mark.parametrize("policy", [None, pthrs.ShardByDevice()])
-@pytest.mark.filterwarnings("ignore:.*left out the weights")  # in a shard with no tensors
 def test_what_would_only_look_right_is_refused_or_left_out(tmp_path, source, message, kept, policy):
     path = tmp_path / ("out" if policy else "out.safetensors")
     with pytest.raises(pthrs.UnsupportedError, match=message):

@@ -154,7 +154,8 @@ class Output:
                 f"{format.name!r} holds only whole tensors; use format='dcp'"
             )
         stem = self._place.stem if isinstance(self._place, FolderDestination) else Stem()
-        indexed = self._policy is not None and not stem.is_adapter
+        # The index of no tensors would not name their file.
+        indexed = self._policy is not None and bool(listing.names) and not stem.is_adapter
         names, index = format.file_names(stem, len(plan), indexed)
         if stem.is_adapter and index:
             warn(f"{self.label}: PEFT reads an adapter only from one file, and this will be shards")
