@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import pthrs
 
 from . import check, convert, diff, ls, options, show, stats
-from .messages import explain, in_flags
+from .messages import explain, in_flags, say
 from .output import Screen, as_json, emit
 
 _COMMANDS = {
@@ -68,11 +68,6 @@ def _parser() -> _Parser:
     return parser
 
 
-def _say(kind: str, message: str) -> None:
-    if sys.stderr is not None:
-        emit(sys.stderr, [f"pthrs: {kind}: {Screen(sys.stderr).safe(message)}"])
-
-
 def _run(argv: Sequence[str] | None) -> int:
     try:
         args = _parser().parse_args(options.packed(sys.argv[1:] if argv is None else argv))
@@ -85,9 +80,9 @@ def _run(argv: Sequence[str] | None) -> int:
         report = args.run(args, Screen(sys.stdout))
     emit(sys.stdout, [as_json(report.data)] if args.json else report.lines)
     for message in dict.fromkeys(str(warning.message) for warning in caught):
-        _say("warning", in_flags(message))
+        say("warning", in_flags(message))
     if report.error:
-        _say("error", report.error)
+        say("error", report.error)
         return _ERROR
     return int(report.finding)
 
@@ -99,5 +94,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except Exception as error:
-        _say("error", explain(error))
+        say("error", explain(error))
         return _ERROR
