@@ -33,6 +33,13 @@ WIDTHS = {
 DTYPES = {dtype: width for width, dtypes in WIDTHS.items() for dtype in dtypes}
 KEYS = ["a", "a.0", "a#2", "0", 0, 1.0, True, None, b"a", "state_dict", "model", "_parameters"]
 
+FROM_TYPE = [
+    "torch._tensor._rebuild_from_type_v2",
+    "torch._tensor._rebuild_from_type",
+    "fastai.torch_core._rebuild_from_type",
+]
+SHARDED = "torch.distributed._shard.sharded_tensor.api.ShardedTensor"
+
 
 class Grammar:
     """Each method makes one kind of value, and any part may be swapped for another value."""
@@ -130,14 +137,56 @@ class Grammar:
         data = [self.value(3)] * count if code == "O8" else self.rng.randbytes(count * int(code[1]))
         if self.rng.random() < 0.1:
             shape, data = self.shape(), b""
-        match self.rng.randrange(3):
+        state = self.spoil((1, shape, dtype, self.pick([True, False]), data))
+        match self.rng.randrange(5):
             case 0:
                 return self.call("numpy.core.multiarray.scalar", dtype, data)
             case 1:
                 order = self.pick("CFK"), self.spoil(range(len(shape))[::-1])
                 return self.call("numpy.core.numeric._frombuffer", data, dtype, shape, *order)
-        state = self.spoil((1, shape, dtype, self.pick([True, False]), data))
+            case 2:
+                args = self.spoil((Name("numpy.ndarray"), (0,), b"b"))
+                inner = Name("numpy._core.multiarray._reconstruct"), args, state
+                return self.call("jax._src.array._reconstruct_array", *inner, {"weak_type": False})
+            case 3:
+                args = Name("numpy.ma.MaskedArray"), Name("numpy.ndarray"), (0,), "b"
+                state += self.spoil((bytes(self.rng.choices([0, 1, 2], k=count)), None))
+                return self.call("numpy.ma.core._mareconstruct", *args, state=state)
         return self.call("numpy.core.multiarray._reconstruct", state=state)
+
+    def attributes(self):
+        """A tensor's own, which may be tensors, or lead back to what holds it."""
+        earlier = self.pick(self.made or [None])
+        found = self.pick([{}, {"SCB": self.strided()}, {"a": earlier, "b": [earlier]}])
+        return self.pick([found, found, (None, found), (found, {"slot": self.strided()})])
+
+    def subclass(self):
+        inner, kind, attributes = self.tensor(), Name("m.Subclass"), self.attributes()
+        if self.rng.random() < 0.3:
+            return self.call("_parameter_with_state", inner, False, {}, attributes)
+        return self.call(self.pick(FROM_TYPE), Name(inner.function), kind, inner.args, attributes)
+
+    def other_library(self):
+        view = (*self.base(self.pick(["float32", "bfloat16", "int8"])), False, {})
+        match self.rng.randrange(5):
+            case 0:
+                return self.call("torch_npu.utils.storage._rebuild_npu_tensor", *view, 2)
+            case 1:
+                return self.call("fastai.torch_core._fa_rebuild_tensor", Name("m.Subclass"), *view)
+            case 2:
+                return self.call("m.rebuild", *view)
+            case 3:
+                inner = self.pick([forge.checkpoint, forge.legacy])(Grammar(self.rng).strided())
+                plain = forge.dumps(Call("numpy.core.multiarray._reconstruct"))
+                return self.call("m.loads", self.pick([inner, inner[:-9], plain, forge.dumps([])]))
+        kind, shape = Name(SHARDED), self.shape()
+        wrapper = self.spoil((kind, self.dtype(), shape, self.strides(shape), 0, None, None, False))
+        shard = self.call("m.Shard", state=(None, {"tensor": self.strided(), "metadata": None}))
+        state = self.spoil(([shard], self.call("m.Metadata", state={"size": shape}), None))
+        rebuild = Name("torch._utils._rebuild_wrapper_subclass")
+        if self.rng.random() < 0.3:
+            return self.call(SHARDED, state=state)
+        return self.call(FROM_TYPE[0], rebuild, kind, wrapper, state)
 
     def other_tensor(self):
         kind = self.pick(["torch.Float", "torch.cuda.Long", "torch.Byte", "torch.Half"])
@@ -153,9 +202,7 @@ class Grammar:
             case 2:
                 return self.call(f"{kind}Tensor", state=self.spoil(self.base()))
             case 3:
-                inner = self.strided()
-                args = Name(inner.function), Name("m.Subclass"), inner.args, {}
-                return self.call("torch._tensor._rebuild_from_type_v2", *args)
+                return self.subclass()
             case 4:
                 embedded = forge.legacy(self.storage("float32"))
                 return self.call("torch.storage._load_from_bytes", embedded)
@@ -168,6 +215,7 @@ class Grammar:
 
     def tensor(self):
         kinds = [self.quantized, self.sparse, self.ragged, self.array, self.on_device]
+        kinds += [self.array, self.subclass, self.other_library, self.other_library]
         return self.pick([self.strided, self.other_tensor] * 2 + kinds)()
 
     def value(self, depth=0):

@@ -2,13 +2,13 @@
 
 import contextlib
 import io
-import json
 import pickletools
 import random
 import warnings
 
 import atheris
 import grammar
+import json_text
 import seeds
 from grammar import ODD_VALUES
 
@@ -53,20 +53,6 @@ def mutate_pickle(data, rng):
     return b"".join(parts)
 
 
-def mutate_json(data, rng):
-    def change(value):
-        if rng.random() < 0.02:
-            return rng.choice(ODD_VALUES)
-        if isinstance(value, dict):
-            return {key: change(item) for key, item in value.items()}
-        return [change(item) for item in value] if isinstance(value, list) else value
-
-    try:
-        return json.dumps(change(json.loads(data))).encode()
-    except (ValueError, RecursionError):
-        return data
-
-
 def mutate(data, max_size, seed):
     """Make a new checkpoint, change one record of a ZIP, or change the file as it stands."""
     rng = random.Random(seed)
@@ -84,5 +70,5 @@ def mutate(data, max_size, seed):
     if name not in parsed or rng.random() < 0.2:
         records[name] = atheris.Mutate(content, len(content) + 64)
     else:
-        records[name] = (mutate_pickle if name.endswith(".pkl") else mutate_json)(content, rng)
+        records[name] = (mutate_pickle if name.endswith(".pkl") else json_text.mutate)(content, rng)
     return forge.zipped(records, deflate=rng.random() < 0.1)[:max_size]

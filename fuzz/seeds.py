@@ -1,7 +1,9 @@
 """First inputs, made from the tests' fixtures: `python fuzz/seeds.py TARGET FOLDER`."""
 
+import bz2
 import gzip
 import io
+import lzma
 import pickle
 import random
 import re
@@ -13,11 +15,14 @@ import zipfile
 from pathlib import Path
 
 import grammar
+import json_text
 import numpy as np
+import tensor_files
 
 from support import fixtures, forge
 
 ROOT = Path(__file__).resolve().parents[1]
+LONGEST_TOKEN = 64  # libFuzzer ignores longer ones
 FILES = [fixtures.data(name) for name in fixtures.NAMES]
 STORAGE = forge.Storage(np.arange(6, dtype="f4"))
 SAVED = {"w": forge.view(STORAGE, 1, (2, 2), (1, 2)), "rest": [STORAGE, 1 << 70, b"\xff", {1}]}
@@ -33,13 +38,23 @@ def records(data):
         return {}
 
 
+def other_libraries():
+    """A call of each function that the grammar knows from outside torch's core."""
+    made = grammar.Grammar(random.Random(0))
+    made.noise = 0
+    calls = [make() for make in (made.other_library, made.array, made.subclass) * 30]
+    return list({call.function: call for call in reversed(calls)}.values())
+
+
 def pickles():
     entries = [entry for data in FILES for entry in records(data).items()]
     plain = [1, -(1 << 70), 0.5, "é\n", b"\xff", bytearray(b"x"), {(1, None): {2}}, np.eye(2)]
+    plain.append(np.ma.masked_equal(np.eye(2), 0))
     return [
         *(content for name, content in entries if name.endswith(".pkl")),
         *(pickle.dumps(plain, protocol) for protocol in range(6)),
         forge.dumps(SAVED, python2=True),
+        forge.dumps(other_libraries()),
     ]
 
 
@@ -80,27 +95,50 @@ def containers():
 
 def wrapped():
     tiny = fixtures.data("tiny.pth")
-    return [gzip.compress(tiny, mtime=0), forge.tarred({"a": tiny}), forge.zipped({"a.pt": tiny})]
+    packed = [gzip.compress(tiny, mtime=0), bz2.compress(tiny), lzma.compress(tiny)]
+    return [*packed, forge.tarred({"a": tiny}), forge.zipped({"a.pt": tiny})]
 
 
-def dictionary():
-    """The parser's own string literals, as tokens for libFuzzer."""
+def headers(count):
+    return [tensor_files.generated(random.Random(seed)) for seed in range(count)]
+
+
+def sized_headers():
+    """safetensors headers, each after the length of its data."""
+    parts = map(tensor_files.split, headers(30))
+    return [struct.pack("<Q", len(data)) + header for header, data in parts]
+
+
+def noise(count, length):
+    return [random.Random(seed).randbytes(length) for seed in range(count)]
+
+
+def pickle_tokens():
+    """The parser's own string literals, as opcodes."""
     source = "".join(path.read_text() for path in sorted(ROOT.glob("src/*/*.rs")))
-    words = set(re.findall(r'"([\w.]{2,60})"', source, re.ASCII))
+    words = set(re.findall(r'"([\w.]{2,80})"', source, re.ASCII))
     calls = {"c{}\n{}\n".format(*word.rsplit(".", 1)) for word in words if "." in word}
     texts = {f"U{chr(len(word))}{word}" for word in words if "." not in word}
-    return "".join(
-        '"\\x' + token.encode().hex(" ").replace(" ", "\\x") + '"\n'
-        for token in sorted(calls | texts)
-    )
+    return {token.encode() for token in calls | texts}
+
+
+def dictionary(target):
+    """Tokens for libFuzzer."""
+    tokens = set() if target == "headers" else pickle_tokens()
+    if target in ("headers", "containers"):
+        tokens |= {*json_text.ODD_TEXTS, *(f'"{word}"'.encode() for word in tensor_files.WORDS)}
+    short = sorted(token for token in tokens if len(token) <= LONGEST_TOKEN)
+    return "".join('"\\x' + token.hex(" ").replace(" ", "\\x") + '"\n' for token in short)
 
 
 SEEDS = {
     "zip": zips,
-    "containers": containers,
+    "containers": lambda: containers() + sized_headers(),
     "pickle": sized_pickles,
-    "load": lambda: [random.Random(seed).randbytes(64) for seed in range(50)],
-    "backends": lambda: zips() + containers() + wrapped(),
+    "load": lambda: noise(50, 64),
+    "backends": lambda: [*zips(), *containers(), *wrapped(), forge.checkpoint(other_libraries())],
+    "headers": lambda: headers(50),
+    "folders": lambda: noise(40, 400),
 }
 
 if __name__ == "__main__":
@@ -108,4 +146,4 @@ if __name__ == "__main__":
     folder.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(SEEDS[target]()):
         (folder / f"seed-{number}").write_bytes(seed)
-    (folder.parent / "tokens.dict").write_text(dictionary())
+    folder.with_suffix(".dict").write_text(dictionary(target))

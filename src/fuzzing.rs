@@ -65,6 +65,31 @@ pub fn container(data: &[u8]) -> Result<()> {
     Ok(())
 }
 
+/// The length of a safetensors file's data, and then its header. What is taken from the header is
+/// what a general JSON parser finds there, and its tensors fill the data.
+pub fn safetensors(data: &[u8]) {
+    let Some((length, text)) = data.split_first_chunk::<8>() else { return };
+    let length = u64::from_le_bytes(*length);
+    let Some(header) = formats::safetensors::header(text, length) else { return };
+    let json: serde_json::Value = serde_json::from_slice(text).expect("a header is JSON");
+    let members = header.entries.len() + usize::from(header.metadata.is_some());
+    assert_eq!(json.as_object().map(serde_json::Map::len), Some(members));
+    let mut filled = 0;
+    for entry in &header.entries {
+        let (fields, [begin, end]) = (&json[&*entry.name], entry.offsets);
+        let mut shape = entry.shape.to_vec();
+        if entry.dtype == DType::Float4E2M1FnX2 {
+            *shape.last_mut().expect("pairs lie along an axis") *= 2;
+        }
+        assert_eq!(fields["shape"], serde_json::json!(shape));
+        assert_eq!(fields["data_offsets"], serde_json::json!([begin, end]));
+        assert_eq!(end - begin, elements(&entry.shape) * entry.dtype.width() as u64);
+        assert!(end <= length);
+        filled += end - begin;
+    }
+    assert_eq!(filled, length);
+}
+
 /// The sizes of the storages `0` to `15`, as two bytes each, and then a `data.pkl`.
 pub fn pickle(data: &[u8]) -> Result<()> {
     const LARGEST: u64 = 4096;

@@ -1,8 +1,9 @@
-//! The legacy stream, the plain pickle and torch's TAR.
+//! The legacy stream, the plain pickle, torch's TAR and the safetensors header.
 
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    pthrs::fuzzing::safetensors(data);
     // A changed TAR header would otherwise stop at its checksum.
     let mut data = data.to_vec();
     for header in data.chunks_exact_mut(512).filter(|block| block[257..].starts_with(b"ustar")) {
