@@ -42,13 +42,13 @@ impl Checkpoint {
     fn open(source: Box<dyn Source + Send>, size: u64, limits: &Limits) -> Result<Self> {
         let (parsing, head) = (limits.parsing(size), source.read_vec(0, size.min(512))?);
         let table = if head.starts_with(LOCAL_SIGNATURE) {
-            let archive = Archive::zip(&*source, 0..size)?;
-            let [root] = formats::roots(&archive)[..] else {
+            let archive = Archive::zip(&*source, 0..size, &parsing)?;
+            let [root] = formats::roots(&archive)?[..] else {
                 return Err(Error::NotACheckpoint("the ZIP has no data.pkl, or several".into()));
             };
             formats::parse_zip(&archive, &*source, root, &parsing)?
         } else if container::is_tar_header(&head) {
-            formats::parse_tar(&Archive::tar(&*source, 0..size)?, &*source, &parsing)?
+            formats::parse_tar(&Archive::tar(&*source, 0..size, &parsing)?, &*source, &parsing)?
         } else {
             formats::parse_stream(&*source, 0..size, &parsing)?
         };

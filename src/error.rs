@@ -55,6 +55,7 @@ impl Error {
         corrupt!("the file is truncated: it ends before byte {offset}; download or copy it again")
     }
 
+    #[cold]
     pub(crate) fn out_of_memory() -> Self {
         Self::Io(std::io::ErrorKind::OutOfMemory.into())
     }
@@ -64,22 +65,6 @@ impl From<TryReserveError> for Error {
     fn from(_: TryReserveError) -> Self {
         Self::out_of_memory()
     }
-}
-
-/// As `collect`, but running out of memory is an error.
-pub(crate) fn collected<T>(items: impl Iterator<Item = T>) -> Result<Vec<T>> {
-    let mut list = Vec::new();
-    list.try_reserve_exact(items.size_hint().0)?;
-    for item in items {
-        list.try_reserve(1)?;
-        list.push(item);
-    }
-    Ok(list)
-}
-
-/// As `vec![value; length]`, but running out of memory is an error.
-pub(crate) fn filled<T: Clone>(length: usize, value: T) -> Result<Vec<T>> {
-    collected(std::iter::repeat_n(value, length))
 }
 
 /// The error for a pickle that does not have the form that torch gives it.

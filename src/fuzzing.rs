@@ -18,7 +18,13 @@ const TARGETS: [DType; 4] = [DType::Float32, DType::Float64, DType::Float16, DTy
 
 /// Limits under which every input is quick.
 pub fn limits() -> Limits {
-    Limits { max_bytes: Some(MOST_BYTES), max_objects: 20_000, max_tensors: 500, max_depth: 50 }
+    Limits {
+        max_bytes: Some(MOST_BYTES),
+        max_objects: 20_000,
+        max_tensors: 500,
+        max_depth: 50,
+        max_memory: Some(4 << 20),
+    }
 }
 
 /// Bytes with no short period, so that a misplaced read shows.
@@ -33,7 +39,7 @@ fn parsing() -> Parsing {
 /// A ZIP's records lie apart, within the file, and have their declared lengths.
 pub fn zip(data: &[u8]) -> Result<()> {
     let source = Span::whole(data);
-    let archive = Archive::zip(&source, 0..data.len() as u64)?;
+    let archive = Archive::zip(&source, 0..data.len() as u64, &parsing())?;
     let mut records: Vec<_> = archive.records().iter().collect();
     records.sort_by_key(|record| record.start);
     let mut end = 0;
@@ -47,7 +53,7 @@ pub fn zip(data: &[u8]) -> Result<()> {
         }
     }
     assert!(end <= data.len() as u64);
-    for root in formats::roots(&archive).into_iter().take(2) {
+    for root in formats::roots(&archive)?.into_iter().take(2) {
         check_table(&source, &formats::parse_zip(&archive, &source, root, &parsing())?);
     }
     Ok(())
@@ -57,7 +63,7 @@ pub fn zip(data: &[u8]) -> Result<()> {
 pub fn container(data: &[u8]) -> Result<()> {
     let (source, range) = (Span::whole(data), 0..data.len() as u64);
     let table = if data.get(..512).is_some_and(container::is_tar_header) {
-        formats::parse_tar(&Archive::tar(&source, range)?, &source, &parsing())?
+        formats::parse_tar(&Archive::tar(&source, range, &parsing())?, &source, &parsing())?
     } else {
         formats::parse_stream(&source, range, &parsing())?
     };

@@ -30,6 +30,7 @@ mod formats;
 #[doc(hidden)]
 pub mod fuzzing;
 mod limits;
+mod memory;
 mod names;
 mod pickle;
 #[cfg(feature = "python")]

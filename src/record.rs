@@ -6,6 +6,7 @@ use flate2::{Decompress, FlushDecompress, Status};
 use smallvec::SmallVec;
 
 use crate::error::{corrupt, quote, unsupported};
+use crate::memory::Growing;
 use crate::source::{Source, grow, little_endian};
 use crate::{Error, Result};
 
@@ -169,9 +170,9 @@ impl Records {
         self.listed.len() + self.found.len()
     }
 
-    pub fn push(&mut self, record: Record) -> u32 {
-        self.found.push(record);
-        self.len() as u32 - 1
+    pub fn push(&mut self, record: Record) -> Result<u32> {
+        self.found.try_push(record)?;
+        Ok(self.len() as u32 - 1)
     }
 }
 

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use crate::Result;
-use crate::error::{collected, filled};
 use crate::limits::Parsing;
+use crate::memory::{Growing, Watch, collected, filled};
 use crate::names::{self, Names};
 use crate::pickle::{Item, Value};
 use crate::tensor::Tensor;
@@ -31,8 +31,8 @@ impl Table {
         constants: Value,
         parsing: &Parsing,
     ) -> Result<Self> {
-        let (graph, mut steps) = words.finish();
-        let names = names::name_tensors(&graph, root, constants, parsing, &mut steps)?;
+        let (graph, mut meter) = words.finish();
+        let names = names::name_tensors(&graph, root, constants, parsing, &mut meter)?;
         Ok(Self { format, graph, root, constants, names, skip_data: false, continues: false })
     }
 
@@ -40,15 +40,15 @@ impl Table {
         self.graph.tensor(self.names.rows[row].leaf.tensor)
     }
 
-    /// The indices of the tensors in the saved structure, named or not, in order. The graph has
-    /// others, such as the storages that these were made from.
-    pub fn saved_tensors(&self) -> Result<Vec<u32>> {
+    /// The indices of the tensors in the saved structure, named or not, in order, and their count.
+    /// Then come those that are only attributes of others. The graph has yet more, such as the
+    /// storages that these were made from.
+    pub fn saved_tensors(&self) -> Result<(Vec<u32>, usize)> {
         let Graph { arena, tensors, sparse, .. } = &self.graph;
         let mut saved = filled(tensors.len(), false)?;
         let (mut nodes, mut calls) =
             (filled(arena.nodes.len(), false)?, filled(arena.calls.len(), false)?);
-        self.names.rows.iter().for_each(|row| saved[row.leaf.tensor as usize] = true);
-        let tops = [self.root, self.constants];
+        let (tops, watch) = ([self.root, self.constants], Watch::new());
         let mut pending = vec![Cow::Borrowed(&tops[..])];
         while let Some(values) = pending.pop() {
             for &value in values.iter() {
@@ -66,6 +66,7 @@ impl Table {
                 if std::mem::replace(seen, true) {
                     continue;
                 }
+                watch.check()?;
                 pending.try_reserve(3)?;
                 match arena.get(value) {
                     Item::Tuple(items)
@@ -81,6 +82,11 @@ impl Table {
                 }
             }
         }
-        collected((0..).zip(saved).filter_map(|(index, saved)| saved.then_some(index)))
+        let mut indices =
+            collected((0..).zip(&saved).filter_map(|(at, saved)| saved.then_some(at)))?;
+        let (count, named) = (indices.len(), self.names.rows.iter().map(|row| row.leaf.tensor));
+        indices
+            .try_extend(named.filter(|&at| !std::mem::replace(&mut saved[at as usize], true)))?;
+        Ok((indices, count))
     }
 }

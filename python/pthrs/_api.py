@@ -15,6 +15,7 @@ from ._base.version import VERSION
 from ._checkpoint import BaseCheckpoint, Checkpoint, T, new_context, opening
 from ._formats import locations
 from ._formats.locations import Location
+from ._notices import warn_of_file
 from ._read.options import Cast, Errors, Verify, read_options
 from ._selection import Names, Rename
 
@@ -94,7 +95,7 @@ def load_object(
     options, keywords = read_options(**locals()), opening(locals())
     with Checkpoint(source, **keywords) as checkpoint, Within(checkpoint.source):
         saved = _loading.structure(checkpoint._catalogue, options)
-        _loading.warn_of_file(checkpoint._catalogue, tensors_expected=False)
+        warn_of_file(checkpoint._catalogue, tensors_expected=False)
         return saved
 
 

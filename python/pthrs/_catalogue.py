@@ -1,11 +1,11 @@
 """A checkpoint's tensors by name, under its root."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from ._base.errors import listing, missing, prefixed, quote, warn
 from ._model.info import TensorInfo, describe
 from ._model.records import Tensor
-from ._model.table import Columns, Table, settle
+from ._model.table import Columns, Note, Table, settle
 from ._model.vectors import vector
 from ._read.context import Context
 
@@ -34,6 +34,9 @@ class Catalogue(Mapping[str, TensorInfo]):
         # Not `cached_property`: on Python 3.11 its lock can be inherited, held, through a fork.
         self._rows: dict[str, int] | None = None
         self._aliases: dict[str, str] | None = None
+        #: Those of the table that deserve a warning, once that is known.
+        self.notes: list[Note] | None = None
+        self._prefix = "" if root in (None, "", "auto") else f"{root}."
         if root == "auto":
             self.root = ".".join(table.root) or None
             self._rows = _without_wrappers(table)
@@ -72,6 +75,10 @@ class Catalogue(Mapping[str, TensorInfo]):
             return whole
         rows = vector(map(self.rows.__getitem__, names))
         return Columns(tensors, slots[rows], partial[rows])
+
+    def under_root(self, notes: Iterable[Note]) -> Iterator[Note]:
+        kept = (note for note in notes if f"{note.name}.".startswith(self._prefix))
+        return (note._replace(name=note.name[len(self._prefix) :]) for note in kept)
 
     def tensor(self, name: str) -> Tensor:
         if name not in self.rows:

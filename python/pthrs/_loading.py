@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from ._base.dtypes import IN_NUMPY, NAMES, WIDTHS, Array
-from ._base.errors import CheckpointError, Within, listing, warn
+from ._base.errors import CheckpointError, Within
 from ._base.limits import Budget
 from ._base.progress import Progress
 from ._base.threads import default_threads
 from ._catalogue import Catalogue
 from ._model.info import describe
 from ._model.records import DEFLATED, INT64_MAX
-from ._model.table import SHARDING_INFO, Table
 from ._model.vectors import firsts, vector
+from ._notices import oddities, warn_of_attributes, warn_of_file, warn_of_notes, warn_of_parts
 from ._read import planner
 from ._read.buffers import Buffers
 from ._read.options import ReadOptions
@@ -26,33 +26,6 @@ from ._read.reader import in_rounds
 from ._read.request import Request
 
 _AHEAD_BYTES, _AHEAD_ARRAYS = 512 << 10, 256
-_ODDITIES = (
-    "it was saved under skip_data, so its tensors hold zeros, not their values",
-    "further saves follow in the same file; only the first was read",
-    "it is one rank's shard, so may hold only parts of tensors; open its folder",
-    "it holds no tensors; pthrs.load_object gives what it does hold",
-)
-
-
-def _oddities(table: Table, tensors_expected: bool = True) -> list[str]:
-    empty = tensors_expected and not table.length
-    found = table.skip_data, table.continues, SHARDING_INFO in table.metadata, empty
-    return list(compress(_ODDITIES, found))
-
-
-def warn_of_file(catalogue: Catalogue, *, tensors_expected: bool = True) -> None:
-    """Say what is odd about the file as a whole."""
-    for text in _oddities(catalogue.table, tensors_expected):
-        warn(f"{catalogue.label}: {text}")
-
-
-def warn_of_parts(catalogue: Catalogue, names: list[str], partial: Array) -> None:
-    if np.count_nonzero(partial):
-        parts = listing(compress(names, partial))
-        warn(
-            f"{catalogue.label}: the file holds only one rank's part of each DTensor: "
-            f"{parts}; save with torch.distributed.checkpoint to keep all"
-        )
 
 
 def load(
@@ -64,6 +37,7 @@ def load(
     results, omitted = request.load(), request.omissions.valueless or request.omissions.skipped
     warn_of_file(catalogue)
     warn_of_parts(catalogue, names, partial)
+    warn_of_notes(catalogue, names)
     request.omissions.warn(context.label)
     return results, bool(omitted)
 
@@ -86,7 +60,8 @@ class Lookups:
         ready &= ~planner.odd_ones(each, target) & (each.ndim <= planner.NUMPY_AXES)
         # A dtype that NumPy lacks needs an extra, which only its own tensors may ask for.
         ready &= (each.piece_count == 0) & (options.raw or IN_NUMPY[target])
-        ready &= not (_oddities(catalogue.table) or any(s.remote for s in tensors.sources))
+        ready &= not (oddities(catalogue.table) or any(s.remote for s in tensors.sources))
+        ready &= all(note.kind == "bytes" for note in catalogue.table.notes())
         budget, chosen = Budget("max_bytes", INT64_MAX, ""), np.flatnonzero(ready)
         self._plan = planner.plan(context, options, each, chosen, budget=budget).plan
         self._outputs = dict(zip(compress(names, ready.tolist()), count()))
@@ -158,6 +133,7 @@ def stream(
         request.omissions.warn(context.label)
 
     warn_of_parts(catalogue, names, partial)
+    warn_of_notes(catalogue, names)
     request.omissions.warn(context.label, skipped=False)
     warn_of_file(catalogue)
     return pairs()
@@ -187,6 +163,8 @@ def structure(catalogue: Catalogue, options: ReadOptions | None) -> Any:
             wanted = tensors, slots, lambda at: names().get(int(slots[at]), "<unnamed>")
             found = (request := Request(context, options, *wanted)).load()
             request.omissions.warn(context.label)
+            if len(slots) < len(tensors):
+                warn_of_attributes(catalogue, slots)
         for at in list(compress(count(), map(is_, found, repeat(None)))):
             found[at] = described(int(slots[at]))
         each, groups = iter(found), map(nested.get, saved.tolist())

@@ -9,6 +9,8 @@ use foldhash::{HashMap, HashMapExt, HashSet};
 use super::{tar, zip};
 use crate::Result;
 use crate::error::{corrupt, expect, quote};
+use crate::limits::{Meter, Parsing};
+use crate::memory::{SMALL, Watch, probe};
 use crate::record::{Name, Record};
 use crate::source::Source;
 
@@ -35,24 +37,30 @@ pub(crate) struct Archive {
 }
 
 impl Archive {
-    pub fn zip(source: &dyn Source, range: Range<u64>) -> Result<Self> {
-        Self::new(zip::list_records(source, range)?)
+    pub fn zip(source: &dyn Source, range: Range<u64>, parsing: &Parsing) -> Result<Self> {
+        Self::new(zip::list_records(source, range, &mut Meter::new(parsing))?)
     }
 
-    pub fn tar(source: &dyn Source, range: Range<u64>) -> Result<Self> {
-        Self::new(tar::list_records(source, range)?)
+    pub fn tar(source: &dyn Source, range: Range<u64>, parsing: &Parsing) -> Result<Self> {
+        Self::new(tar::list_records(source, range, &mut Meter::new(parsing))?)
     }
 
     pub fn new(mut records: Vec<Record>) -> Result<Self> {
         records.retain(|record| record.name.last().map(fold) != Some(b'/'));
         expect(i32::try_from(records.len()).is_ok(), "fewer records")?;
-        let mut by_name = HashMap::with_capacity(records.len());
+        let (mut by_name, watch) = (HashMap::new(), Watch::new());
+        by_name.try_reserve(records.len())?;
         let mut lookalikes = HashSet::default();
         for (index, record) in (0..).zip(&records) {
+            watch.check()?;
+            if record.name.len() > SMALL {
+                probe(2 * record.name.len() as u64)?;
+            }
             match by_name.entry(folded(&[&record.name])) {
                 Entry::Vacant(vacant) => _ = vacant.insert((index, false)),
                 Entry::Occupied(mut taken) => {
                     taken.get_mut().1 = true;
+                    lookalikes.try_reserve(2)?;
                     lookalikes.insert(&records[taken.get().0 as usize].name);
                     if !lookalikes.insert(&record.name) {
                         let name = quote(&record.name);

@@ -5,6 +5,8 @@
 use std::ops::Range;
 
 use crate::error::{corrupt, unsupported};
+use crate::limits::{Meter, cost};
+use crate::memory::Growing;
 use crate::record::Record;
 use crate::source::Source;
 use crate::{Error, Result};
@@ -21,7 +23,11 @@ struct Overrides {
 }
 
 /// The files of the TAR that fills a range.
-pub(super) fn list_records(source: &dyn Source, range: Range<u64>) -> Result<Vec<Record>> {
+pub(super) fn list_records(
+    source: &dyn Source,
+    range: Range<u64>,
+    meter: &mut Meter,
+) -> Result<Vec<Record>> {
     let (mut records, mut next, mut at) = (Vec::new(), Overrides::default(), range.start);
     let need = |at: u64, length: u64| match at.saturating_add(length) {
         end if end > range.end => Err(Error::cut_short(end)),
@@ -30,6 +36,7 @@ pub(super) fn list_records(source: &dyn Source, range: Range<u64>) -> Result<Vec
     loop {
         // A TAR ends with a block of zeros, so one that stops short of it has lost members.
         need(at, BLOCK)?;
+        meter.hold(BLOCK * cost::DIRECTORY_BYTE)?;
         let header = source.read_vec(at, BLOCK)?;
         if header.iter().all(|&byte| byte == 0) {
             return Ok(records);
@@ -47,12 +54,18 @@ pub(super) fn list_records(source: &dyn Source, range: Range<u64>) -> Result<Vec
         let mut more = kind == b'S' && header[482] != 0;
         while more {
             need(at, BLOCK)?;
+            meter.hold(BLOCK * cost::DIRECTORY_BYTE)?;
             more = source.read_vec(at, BLOCK)?[504] != 0;
             at += BLOCK;
         }
         need(at, length)?;
+        if b"xLK".contains(&kind) {
+            if length > LONGEST_EXTENSION {
+                return Err(damaged());
+            }
+            meter.ensure(length * cost::DIRECTORY_BYTE)?;
+        }
         match kind {
-            b'x' | b'L' | b'K' if length > LONGEST_EXTENSION => return Err(damaged()),
             b'x' => read_pax(&source.read_vec(at, length)?, &mut next)?,
             b'L' => next.name = text(&source.read_vec(at, length)?).to_vec(),
             b'g' | b'K' => {}
@@ -63,7 +76,7 @@ pub(super) fn list_records(source: &dyn Source, range: Range<u64>) -> Result<Vec
                 let given = std::mem::take(&mut next).name;
                 if b"0\x007".contains(&kind) {
                     let name = if given.is_empty() { name(&header) } else { given };
-                    records.push(Record::bare(&name, at, length));
+                    records.try_push(Record::bare(&name, at, length))?;
                 }
             }
         }

@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use crate::error::{corrupt, quote, unsupported};
+use crate::limits::{Meter, cost};
+use crate::memory::{Growing, SMALL, collected, probe};
 use crate::record::{ENCRYPTED, Header, LOCAL_SIGNATURE, LOCAL_SIZE, Name, Record};
 use crate::source::{Source, little_endian};
 use crate::{Error, Result};
@@ -22,14 +24,20 @@ struct Directory {
 }
 
 /// The records of the ZIP that fills a range, in the directory's order.
-pub(super) fn list_records(source: &dyn Source, range: Range<u64>) -> Result<Vec<Record>> {
+pub(super) fn list_records(
+    source: &dyn Source,
+    range: Range<u64>,
+    meter: &mut Meter,
+) -> Result<Vec<Record>> {
     let Directory { offset, size, count } = find_directory(source, &range)?;
+    meter.hold(size.saturating_mul(cost::DIRECTORY_BYTE))?;
     let directory = source.read_vec(range.start + offset, size)?;
     let mut records = Vec::new();
     records.try_reserve(count.min(size / ENTRY_SIZE as u64) as usize)?;
     let mut rest = &directory[..];
     while !rest.is_empty() {
-        records.push(entry(&mut rest, range.start)?);
+        meter.hold(0)?;
+        records.try_push(entry(&mut rest, range.start)?)?;
     }
     // Writers without ZIP64 let the count wrap.
     if records.len() as u16 != count as u16 {
@@ -37,8 +45,8 @@ pub(super) fn list_records(source: &dyn Source, range: Range<u64>) -> Result<Vec
         return Err(damaged(&format!("it lists {listed} entries, not the {count} declared")));
     }
 
-    let mut order: Vec<usize> = (0..records.len()).collect();
-    order.sort_by_key(|&index| records[index].start);
+    let mut order = collected(0..records.len())?;
+    order.sort_unstable_by_key(|&index| (records[index].start, index));
     let mut limit = range.start + offset;
     for &index in order.iter().rev() {
         let record = &mut records[index];
@@ -134,6 +142,9 @@ fn entry(directory: &mut &[u8], start: u64) -> Result<Record> {
     let (extra, rest) = rest.split_at_checked(field(30, 2) as usize).ok_or_else(cut_off)?;
     *directory = rest.get(field(32, 2) as usize..).ok_or_else(cut_off)?;
 
+    if name.len() > SMALL {
+        probe(4 * name.len() as u64)?;
+    }
     let mut values = [field(24, 4), field(20, 4), field(42, 4)];
     let mut wide = zip64_field(extra).chunks_exact(8).map(little_endian);
     for value in values.iter_mut().filter(|value| **value == OVERFLOWED) {

@@ -8,6 +8,7 @@ use crate::Result;
 use crate::container::{Archive, fold};
 use crate::error::{corrupt, expect, quote};
 use crate::limits::{Budget, Parsing};
+use crate::memory::collected;
 use crate::pickle::{Cursor, Item, Value};
 use crate::record::{Record, Records};
 use crate::source::Source;
@@ -17,13 +18,13 @@ use crate::torch::{Interpreter, Storage};
 const PICKLE: &[u8] = b"data.pkl";
 
 /// The folders that hold a `data.pkl`, each empty or ending in a slash.
-pub(crate) fn roots(archive: &Archive) -> Vec<&[u8]> {
+pub(crate) fn roots(archive: &Archive) -> Result<Vec<&[u8]>> {
     let names = archive.records().iter().filter_map(|record| {
         let (root, file) = record.name.split_at(record.name.len().checked_sub(PICKLE.len())?);
         let whole = root.last().is_none_or(|last| fold(last) == b'/');
         (whole && file.eq_ignore_ascii_case(PICKLE)).then_some(root)
     });
-    names.collect()
+    collected(names)
 }
 
 /// The torch ZIP or TorchScript archive under `root`.
@@ -115,6 +116,7 @@ impl<'a> Reader<'a> {
     fn content(&mut self, record: &Record) -> Result<Vec<u8>> {
         record.check_readable()?;
         self.inflated.spend(record.inflated())?;
+        self.words.meter.hold(record.size)?;
         record.content(self.source)
     }
 

@@ -6,12 +6,13 @@ use foldhash::HashMap;
 
 use crate::Result;
 use crate::error::{corrupt, malformed, quote};
-use crate::limits::Parsing;
+use crate::limits::{Parsing, cost};
+use crate::memory::{Growing, copied};
 use crate::pickle::{Cursor, Item, Value};
 use crate::record::{Name, Record, Records};
 use crate::source::Source;
 use crate::table::Table;
-use crate::tensor::{Device, Dims, check_axes};
+use crate::tensor::{Device, Dims, Tensor};
 use crate::torch::{self, Interpreter, Storage, layout};
 
 /// How a further pickle, legacy stream or ZIP would start.
@@ -29,12 +30,14 @@ pub(crate) fn parse_stream(
     let mut root = words.load(&mut cursor)?;
     let (mut format, mut after) = ("pickle", cursor.position());
     if layout::is_magic(words.item(root)) {
-        let stream = layout::read(&mut words.graph.arena, &mut words.opcodes, &mut cursor)?;
+        let stream = layout::read(&mut words.graph.arena, &mut words.meter, &mut cursor)?;
         (format, root, after) = ("legacy", stream.root, stream.end);
         let mut storages = HashMap::default();
         for record in stream.records {
             let (key, size) = (record.name.clone(), record.size);
-            storages.insert(key, Storage::whole(words.graph.records.push(record), size, false));
+            words.meter.hold(0)?;
+            storages
+                .try_push((key, Storage::whole(words.graph.records.push(record)?, size, false)))?;
         }
         words.find_storage = Some(Box::new(move |key| {
             let missing = || corrupt!("its storage {} is missing from the file", quote(key));
@@ -81,28 +84,31 @@ fn known_storage(words: &Interpreter, value: Value) -> Result<u32> {
     found.copied().ok_or_else(|| corrupt!("the TAR has no storage {}", quote(&key)))
 }
 
+fn keep(words: &mut Interpreter, name: Name, tensor: Tensor) -> Result<()> {
+    words.meter.hold(cost::CALL + tensor.shape.len() as u64 * cost::AXIS)?;
+    let index = words.add(tensor)?;
+    words.keyed.try_push((name, index))
+}
+
 fn read_storages(words: &mut Interpreter, cursor: &mut Cursor) -> Result<()> {
     for _ in 0..load_count(words, cursor)? {
         let description = words.load(cursor)?;
         let [name, device, class] = fields(words, description)?;
         let (dtype, name) = (torch::storage_dtype(&words.graph.arena, class)?, key(words, name)?);
         let size = cursor.number(8)?.saturating_mul(dtype.width() as u64);
-        let record = words.graph.records.push(Record::bare(&name, cursor.position(), size));
+        let record = words.graph.records.push(Record::bare(&name, cursor.position(), size))?;
         cursor.skip(size)?;
-        let index =
-            words.add(Storage::whole(record, size, false).tensor(dtype, words.device(device)));
-        words.keyed.insert(name, index);
+        keep(words, name, Storage::whole(record, size, false).tensor(dtype, words.device(device)))?;
     }
     let views = words.load(cursor)?;
     let Item::List(views) = words.item(views) else {
         return Err(malformed("a list of storage views"));
     };
-    for view in Vec::from(views) {
+    for view in copied(views)? {
         let [name, root, offset, count] = fields(words, view)?;
         let root = words.graph.tensor(known_storage(words, root)?);
         let part = torch::window(root, words.integer(offset)?, words.integer(count)?)?;
-        let (index, name) = (words.add(part), key(words, name)?);
-        words.keyed.insert(name, index);
+        keep(words, key(words, name)?, part)?;
     }
     Ok(())
 }
@@ -112,21 +118,20 @@ fn read_tensors(words: &mut Interpreter, cursor: &mut Cursor) -> Result<()> {
         let description = words.load(cursor)?;
         let [name, storage, class] = fields(words, description)?;
         let axes = cursor.number(8)? as u32 as usize;
-        check_axes(axes)?;
+        words.widen(axes)?;
         let mut numbers =
             |count| (0..count).map(|_| Ok(cursor.number(8)? as i64)).collect::<Result<Dims>>();
         let (shape, strides, offset) = (numbers(axes)?, numbers(axes)?, numbers(1)?[0]);
         let storage = if storage == Value::None {
             let dtype = torch::class_dtype(&torch::qualified(&words.graph.arena, class), "Tensor");
             let dtype = dtype.ok_or_else(|| malformed("a tensor class"))?;
-            let empty = words.inline(0..0);
-            words.add(empty.tensor(dtype, Device::Cpu))
+            let empty = words.inline(0..0)?;
+            words.add(empty.tensor(dtype, Device::Cpu))?
         } else {
             known_storage(words, storage)?
         };
         let tensor = torch::strided_v1(words.graph.tensor(storage), offset, shape, strides)?;
-        let (index, name) = (words.add(tensor), key(words, name)?);
-        words.keyed.insert(name, index);
+        keep(words, key(words, name)?, tensor)?;
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use foldhash::HashSet;
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
 use crate::DType;
-use crate::error::collected;
+use crate::memory::{Growing, Watch, collected, probe};
 use crate::tensor::{Dims, MAX_AXES, check_shape, elements};
 
 /// One tensor, and where its bytes start and end in the data.
@@ -30,6 +30,8 @@ pub(crate) struct Header<'a> {
 
 /// The header with this text, if its tensors exactly fill data of this length.
 pub(crate) fn header(text: &[u8], data: u64) -> Option<Header<'_>> {
+    // The JSON parser copies strings in ways that cannot fail.
+    probe(4 * text.len() as u64).ok()?;
     let Json::<Header>(header) = serde_json::from_str(std::str::from_utf8(text).ok()?).ok()?;
     let mut spans = collected(header.entries.iter().map(|entry| entry.offsets)).ok()?;
     spans.sort_unstable();
@@ -156,7 +158,11 @@ impl<'a> Part<'a> for Dims {
 
 impl<'a> Part<'a> for Vec<(String, String)> {
     fn from_object<A: MapAccess<'a>>(mut object: A) -> Result<Self, A::Error> {
-        std::iter::from_fn(|| object.next_entry().transpose()).collect()
+        let (mut entries, watch) = (Vec::new(), Watch::new());
+        while let Some(entry) = object.next_entry()? {
+            watch.check().and_then(|()| entries.try_push(entry)).map_err(|_| unusual())?;
+        }
+        Ok(entries)
     }
 }
 
@@ -182,9 +188,10 @@ impl<'a> Part<'a> for Entry<'a> {
 
 impl<'a> Part<'a> for Header<'a> {
     fn from_object<A: MapAccess<'a>>(mut object: A) -> Result<Self, A::Error> {
-        let mut header = Self::default();
+        let (mut header, watch) = (Self::default(), Watch::new());
         while let Some(Json(name)) = object.next_key::<Json<Cow<str>>>()? {
             if name != "__metadata__" {
+                watch.check().map_err(|_| unusual())?;
                 header.entries.try_reserve(1).map_err(|_| unusual())?;
                 header.entries.push(Entry { name, ..object.next_value::<Json<_>>()?.0 });
             } else if header.metadata.replace(object.next_value::<Json<_>>()?.0).is_some() {

@@ -2,12 +2,13 @@
 
 use std::borrow::Cow;
 
-use foldhash::{HashMap, HashMapExt, HashSet};
+use foldhash::{HashMap, HashMapExt};
 
-use super::Leaf;
 use super::keys::{self, Key};
+use super::{Leaf, Note};
 use crate::Result;
-use crate::limits::Budget;
+use crate::limits::Meter;
+use crate::memory::{Growing, collected};
 use crate::pickle::{Call, Item, Value};
 use crate::torch::{Graph, Meaning};
 
@@ -19,6 +20,16 @@ const DTENSORS: [&str; 4] = [
     "torch.distributed._tensor.DTensor",
     "torch.distributed._tensor.api.DTensor",
 ];
+const SHARDED_TENSORS: [&str; 4] = [
+    "torch.distributed._shard.sharded_tensor.api.ShardedTensor",
+    "torch.distributed._shard.sharded_tensor.ShardedTensor",
+    "torch.distributed._sharded_tensor.api.ShardedTensor",
+    "torch.distributed._sharded_tensor.ShardedTensor",
+];
+const MASKED_ARRAY: &str = "numpy.ma.core._mareconstruct";
+/// How far into a tuple of arguments a storage is looked for.
+const INNER_ARGUMENTS: usize = 8;
+const SHORTEST_CHECKPOINT: usize = 48;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -70,19 +81,23 @@ pub(super) enum Child {
     Partial(u32),
     /// A TorchScript archive's tuple of constants.
     Constants(Value),
+    /// A tensor without its attributes.
+    Bare(u32),
+    Note(Note),
 }
 
 pub(super) type Steps = Vec<(Step, Child)>;
 
 pub(super) enum Shape {
     Leaf(Leaf),
+    Note(Note),
     Fork(Kind, Steps),
     Barren,
 }
 
 pub(super) struct Describer<'a> {
     pub graph: &'a Graph,
-    pub budget: &'a mut Budget,
+    pub meter: &'a mut Meter,
 }
 
 impl<'a> Describer<'a> {
@@ -100,13 +115,17 @@ impl<'a> Describer<'a> {
 
     /// A key that repeats keeps its first place and its last value, as in a dict.
     fn keyed(&mut self, entries: &[Value]) -> Result<Steps> {
-        let mut steps = Steps::with_capacity(entries.len() / 2);
-        let mut places = HashMap::with_capacity(entries.len() / 2);
+        let (mut steps, mut places) = (Steps::new(), HashMap::new());
+        steps.try_reserve_exact(entries.len() / 2)?;
+        places.try_reserve(entries.len() / 2)?;
         for pair in entries.chunks_exact(2) {
             let (key, child) = (self.graph.item(pair[0]).and_then(Key::of), self.child(pair[1]));
-            let length =
-                if let Some(Key::Text(bytes) | Key::Bytes(bytes)) = key { bytes.len() } else { 0 };
-            self.budget.spend(1 + length as u64 / 64)?;
+            let length = match key {
+                Some(Key::Text(bytes) | Key::Bytes(bytes)) => bytes.len() as u64,
+                Some(Key::Big(number)) => number.bits(),
+                _ => 0,
+            };
+            self.meter.steps(1 + length / 64)?;
             let next = steps.len() as u32;
             let position = key.map_or(next, |key| *places.entry(key).or_insert(next));
             match steps.get_mut(position as usize) {
@@ -118,8 +137,8 @@ impl<'a> Describer<'a> {
     }
 
     fn numbered(&mut self, items: &[Value], first: usize, step: fn(u32) -> Step) -> Result<Steps> {
-        self.budget.spend(items.len() as u64)?;
-        Ok((first as u32..).zip(items).map(|(at, &item)| (step(at), self.child(item))).collect())
+        self.meter.steps(items.len() as u64)?;
+        collected((first as u32..).zip(items).map(|(at, &item)| (step(at), self.child(item))))
     }
 
     /// A state that is a dict, or a dict and slots.
@@ -136,7 +155,7 @@ impl<'a> Describer<'a> {
             _ => return Ok(None),
         };
         let mut steps = self.keyed(own)?;
-        steps.extend(self.keyed(slots)?);
+        steps.try_extend(self.keyed(slots)?)?;
         Ok(Some(steps))
     }
 
@@ -148,23 +167,28 @@ impl<'a> Describer<'a> {
         let buffers = if let Some(Item::Dict(buffers)) = field("_buffers") { buffers } else { &[] };
         let transient: Vec<_> = match field("_non_persistent_buffers_set") {
             Some(Item::Set { items, .. }) => {
-                items.iter().flat_map(|&name| [name, Value::None]).collect()
+                collected(items.iter().flat_map(|&name| [name, Value::None]))?
             }
             _ => Vec::new(),
         };
-        let skipped: HashSet<_> =
-            self.keyed(&transient)?.iter().map(|(step, _)| step.text(graph)).collect();
+        let mut skipped = HashMap::new();
+        for (step, _) in self.keyed(&transient)? {
+            self.meter.hold(0)?;
+            skipped.try_push((step.text(graph), ()))?;
+        }
         let mut steps = self.keyed(parameters)?;
-        steps.extend(
+        steps.try_extend(
             self.keyed(buffers)?
                 .into_iter()
-                .filter(|(step, _)| !skipped.contains(&step.text(graph))),
-        );
-        steps.extend(attributes.iter().filter(|&&(_, child)| match self.item(child) {
-            Some(Item::Call(call)) => graph.qualified(call.function) == SCRIPT_OBJECT,
-            _ => false,
-        }));
-        steps.extend(self.keyed(children)?);
+                .filter(|(step, _)| !skipped.contains_key(&step.text(graph))),
+        )?;
+        steps.try_extend(attributes.iter().copied().filter(
+            |&(_, child)| match self.item(child) {
+                Some(Item::Call(call)) => graph.qualified(call.function) == SCRIPT_OBJECT,
+                _ => false,
+            },
+        ))?;
+        steps.try_extend(self.keyed(children)?)?;
         Ok(Some(steps))
     }
 
@@ -176,6 +200,9 @@ impl<'a> Describer<'a> {
             (&*class, state)
         {
             return Ok(Shape::Fork(Kind::Other, vec![(Step::Through, self.child(first))]));
+        }
+        if class == MASKED_ARRAY && !call.entries().is_empty() {
+            return Ok(Shape::Fork(Kind::Other, self.keyed(call.entries())?));
         }
         let attributes = self.attributes(state)?;
         if let Some(attributes) = &attributes
@@ -200,10 +227,37 @@ impl<'a> Describer<'a> {
             (None, _) => vec![(Step::Label("state"), self.child(call.state()))],
         };
         let mut steps = self.numbered(args, 0, Step::Position)?;
-        steps.extend(self.numbered(call.items(), args.len(), Step::Position)?);
-        steps.extend(self.keyed(call.entries())?);
-        steps.extend(last);
+        steps.try_extend(self.numbered(call.items(), args.len(), Step::Position)?)?;
+        steps.try_extend(self.keyed(call.entries())?)?;
+        steps.try_extend(last)?;
+        let note = if SHARDED_TENSORS.contains(&&*class) {
+            Some(Note::Part)
+        } else {
+            self.raw_storage(call)
+        };
+        steps.try_extend(note.map(|note| (Step::Through, Child::Note(note))))?;
         Ok(Shape::Fork(if call.entries().is_empty() { Kind::Other } else { Kind::Mapping }, steps))
+    }
+
+    /// A storage among a call's arguments, or among those that it passes on to another function.
+    fn raw_storage(&self, call: &Call) -> Option<Note> {
+        let (graph, args) = (self.graph, self.graph.arena.items(call.args));
+        let is_storage = |value: &Value| matches!(graph.meaning(*value), Meaning::Tensor(index) if graph.tensor(index).is_storage);
+        if args.iter().any(is_storage) {
+            return Some(Note::Storage(call.function));
+        }
+        let mut inner =
+            args.iter().flat_map(|&arg| graph.arena.items(arg).iter().take(INNER_ARGUMENTS));
+        let function = args.first().copied().filter(|first| matches!(first, Value::Global(_)));
+        inner.any(is_storage).then(|| Note::Storage(function.unwrap_or(call.function)))
+    }
+
+    /// A tensor's own steps, and then its attributes.
+    fn attributed(&mut self, tensor: Meaning, mut steps: Steps) -> Result<Shape> {
+        if let Some(&state) = self.graph.attributes.get(&tensor) {
+            steps.try_extend(self.attributes(self.graph.item(state))?.unwrap_or_default())?;
+        }
+        Ok(Shape::Fork(Kind::Other, steps))
     }
 
     #[inline]
@@ -211,14 +265,19 @@ impl<'a> Describer<'a> {
         let graph = self.graph;
         Ok(match child {
             Child::Partial(tensor) => Shape::Leaf(Leaf { tensor, partial: true }),
-            Child::Meaning(Meaning::Tensor(tensor)) => Shape::Leaf(Leaf { tensor, partial: false }),
-            Child::Meaning(Meaning::Sparse(index)) => {
+            Child::Note(note) => Shape::Note(note),
+            Child::Meaning(own @ Meaning::Tensor(tensor))
+                if graph.attributes.contains_key(&own) =>
+            {
+                self.attributed(own, vec![(Step::Through, Child::Bare(tensor))])?
+            }
+            Child::Meaning(Meaning::Tensor(tensor)) | Child::Bare(tensor) => {
+                Shape::Leaf(Leaf { tensor, partial: false })
+            }
+            Child::Meaning(own @ Meaning::Sparse(index)) => {
                 let step =
                     |&(name, part)| (Step::Label(name), Child::Meaning(Meaning::Tensor(part)));
-                Shape::Fork(
-                    Kind::Other,
-                    graph.sparse[index as usize].parts.iter().map(step).collect(),
-                )
+                self.attributed(own, graph.sparse[index as usize].parts.iter().map(step).collect())?
             }
             Child::Constants(tuple) => Shape::Fork(
                 Kind::Mapping,
@@ -230,6 +289,11 @@ impl<'a> Describer<'a> {
                     Shape::Fork(Kind::Other, self.numbered(items, 0, Step::Position)?)
                 }
                 Item::Call(call) => self.call(call)?,
+                Item::Bytes(bytes) | Item::ByteArray(bytes) | Item::OldText(bytes)
+                    if may_be_checkpoint(bytes) =>
+                {
+                    Shape::Note(Note::Bytes(value))
+                }
                 _ => Shape::Barren,
             },
         })
@@ -244,4 +308,20 @@ fn local_part(graph: &Graph, mut attributes: Steps) -> Steps {
         }
     }
     attributes
+}
+
+/// Whether bytes start as a pickle, an archive, compressed data or a safetensors file would.
+fn may_be_checkpoint(bytes: &[u8]) -> bool {
+    bytes.len() >= SHORTEST_CHECKPOINT
+        && matches!(
+            bytes,
+            [0x80, 2..=5, ..]
+                | [b'(' | b'}' | b']' | b'c', .., b'.']
+                | [b'L', b'1', b'1', b'9', ..]
+                | [b'P', b'K', 3, 4, ..]
+                | [0x1F, 0x8B, ..]
+                | [b'B', b'Z', b'h', ..]
+                | [0xFD, b'7', b'z', ..]
+                | [_, _, _, _, 0, 0, 0, 0, b'{', ..]
+        )
 }

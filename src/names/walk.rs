@@ -3,16 +3,18 @@
 
 use foldhash::HashMap;
 
-use super::Leaf;
 use super::steps::{Child, Describer, Kind, Shape, Step, Steps};
+use super::{Leaf, Note};
 use crate::Result;
-use crate::limits::Budget;
+use crate::limits::Meter;
+use crate::memory::{Growing, copied};
 use crate::pickle::Value;
 use crate::torch::{Graph, Meaning};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Target {
     Leaf(Leaf),
+    Note(Note),
     Branch(u32),
 }
 
@@ -21,7 +23,9 @@ type Edges = Vec<(Step, Target)>;
 /// What expanding a branch would take. The sums saturate.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Tally {
+    /// Notes have names too.
     pub names: u64,
+    pub tensors: u64,
     pub steps: u64,
     pub text: u64,
     pub depth: u64,
@@ -52,23 +56,29 @@ impl Branches<'_> {
     }
 
     pub fn tally(&self, target: Target) -> Tally {
-        self.get(target).map_or(Tally { names: 1, ..Tally::default() }, |branch| branch.tally)
+        let tensors = matches!(target, Target::Leaf(_)).into();
+        self.get(target)
+            .map_or(Tally { names: 1, tensors, ..Tally::default() }, |branch| branch.tally)
     }
 
-    fn add(&mut self, kind: Kind, edges: Edges) -> Option<Target> {
+    fn add(&mut self, kind: Kind, edges: Edges) -> Result<Option<Target>> {
         let mut tally = Tally::default();
         for &(step, target) in &edges {
             let (child, named) = (self.tally(target), u64::from(step != Step::Through));
             let text = child.names.saturating_mul(step.text(self.graph).len() as u64 + named);
             tally.names = tally.names.saturating_add(child.names);
+            tally.tensors = tally.tensors.saturating_add(child.tensors);
             tally.steps = tally.steps.saturating_add(child.steps).saturating_add(1);
             tally.text = tally.text.saturating_add(child.text).saturating_add(text);
             tally.depth = tally.depth.max(child.depth + named);
         }
-        (!edges.is_empty()).then(|| {
-            self.all.push(Branch { kind, edges, tally });
-            Target::Branch(self.all.len() as u32 - 1)
-        })
+        if edges.is_empty() {
+            return Ok(None);
+        }
+        // An automatic root enters only what holds a tensor.
+        let kind = if tally.tensors > 0 { kind } else { Kind::Other };
+        self.all.try_push(Branch { kind, edges, tally })?;
+        Ok(Some(Target::Branch(self.all.len() as u32 - 1)))
     }
 }
 
@@ -92,14 +102,15 @@ impl Frame {
     }
 
     #[inline]
-    fn add(&mut self, step: Step, first: Option<Target>, later: Option<Target>) {
+    fn add(&mut self, step: Step, first: Option<Target>, later: Option<Target>) -> Result<()> {
         if first != later && self.later.is_none() {
-            self.later = Some(self.first.clone());
+            self.later = Some(copied(&self.first)?);
         }
-        self.first.extend(first.map(|target| (step, target)));
+        self.first.try_extend(first.map(|target| (step, target)))?;
         if let Some(edges) = &mut self.later {
-            edges.extend(later.map(|target| (step, target)));
+            edges.try_extend(later.map(|target| (step, target)))?;
         }
+        Ok(())
     }
 }
 
@@ -115,48 +126,65 @@ pub(super) fn condense<'a>(
     graph: &'a Graph,
     root: Value,
     constants: Value,
-    budget: &mut Budget,
+    meter: &mut Meter,
 ) -> Result<(Branches<'a>, Option<Target>)> {
-    let mut describer = Describer { graph, budget };
+    let mut describer = Describer { graph, meter };
     let mut branches = Branches { graph, all: Vec::new() };
-    let mut tops = vec![(Step::Through, describer.child(root))];
+    let saved = graph.meaning(root);
+    let has_attributes =
+        matches!(saved, Meaning::Tensor(_)) && graph.attributes.contains_key(&saved);
+    let step = if has_attributes { Step::Label("tensor") } else { Step::Through };
+    let mut tops = vec![(step, describer.child(root))];
     let has_constants = !graph.arena.items(constants).is_empty();
     tops.extend(has_constants.then_some((Step::Label("CONSTANTS"), Child::Constants(constants))));
 
     let mut frame = Frame::new(u32::MAX, Step::Through, Kind::Other, tops);
     let (mut path, mut component) = (Vec::new(), Vec::new());
-    let (mut orders, mut visits) = (HashMap::<Value, u32>::default(), Vec::<Visit>::new());
+    let (mut orders, mut visits) = (HashMap::<Meaning, u32>::default(), Vec::<Visit>::new());
     loop {
         while let Some((step, child)) = frame.pending.next() {
-            let value =
-                if let Child::Meaning(Meaning::Value(value)) = child { Some(value) } else { None };
+            let value = match child {
+                Child::Meaning(Meaning::Tensor(_)) if graph.attributes.is_empty() => None,
+                Child::Meaning(meaning) => Some(meaning),
+                _ => None,
+            };
             if let Some(&order) = value.and_then(|value| orders.get(&value)) {
                 match visits[order as usize] {
                     Visit { unsettled: true, .. } => {
                         (frame.cyclic, frame.lowest) = (true, frame.lowest.min(order))
                     }
-                    Visit { later, .. } => frame.add(step, later, later),
+                    Visit { later, .. } => frame.add(step, later, later)?,
                 }
                 continue;
             }
             match describer.describe(child)? {
                 Shape::Barren => {}
                 Shape::Leaf(leaf) => {
-                    frame.add(step, Some(Target::Leaf(leaf)), Some(Target::Leaf(leaf)))
+                    frame.add(step, Some(Target::Leaf(leaf)), Some(Target::Leaf(leaf)))?
+                }
+                Shape::Note(note) => {
+                    frame.add(step, Some(Target::Note(note)), Some(Target::Note(note)))?
                 }
                 Shape::Fork(kind, steps) => {
                     let order = visits.len() as u32;
-                    orders.extend(value.map(|value| (value, order)));
-                    visits.push(Visit { unsettled: true, later: None });
-                    component.push(order);
-                    path.push(std::mem::replace(&mut frame, Frame::new(order, step, kind, steps)));
+                    orders.try_extend(value.map(|value| (value, order)))?;
+                    visits.try_push(Visit { unsettled: true, later: None })?;
+                    component.try_push(order)?;
+                    path.try_push(std::mem::replace(
+                        &mut frame,
+                        Frame::new(order, step, kind, steps),
+                    ))?;
                 }
             }
         }
 
         let Some(parent) = path.pop() else {
             let only = frame.first.first().map(|edge| edge.1);
-            let top = if has_constants { branches.add(Kind::Other, frame.first) } else { only };
+            let top = if has_constants || has_attributes {
+                branches.add(Kind::Other, frame.first)?
+            } else {
+                only
+            };
             return Ok((branches, top));
         };
         let done = std::mem::replace(&mut frame, parent);
@@ -166,13 +194,14 @@ pub(super) fn condense<'a>(
             visits[member as usize].unsettled = false;
         }
         frame.lowest = frame.lowest.min(done.lowest);
-        let first = branches.add(done.kind, done.first);
+        let first = branches.add(done.kind, done.first)?;
         let later = match done.later {
             _ if cyclic => None,
-            Some(edges) => branches.add(done.kind, edges),
+            Some(edges) => branches.add(done.kind, edges)?,
             None => first,
         };
         visits[done.order as usize].later = later;
-        frame.add(done.step, first, later);
+        frame.add(done.step, first, later)?;
+        describer.meter.hold(0)?;
     }
 }

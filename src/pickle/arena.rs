@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use num_bigint::BigInt;
 
+use crate::Result;
+use crate::memory::{Growing, append};
+
 /// A small value, or a handle to one in an arena. Equal handles are the same object.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) enum Value {
@@ -109,48 +112,45 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    /// Handles are 32 bits wide. Callers keep their budgets below this, so none overflows.
-    pub const MOST_STEPS: u64 = 1 << 29;
-
-    #[inline]
-    pub fn add(&mut self, node: Node) -> Value {
-        self.nodes.push(node);
-        Value::Node(self.nodes.len() as u32 - 1)
+    #[inline(always)]
+    pub fn add(&mut self, node: Node) -> Result<Value> {
+        self.nodes.try_push(node)?;
+        Ok(Value::Node(self.nodes.len() as u32 - 1))
     }
 
     #[inline]
-    pub fn int(&mut self, number: i64) -> Value {
-        u32::try_from(number).map_or_else(|_| self.add(Node::Int(number)), Value::Small)
+    pub fn int(&mut self, number: i64) -> Result<Value> {
+        u32::try_from(number).map_or_else(|_| self.add(Node::Int(number)), |n| Ok(Value::Small(n)))
     }
 
-    pub fn big(&mut self, number: BigInt) -> Value {
+    pub fn big(&mut self, number: BigInt) -> Result<Value> {
         match i64::try_from(&number) {
             Ok(number) => self.int(number),
             Err(_) => self.add(Node::Big(Box::new(number))),
         }
     }
 
-    #[inline]
-    pub fn tuple(&mut self, items: &[Value]) -> Value {
+    #[inline(always)]
+    pub fn tuple(&mut self, items: &[Value]) -> Result<Value> {
         let start = self.tuples.len();
-        self.tuples.extend_from_slice(items);
+        append(&mut self.tuples, items)?;
         self.add(Node::Tuple(start..self.tuples.len()))
     }
 
-    #[inline]
-    pub fn call(&mut self, function: Value, args: Value) -> Value {
-        self.calls.push(Call { function, args, changes: None });
-        Value::Call(self.calls.len() as u32 - 1)
+    #[inline(always)]
+    pub fn call(&mut self, function: Value, args: Value) -> Result<Value> {
+        self.calls.try_push(Call { function, args, changes: None })?;
+        Ok(Value::Call(self.calls.len() as u32 - 1))
     }
 
-    pub fn global(&mut self, module: Value, name: Value) -> Value {
-        self.globals.push([module, name]);
-        Value::Global(self.globals.len() as u32 - 1)
+    pub fn global(&mut self, module: Value, name: Value) -> Result<Value> {
+        self.globals.try_push([module, name])?;
+        Ok(Value::Global(self.globals.len() as u32 - 1))
     }
 
     /// A string of one kind or another, copied to the heap.
-    pub fn string(&mut self, bytes: &[u8], kind: fn(Range<usize>) -> Node) -> Value {
-        self.heap.extend_from_slice(bytes);
+    pub fn string(&mut self, bytes: &[u8], kind: fn(Range<usize>) -> Node) -> Result<Value> {
+        append(&mut self.heap, bytes)?;
         self.add(kind(self.heap.len() - bytes.len()..self.heap.len()))
     }
 
@@ -202,13 +202,11 @@ impl Arena {
         }
     }
 
-    /// Each global that the pickles named, as `module.name`, once.
-    pub fn global_names(&self) -> impl Iterator<Item = Vec<u8>> {
+    /// The module and the name of each global that the pickles named.
+    pub fn named_globals(&self) -> impl Iterator<Item = [&[u8]; 2]> {
         // A global that a later pass made is marked by a module that is not Python 3 text.
         let named =
             self.globals.iter().filter(|[module, _]| matches!(self.get(*module), Item::Text(_)));
-        let distinct: foldhash::HashSet<_> =
-            named.map(|parts| parts.map(|part| self.bytes(part))).collect();
-        distinct.into_iter().map(|parts| parts.join(&b'.'))
+        named.map(|parts| parts.map(|part| self.bytes(part)))
     }
 }

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use crate::Result;
 use crate::error::corrupt;
+use crate::limits::{Meter, cost};
+use crate::memory::{SMALL, probe};
 use crate::source::{Source, Span, grow, little_endian};
 
 /// A pickle of unknown length may be tiny and followed by data, so reads start small.
@@ -102,15 +104,20 @@ impl<'a> Cursor<'a> {
         Ok(start..target.len())
     }
 
-    /// The bytes before the next newline.
-    pub fn line(&mut self) -> Result<Vec<u8>> {
+    /// The bytes before the next newline, with room to decode them.
+    pub fn line(&mut self, meter: &mut Meter) -> Result<Vec<u8>> {
         let mut line = Vec::new();
         loop {
             let buffered = &self.buffer[self.at..];
             let newline = buffered.iter().position(|&byte| byte == b'\n');
-            self.append_to(newline.unwrap_or(buffered.len()) as u64, &mut line)?;
+            let length = newline.unwrap_or(buffered.len()) as u64;
+            meter.hold(length * cost::DECODED_BYTE)?;
+            self.append_to(length, &mut line)?;
             if newline.is_some() {
                 self.at += 1;
+                if line.len() > SMALL / 4 {
+                    probe(2 * cost::DECODED_BYTE * line.len() as u64)?;
+                }
                 return Ok(line);
             }
             self.refill(1)?;

@@ -7,16 +7,35 @@ use num_bigint::BigInt;
 
 use super::{Arena, Cursor, Item, Node, Value, literals};
 use crate::error::{corrupt, unsupported};
-use crate::limits::Budget;
+use crate::limits::{Meter, cost};
+use crate::memory::{Growing, append, copied};
 use crate::{Error, Result};
 
 const LONGEST_GLOBAL: usize = 1000;
 
+/// What each opcode counts towards `max_memory`.
+static COSTS: [u16; 256] = {
+    let kinds: [(&[u8], u64); 3] = [
+        (b"JGFIUT\x8c\x8dXCB\x8e\x96SV", cost::SCALAR),
+        (b"\x85\x86\x87t]}\x8fld\x91c\x93\x82\x83\x84L\x8a\x8b", cost::CONTAINER),
+        (b"R\x81\x92ioPQ", cost::CALL),
+    ];
+    let (mut costs, mut kind) = ([cost::OPCODE as u16; 256], 0);
+    while kind < kinds.len() {
+        let (mut opcodes, cost) = kinds[kind];
+        while let [opcode, rest @ ..] = opcodes {
+            (costs[*opcode as usize], opcodes) = (cost as u16, rest);
+        }
+        kind += 1;
+    }
+    costs
+};
+
 /// Run one pickle, and leave the cursor after it.
-pub(crate) fn load(arena: &mut Arena, opcodes: &mut Budget, cursor: &mut Cursor) -> Result<Value> {
+pub(crate) fn load(arena: &mut Arena, meter: &mut Meter, cursor: &mut Cursor) -> Result<Value> {
     let (stack, marks, memo) = Default::default();
-    let empty_tuple = arena.tuple(&[]);
-    Machine { arena, opcodes, cursor, stack, marks, floor: 0, memo, empty_tuple }.run()
+    let empty_tuple = arena.tuple(&[])?;
+    Machine { arena, meter, cursor, stack, marks, floor: 0, memo, empty_tuple }.run()
 }
 
 /// Picklers number their entries from 0 or 1. Any other index costs no more than those do.
@@ -29,20 +48,22 @@ struct Memo {
 
 impl Memo {
     #[inline(always)]
-    fn put(&mut self, index: u64, value: Value) {
+    fn put(&mut self, index: u64, value: Value) -> Result<()> {
         let next = self.dense.len() as u64;
         let previous = if index < next {
             self.dense[index as usize].replace(value)
         } else if index <= next + 1 && self.sparse.is_empty() {
             if index > next {
-                self.dense.push(None);
+                self.dense.try_push(None)?;
             }
-            self.dense.push(Some(value));
+            self.dense.try_push(Some(value))?;
             None
         } else {
+            self.sparse.try_reserve(1)?;
             self.sparse.insert(index, value)
         };
         self.len += u64::from(previous.is_none());
+        Ok(())
     }
 
     #[inline(always)]
@@ -63,7 +84,7 @@ enum Addition {
 
 struct Machine<'a, 'c> {
     arena: &'a mut Arena,
-    opcodes: &'a mut Budget,
+    meter: &'a mut Meter,
     cursor: &'a mut Cursor<'c>,
     stack: Vec<Value>,
     /// The latest mark, below which nothing may be popped, and those before it.
@@ -77,18 +98,19 @@ impl Machine<'_, '_> {
     fn run(&mut self) -> Result<Value> {
         loop {
             let opcode = self.cursor.number(1)? as u8;
-            self.opcodes.spend(1)?;
+            self.meter.opcodes.spend(1)?;
+            self.meter.hold(COSTS[usize::from(opcode)].into())?;
             let value = match opcode {
-                b'.' => return self.pop(),                                         // STOP
-                b'N' => Value::None,                                               // NONE
-                0x88 => Value::True,                                               // NEWTRUE
-                0x89 => Value::False,                                              // NEWFALSE
-                b'J' => self.arena.int((self.cursor.number(4)? as i32).into()),    // BININT
-                b'K' => Value::Small(self.cursor.number(1)? as u32),               // BININT1
-                b'M' => Value::Small(self.cursor.number(2)? as u32),               // BININT2
-                0x8A => self.binary_integer(1)?,                                   // LONG1
-                0x8B => self.binary_integer(4)?,                                   // LONG4
-                b'G' => self.binary_float()?,                                      // BINFLOAT
+                b'.' => return self.pop(),                                          // STOP
+                b'N' => Value::None,                                                // NONE
+                0x88 => Value::True,                                                // NEWTRUE
+                0x89 => Value::False,                                               // NEWFALSE
+                b'J' => self.arena.int((self.cursor.number(4)? as i32).into())?,    // BININT
+                b'K' => Value::Small(self.cursor.number(1)? as u32),                // BININT1
+                b'M' => Value::Small(self.cursor.number(2)? as u32),                // BININT2
+                0x8A => self.binary_integer(1)?,                                    // LONG1
+                0x8B => self.binary_integer(4)?,                                    // LONG4
+                b'G' => self.binary_float()?,                                       // BINFLOAT
                 b'I' | b'L' | b'F' => self.line(opcode)?, // INT, LONG, FLOAT
                 b'S' | b'V' => self.line(opcode)?,        // STRING, UNICODE
                 b'U' => self.counted(1, Node::OldText)?,  // SHORT_BINSTRING
@@ -101,11 +123,11 @@ impl Machine<'_, '_> {
                 0x8E => self.counted(8, Node::Bytes)?,    // BINBYTES8
                 0x96 => self.counted(8, Node::ByteArray)?, // BYTEARRAY8
                 b')' => self.empty_tuple,                 // EMPTY_TUPLE
-                0x85..=0x87 => self.tuple(self.last(usize::from(opcode - 0x84))?), // TUPLE1 to 3
-                b't' => self.marked().map(|at| self.tuple(at))?, // TUPLE
-                b']' => self.arena.add(Node::List(Vec::new())), // EMPTY_LIST
-                b'}' => self.arena.add(Node::Dict(Vec::new())), // EMPTY_DICT
-                0x8F => self.arena.add(Node::Set(Vec::new())), // EMPTY_SET
+                0x85..=0x87 => self.tuple(self.last(usize::from(opcode - 0x84))?)?, // TUPLE1 to 3
+                b't' => self.marked().and_then(|at| self.tuple(at))?, // TUPLE
+                b']' => self.arena.add(Node::List(Vec::new()))?, // EMPTY_LIST
+                b'}' => self.arena.add(Node::Dict(Vec::new()))?, // EMPTY_DICT
+                0x8F => self.arena.add(Node::Set(Vec::new()))?, // EMPTY_SET
                 b'l' => self.collect(Node::List)?,        // LIST
                 b'd' => self.collect(Node::Dict)?,        // DICT
                 0x91 => self.collect(Node::FrozenSet)?,   // FROZENSET
@@ -119,14 +141,14 @@ impl Machine<'_, '_> {
                 b'R' | 0x81 => self.pop_pair().and_then(|pair| self.call(pair))?, // REDUCE, NEWOBJ
                 0x92 => self.call_with_keywords()?,       // NEWOBJ_EX
                 b'i' | b'o' => self.instance(opcode == b'i')?, // INST, OBJ
-                b'P' => self.text_line().map(|id| self.persistent(id))?, // PERSID
-                b'Q' => self.pop().map(|id| self.persistent(id))?, // BINPERSID
+                b'P' => self.text_line().and_then(|id| self.persistent(id))?, // PERSID
+                b'Q' => self.pop().and_then(|id| self.persistent(id))?, // BINPERSID
                 _ => {
                     self.act(opcode)?;
                     continue;
                 }
             };
-            self.stack.push(value);
+            self.stack.try_push(value)?;
         }
     }
 
@@ -172,8 +194,7 @@ impl Machine<'_, '_> {
     // The stack and the memo
 
     fn mark(&mut self) -> Result<()> {
-        self.marks.push(std::mem::replace(&mut self.floor, self.stack.len()));
-        Ok(())
+        self.marks.try_push(std::mem::replace(&mut self.floor, self.stack.len()))
     }
 
     /// Remove the latest mark, and give where it was.
@@ -211,14 +232,15 @@ impl Machine<'_, '_> {
     }
 
     fn memo_index(&mut self) -> Result<u64> {
-        let index = literals::integer(&self.cursor.line()?).and_then(|n| i64::try_from(n).ok());
+        let index =
+            literals::integer(&self.cursor.line(self.meter)?).and_then(|n| i64::try_from(n).ok());
         let index = index.and_then(|index| u64::try_from(index).ok());
         index.ok_or_else(|| self.fault("a memo index is out of range"))
     }
 
     #[inline(always)]
     fn put(&mut self, index: u64) -> Result<()> {
-        self.top().map(|value| self.memo.put(index, value))
+        self.top().and_then(|value| self.memo.put(index, value))
     }
 
     #[inline(always)]
@@ -233,11 +255,13 @@ impl Machine<'_, '_> {
     #[inline(always)]
     fn span(&mut self, width: usize) -> Result<Range<usize>> {
         let length = self.cursor.number(width)?;
+        self.cursor.need(length)?;
+        self.meter.hold(length)?;
         self.cursor.append_to(length, &mut self.arena.heap)
     }
 
     fn counted(&mut self, width: usize, kind: fn(Range<usize>) -> Node) -> Result<Value> {
-        self.span(width).map(|span| self.arena.add(kind(span)))
+        self.span(width).and_then(|span| self.arena.add(kind(span)))
     }
 
     #[inline(always)]
@@ -253,46 +277,47 @@ impl Machine<'_, '_> {
     fn text(&mut self, width: usize) -> Result<Value> {
         let span = self.span(width)?;
         self.check_text(&self.arena.heap[span.clone()])?;
-        Ok(self.arena.add(Node::Text(span)))
+        self.arena.add(Node::Text(span))
     }
 
     fn text_line(&mut self) -> Result<Value> {
-        let line = self.cursor.line()?;
-        self.check_text(&line).map(|()| self.arena.string(&line, Node::Text))
+        let line = self.cursor.line(self.meter)?;
+        self.check_text(&line).and_then(|()| self.arena.string(&line, Node::Text))
     }
 
     fn binary_integer(&mut self, width: usize) -> Result<Value> {
         let span = self.span(width)?;
+        self.meter.ensure(span.len() as u64 * cost::DECODED_BYTE)?;
         let number = BigInt::from_signed_bytes_le(&self.arena.heap[span.clone()]);
         self.arena.heap.truncate(span.start);
-        Ok(self.arena.big(number))
+        self.arena.big(number)
     }
 
     fn binary_float(&mut self) -> Result<Value> {
         let bits = self.cursor.number(8)?.swap_bytes();
-        Ok(self.arena.add(Node::Float(f64::from_bits(bits))))
+        self.arena.add(Node::Float(f64::from_bits(bits)))
     }
 
     /// The literals of protocol 0, which each take a line.
     fn line(&mut self, opcode: u8) -> Result<Value> {
-        let (line, arena) = (self.cursor.line()?, &mut *self.arena);
+        let (line, arena) = (self.cursor.line(self.meter)?, &mut *self.arena);
         let value = match (opcode, &line[..]) {
             (b'S', _) => literals::quoted(&line).map(|bytes| arena.string(&bytes, Node::OldText)),
             (b'V', _) => literals::raw_unicode(&line).map(|text| arena.string(&text, Node::Text)),
             (b'F', _) => literals::float(&line).map(|number| arena.add(Node::Float(number))),
-            (b'I', b"00") => Some(Value::False),
-            (b'I', b"01") => Some(Value::True),
+            (b'I', b"00") => Some(Ok(Value::False)),
+            (b'I', b"01") => Some(Ok(Value::True)),
             (b'L', [digits @ .., b'L']) | (_, digits) => {
                 literals::integer(digits).map(|n| arena.big(n))
             }
         };
-        value.ok_or_else(|| self.fault("a number or a string is malformed"))
+        value.ok_or_else(|| self.fault("a number or a string is malformed"))?
     }
 
     // Containers
 
     #[inline(always)]
-    fn tuple(&mut self, at: usize) -> Value {
+    fn tuple(&mut self, at: usize) -> Result<Value> {
         let tuple = self.arena.tuple(&self.stack[at..]);
         self.stack.truncate(at);
         tuple
@@ -300,9 +325,11 @@ impl Machine<'_, '_> {
 
     fn collect(&mut self, kind: fn(Vec<Value>) -> Node) -> Result<Value> {
         let at = self.marked()?;
-        match kind(self.stack.drain(at..).collect()) {
+        let items = copied(&self.stack[at..])?;
+        self.stack.truncate(at);
+        match kind(items) {
             Node::Dict(entries) if entries.len() % 2 == 1 => Err(self.fault("a key has no value")),
-            node => Ok(self.arena.add(node)),
+            node => self.arena.add(node),
         }
     }
 
@@ -327,8 +354,9 @@ impl Machine<'_, '_> {
             },
             _ => None,
         };
-        let added = target.map(|values| values.extend(self.stack.drain(at..)));
-        added.ok_or_else(|| self.fault("items are added to something that cannot hold them"))
+        let added = target.map(|values| append(values, &self.stack[at..]));
+        self.stack.truncate(at);
+        added.ok_or_else(|| self.fault("items are added to something that cannot hold them"))?
     }
 
     // Globals and calls, all inert
@@ -336,7 +364,8 @@ impl Machine<'_, '_> {
     fn named(&mut self, [module, name]: [Value; 2]) -> Result<Value> {
         match (self.arena.get(module), self.arena.get(name)) {
             (Item::Text(one), Item::Text(two)) if one.len() + two.len() <= LONGEST_GLOBAL => {
-                Ok(self.arena.global(module, name))
+                self.meter.hold((one.len() + two.len()) as u64)?;
+                self.arena.global(module, name)
             }
             _ => Err(self.fault("a global's name is not text, or is too long")),
         }
@@ -349,8 +378,9 @@ impl Machine<'_, '_> {
 
     fn extension(&mut self, width: usize) -> Result<Value> {
         let name = format!("extension_{}", self.cursor.number(width)?);
-        let parts = ["copyreg", &name].map(|text| self.arena.string(text.as_bytes(), Node::Text));
-        self.named(parts)
+        let [module, name] =
+            ["copyreg", &name].map(|text| self.arena.string(text.as_bytes(), Node::Text));
+        self.named([module?, name?])
     }
 
     #[inline(always)]
@@ -360,16 +390,17 @@ impl Machine<'_, '_> {
         }
         // TorchScript once passed an enum's value bare.
         let is_tuple = matches!(self.arena.get(args), Item::Tuple(_));
-        let args = if is_tuple { args } else { self.arena.tuple(&[args]) };
-        Ok(self.arena.call(function, args))
+        let args = if is_tuple { args } else { self.arena.tuple(&[args])? };
+        self.arena.call(function, args)
     }
 
     fn call_with_keywords(&mut self) -> Result<Value> {
         let (keywords, pair) = (self.pop()?, self.pop_pair()?);
         let call = self.call(pair)?;
         if let (Item::Dict(entries), Value::Call(index)) = (self.arena.get(keywords), call) {
-            self.opcodes.spend(entries.len() as u64)?;
-            self.arena.calls[index as usize].changes().entries = entries.to_vec();
+            self.meter.opcodes.spend(entries.len() as u64)?;
+            self.meter.hold(entries.len() as u64 * cost::OPCODE)?;
+            self.arena.calls[index as usize].changes().entries = copied(entries)?;
         }
         Ok(call)
     }
@@ -377,14 +408,14 @@ impl Machine<'_, '_> {
     fn instance(&mut self, named_inline: bool) -> Result<Value> {
         let named = named_inline.then(|| self.named_by_lines()).transpose()?;
         let at = self.marked()?;
-        let args = self.tuple(self.stack.len().min(at + usize::from(!named_inline)));
+        let args = self.tuple(self.stack.len().min(at + usize::from(!named_inline)))?;
         let class = named.or_else(|| self.stack.drain(at..).next());
         self.call([class.unwrap_or_default(), args])
     }
 
     #[inline(always)]
-    fn persistent(&mut self, id: Value) -> Value {
-        let args = self.arena.tuple(&[id]);
+    fn persistent(&mut self, id: Value) -> Result<Value> {
+        let args = self.arena.tuple(&[id])?;
         self.arena.call(Value::None, args)
     }
 

@@ -19,7 +19,7 @@ use super::sources::OpenFile;
 use super::tables::Table;
 use crate::Error;
 use crate::convert::Conversion;
-use crate::error::collected;
+use crate::memory::collected;
 use crate::read::Tile;
 use crate::tensor::{elements, span};
 

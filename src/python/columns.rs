@@ -12,12 +12,12 @@ use super::arrays::{Array, Cells, matrix};
 use super::sources::Handle;
 use super::{Name, bytes, list, name, text};
 use crate::DType;
-use crate::error::collected;
 use crate::formats::safetensors::{self, Entry};
+use crate::memory::collected;
 use crate::record::{self, Header, Record};
 use crate::source::Source;
 use crate::table::Table;
-use crate::tensor::{Device, MAX_AXES, row_major};
+use crate::tensor::{Device, MAX_AXES, Tensor, row_major};
 
 /// The rows before those of the sizes, the strides and the corner.
 #[derive(Clone, Copy)]
@@ -217,14 +217,16 @@ pub(super) fn of_tensors<'py>(
     let axes = placed().fold(1, |most, (tensor, _)| tensor.shape.len().max(most));
     let mut text = room_for(placed().map(|(_, place)| graph.records[place.record].name.len()))?;
     let mut devices = Labels::default();
+    let label = |tensor: &Tensor| match tensor.device {
+        Device::Named(name) => Some(graph.arena.bytes(name)),
+        Device::Meta => Some(&b"meta"[..]),
+        Device::Cpu => None,
+    };
+    tensors().filter_map(label).try_for_each(|label| devices.add(label))?;
     let data = matrix(py, (FIELDS + 3 * axes, count), |cells| {
         for (at, tensor) in tensors().enumerate() {
             let mut column = Column { cells, at, count };
-            let device = match tensor.device {
-                Device::Named(name) => 1 + devices.number(graph.arena.bytes(name)),
-                Device::Meta => 1 + devices.number(b"meta"),
-                Device::Cpu => 0,
-            };
+            let device = label(tensor).map_or(0, |label| 1 + devices.0[label]);
             column.set_from(Field::Device, [device]);
             column.set_from(Field::Special, [tensor.plain().is_none().into()]);
             let Ok(place) = &tensor.place else {
@@ -247,9 +249,11 @@ pub(super) fn of_tensors<'py>(
 struct Labels<'a>(HashMap<&'a [u8], u64>);
 
 impl<'a> Labels<'a> {
-    fn number(&mut self, label: &'a [u8]) -> u64 {
+    fn add(&mut self, label: &'a [u8]) -> crate::Result<()> {
         let next = self.0.len() as u64;
-        *self.0.entry(label).or_insert(next)
+        self.0.try_reserve(1)?;
+        self.0.entry(label).or_insert(next);
+        Ok(())
     }
 
     fn into_list(self, py: Python<'_>) -> PyResult<Bound<'_, PyList>> {

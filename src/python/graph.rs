@@ -3,15 +3,20 @@
 use foldhash::HashMap;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyBytes, PyDict, PyInt, PyList, PyTuple};
+use pyo3::types::{PyByteArray, PyDict, PyInt, PyList, PyTuple};
 use smallvec::SmallVec;
 
 use super::calls::call;
 use super::columns::malformed;
-use super::{list, text};
-use crate::error::filled;
+use super::{bytes, list, text};
+use crate::Error;
+use crate::memory::{Growing, Watch, filled, probe};
 use crate::pickle::{Item, Value};
 use crate::torch::{Graph, Meaning};
+
+/// PyO3 panics if it cannot make a small object. So there must be room for this many more of them.
+const BATCH: usize = 1024;
+const ROOM_FOR_BATCH: u64 = 4 << 20;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -25,6 +30,8 @@ struct Exporter<'a, 'py> {
     others: HashMap<Meaning, Object<'py>>,
     /// Mutable nodes start empty, which is how cycles close.
     unfilled: Vec<(Value, Object<'py>)>,
+    count: usize,
+    watch: Watch,
 }
 
 pub(super) fn export<'py>(
@@ -36,7 +43,16 @@ pub(super) fn export<'py>(
     let (nodes, numbered) =
         (py.import("pthrs._model.nodes")?, filled(graph.arena.nodes.len(), None)?);
     let (others, unfilled) = Default::default();
-    let mut exporter = Exporter { graph, nodes, leaves, numbered, others, unfilled };
+    let mut exporter = Exporter {
+        graph,
+        nodes,
+        leaves,
+        numbered,
+        others,
+        unfilled,
+        count: 0,
+        watch: Watch::new(),
+    };
     let roots = [exporter.object(roots[0])?, exporter.object(roots[1])?];
     while let Some((value, shell)) = exporter.unfilled.pop() {
         exporter.fill(value, &shell)?;
@@ -70,12 +86,13 @@ impl<'py> Exporter<'_, 'py> {
             let items =
                 if let Meaning::Value(value) = meaning { graph.arena.items(value) } else { &[] };
             if let Some(&item) = items.get(next) {
+                pending.try_reserve(2).map_err(|_| Error::out_of_memory())?;
                 pending.extend([(meaning, next + 1), (graph.meaning(item), 0)]);
             } else if let Meaning::Value(Value::Node(index)) = meaning {
                 self.numbered[index as usize] = Some(self.make(meaning)?);
             } else {
                 let object = self.make(meaning)?;
-                self.others.insert(meaning, object);
+                self.others.try_push((meaning, object))?;
             }
         }
         self.known(wanted)
@@ -87,6 +104,11 @@ impl<'py> Exporter<'_, 'py> {
 
     fn make(&mut self, meaning: Meaning) -> PyResult<Object<'py>> {
         let (graph, py) = (self.graph, self.nodes.py());
+        self.watch.check()?;
+        if self.count.is_multiple_of(BATCH) {
+            probe(ROOM_FOR_BATCH)?;
+        }
+        self.count += 1;
         let value = match meaning {
             Meaning::Value(value) => value,
             // One that is only called, or passed to what is, is no part of the structure.
@@ -108,8 +130,8 @@ impl<'py> Exporter<'_, 'py> {
             Item::Int(number) => return number.into_bound_py_any(py),
             Item::Float(number) => return number.into_bound_py_any(py),
             Item::Big(number) => {
-                let (bytes, signed) =
-                    (PyBytes::new(py, &number.to_signed_bytes_le()), PyDict::new(py));
+                probe(number.bits() / 2)?;
+                let (bytes, signed) = (bytes(py, &number.to_signed_bytes_le())?, PyDict::new(py));
                 signed.set_item("signed", true)?;
                 return py.get_type::<PyInt>().call_method(
                     "from_bytes",
@@ -118,9 +140,13 @@ impl<'py> Exporter<'_, 'py> {
                 );
             }
             Item::Text(bytes) => return Ok(text(py, bytes)?.into_any()),
-            Item::OldText(bytes) => return call(&self.nodes.getattr("OldText")?, (bytes,)),
-            Item::Bytes(bytes) => return bytes.into_bound_py_any(py),
-            Item::ByteArray(bytes) => return Ok(PyByteArray::new(py, bytes).into_any()),
+            Item::OldText(data) => {
+                return call(&self.nodes.getattr("OldText")?, (bytes(py, data)?,));
+            }
+            Item::Bytes(data) => return Ok(bytes(py, data)?.into_any()),
+            Item::ByteArray(data) => {
+                return Ok(PyByteArray::from(bytes(py, data)?.as_any())?.into_any());
+            }
             Item::Global([module, name]) => {
                 return call(
                     &self.nodes.getattr("Global")?,
@@ -128,21 +154,15 @@ impl<'py> Exporter<'_, 'py> {
                 );
             }
             Item::Tuple(items) => {
-                return Ok(PyTuple::new(
-                    py,
-                    items
-                        .iter()
-                        .map(|&item| self.known(graph.meaning(item)))
-                        .collect::<PyResult<Vec<_>>>()?,
-                )?
-                .into_any());
+                let items = list(py, items.iter().map(|&item| self.known(graph.meaning(item))))?;
+                return Ok(items.as_sequence().to_tuple()?.into_any());
             }
             Item::List(_) => PyList::empty(py).into_any(),
             Item::Dict(_) => call(&self.nodes.getattr("Dict")?, (py.None(),))?,
             Item::Set { frozen, .. } => call(&self.nodes.getattr("Set")?, (py.None(), frozen))?,
             Item::Call(_) => call(&self.nodes.getattr("Call")?, (py.None(), py.None()))?,
         };
-        self.unfilled.push((value, shell.clone()));
+        self.unfilled.try_push((value, shell.clone()))?;
         Ok(shell)
     }
 

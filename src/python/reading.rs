@@ -16,7 +16,7 @@ use super::sources::{Engaged, Handle, Lent};
 use super::{exception, list, passing_through};
 use crate::Error;
 use crate::convert::Conversion;
-use crate::error::{collected, filled};
+use crate::memory::{Watch, collected, filled};
 use crate::read::{self, Check, Tile, Work};
 use crate::record::{DEFLATED, Record};
 use crate::tensor::{MAX_AXES, elements, span};
@@ -156,16 +156,6 @@ impl<'py> Plan<'py> {
     }
 }
 
-/// Fails once the system has refused memory, before the reserve is used up too.
-fn memory_watch() -> impl Fn() -> crate::Result<()> {
-    #[cfg(target_os = "linux")]
-    let rescues = super::reserve::rescues;
-    #[cfg(not(target_os = "linux"))]
-    let rescues = || 0;
-    let before = rescues();
-    move || if rescues() == before { Ok(()) } else { Err(Error::out_of_memory()) }
-}
-
 /// `pthrs._backends.protocol.Backend.execute`.
 ///
 /// # Safety
@@ -183,7 +173,7 @@ pub(super) unsafe fn execute<'py>(
     threads: usize,
     progress: Option<Py<PyAny>>,
 ) -> PyResult<(List<'py>, List<'py>, List<'py>)> {
-    let (py, watch) = (plan.dtypes.py(), memory_watch());
+    let (py, watch) = (plan.dtypes.py(), Watch::new());
     let arrays = plan.arrays(first..last, given)?;
     let mut keys: Vec<Key> =
         collected((plan.first_copy(first)..plan.first_copy(last)).map(|at| {
@@ -197,7 +187,7 @@ pub(super) unsafe fn execute<'py>(
     works.try_reserve_exact(groups.len()).map_err(Error::from)?;
     for keys in &groups {
         records.push(plan.copies.record(keys[0].3)?);
-        watch()?;
+        watch.check()?;
     }
 
     let (mut in_hand, room) = (None, &mut [[0; MAX_AXES]; 3]);
@@ -215,7 +205,7 @@ pub(super) unsafe fn execute<'py>(
             tiles.extend(unsafe {
                 plan.tile(at, arrays.get(output).ok_or_else(malformed)?, record.size, room)
             }?);
-            watch()?;
+            watch.check()?;
         }
         let check = plan.check(keys, record, sums.as_ref())?;
         works.push(Work { source: handles.len() - 1, record, tiles, check });

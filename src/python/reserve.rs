@@ -1,6 +1,6 @@
 //! A little memory for when the system has no more.
 //!
-//! Rust aborts if an ordinary allocation fails. What grows with a read is asked for in ways that
+//! Rust aborts if an ordinary allocation fails. What grows with a file is asked for in ways that
 //! can fail, and the small rest is served from here until the failure has become a `MemoryError`.
 
 #![allow(unsafe_code)]
@@ -8,11 +8,12 @@
 use std::alloc::Layout;
 use std::cell::UnsafeCell;
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use crate::memory::{RESCUES, SMALL};
 
 const SIZE: usize = 1 << 20;
-const LARGEST: usize = 16 << 10;
 const ALIGNMENT: usize = 128;
 const ONE_BUFFER: u64 = 1 << 32;
 
@@ -25,17 +26,11 @@ unsafe impl Sync for Memory {}
 static MEMORY: Memory = Memory(UnsafeCell::new([0; SIZE]));
 /// The buffers in use, in the upper half. The lower has the bytes handed out since there were none.
 static STATE: AtomicU64 = AtomicU64::new(0);
-static RESCUES: AtomicUsize = AtomicUsize::new(0);
-
-/// A count that rises whenever the system has refused a small allocation.
-pub(super) fn rescues() -> usize {
-    RESCUES.load(Relaxed)
-}
 
 /// Null if it is too large, or the reserve is used up.
 #[cold]
 pub(super) fn take(layout: Layout) -> *mut u8 {
-    if layout.size() > LARGEST || layout.align() > ALIGNMENT {
+    if layout.size() > SMALL || layout.align() > ALIGNMENT {
         return null_mut();
     }
     RESCUES.fetch_add(1, Relaxed);

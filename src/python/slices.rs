@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::arrays::{Array, matrix};
 use super::columns::{Matrix, malformed};
-use crate::error::filled;
+use crate::memory::filled;
 
 type Items<'py> = SmallVec<[Bound<'py, PyAny>; 4]>;
 /// A start, a step and a count.

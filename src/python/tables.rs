@@ -1,28 +1,62 @@
 //! Archives and tables. They stay in Rust, and become columns when asked for.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use once_cell::race::OnceBox;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyList, PyTuple};
 
 use super::arrays::{self, Array};
+use super::calls::call;
 use super::sources::Handle;
-use super::{columns, graph, list, text};
-use crate::error::{collected, filled};
+use super::{bytes, columns, graph, list, text};
 use crate::limits::Parsing;
+use crate::memory::{Growing, Watch, collected, filled};
+use crate::names::Note;
 use crate::record::Record;
 use crate::tensor::{Device, Encoding, Problem, View};
 use crate::{Result, container, formats, table};
 
 type Object<'py> = PyResult<Bound<'py, PyAny>>;
 
-impl FromPyObject<'_, '_> for Parsing {
+/// `pthrs._base.limits.Parsing`, and the `Budget` that its memory comes from.
+pub(super) struct Bounds<'py>(Parsing, Bound<'py, PyAny>);
+
+impl<'py> FromPyObject<'_, 'py> for Bounds<'py> {
     type Error = PyErr;
 
-    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let (max_bytes, max_objects, max_tensors, max_depth, roots) = object.extract()?;
-        Ok(Self { max_bytes, max_objects, max_tensors, max_depth, roots })
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let (max_bytes, max_objects, max_tensors, max_depth, max_memory, left, roots, budget) =
+            object.extract()?;
+        let memory_left = Arc::new(AtomicU64::new(left));
+        let parsing = Parsing {
+            max_bytes,
+            max_objects,
+            max_tensors,
+            max_depth,
+            roots,
+            max_memory,
+            memory_left,
+        };
+        Ok(Self(parsing, budget))
+    }
+}
+
+impl Bounds<'_> {
+    /// Parse without the interpreter, and charge the budget whatever the outcome.
+    fn run<T: Send>(self, parse: impl FnOnce(&Parsing) -> Result<T> + Send) -> PyResult<T> {
+        let Self(parsing, budget) = &self;
+        let before = parsing.memory_left.load(Relaxed);
+        let outcome = budget.py().detach(|| parse(parsing));
+        call(&budget.getattr("spend")?, (before - parsing.memory_left.load(Relaxed),))?;
+        Ok(outcome?)
+    }
+
+    fn table(self, parse: impl FnOnce(&Parsing) -> Result<table::Table> + Send) -> PyResult<Table> {
+        self.run(parse).map(|table| Table(table, OnceBox::new()))
     }
 }
 
@@ -59,45 +93,48 @@ fn encoding_fields<'py>(py: Python<'py>, encoding: &Encoding) -> Object<'py> {
     }
 }
 
-fn parsed(py: Python<'_>, parse: impl FnOnce() -> Result<table::Table> + Send) -> PyResult<Table> {
-    Ok(Table(py.detach(parse)?, OnceBox::new()))
-}
-
 #[pyfunction]
 pub(super) fn parse_stream(
-    py: Python<'_>,
     source: Handle,
     start: u64,
     end: u64,
-    parsing: Parsing,
+    bounds: Bounds,
 ) -> PyResult<Table> {
-    parsed(py, || formats::parse_stream(&source, start..end.max(start), &parsing))
+    bounds.table(|parsing| formats::parse_stream(&source, start..end.max(start), parsing))
 }
 
 #[pyfunction]
 pub(super) fn zip_archive(
-    py: Python<'_>,
     source: Handle,
     start: u64,
     end: u64,
+    bounds: Bounds,
 ) -> PyResult<Archive> {
-    Ok(Archive(py.detach(|| container::Archive::zip(&source, start..end.max(start)))?))
+    bounds
+        .run(|parsing| container::Archive::zip(&source, start..end.max(start), parsing))
+        .map(Archive)
 }
 
 #[pyfunction]
 pub(super) fn tar_archive(
-    py: Python<'_>,
     source: Handle,
     start: u64,
     end: u64,
+    bounds: Bounds,
 ) -> PyResult<Archive> {
-    Ok(Archive(py.detach(|| container::Archive::tar(&source, start..end.max(start)))?))
+    bounds
+        .run(|parsing| container::Archive::tar(&source, start..end.max(start), parsing))
+        .map(Archive)
 }
 
 #[pyfunction]
 pub(super) fn listed_archive(records: columns::Tensors) -> PyResult<Archive> {
-    let records = (0..records.len()).map(|at| records.record(at)).collect::<PyResult<_>>()?;
-    Ok(Archive(container::Archive::new(records)?))
+    let (mut listed, watch) = (Vec::new(), Watch::new());
+    for at in 0..records.len() {
+        watch.check()?;
+        listed.try_push(records.record(at)?)?;
+    }
+    Ok(Archive(container::Archive::new(listed)?))
 }
 
 #[pyclass(frozen, module = "pthrs._native")]
@@ -116,43 +153,36 @@ impl Archive {
             .transpose()
     }
 
-    fn roots(&self) -> Vec<&[u8]> {
-        formats::roots(&self.0)
+    fn roots<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        list(py, formats::roots(&self.0)?.into_iter().map(|root| bytes(py, root)))
     }
 
-    fn parse(
-        &self,
-        py: Python<'_>,
-        source: Handle,
-        root: &[u8],
-        parsing: Parsing,
-    ) -> PyResult<Table> {
-        parsed(py, || formats::parse_zip(&self.0, &source, root, &parsing))
+    fn parse(&self, source: Handle, root: &[u8], bounds: Bounds) -> PyResult<Table> {
+        bounds.table(|parsing| formats::parse_zip(&self.0, &source, root, parsing))
     }
 
     fn parse_package(
         &self,
-        py: Python<'_>,
         source: Handle,
         root: &[u8],
         pickle: &[u8],
-        parsing: Parsing,
+        bounds: Bounds,
     ) -> PyResult<Table> {
-        parsed(py, || formats::parse_package(&self.0, &source, root, pickle, &parsing))
+        bounds.table(|parsing| formats::parse_package(&self.0, &source, root, pickle, parsing))
     }
 
-    fn parse_tar(&self, py: Python<'_>, source: Handle, parsing: Parsing) -> PyResult<Table> {
-        parsed(py, || formats::parse_tar(&self.0, &source, &parsing))
+    fn parse_tar(&self, source: Handle, bounds: Bounds) -> PyResult<Table> {
+        bounds.table(|parsing| formats::parse_tar(&self.0, &source, parsing))
     }
 }
 
 #[pyclass(frozen, module = "pthrs._native")]
-pub(super) struct Table(pub table::Table, OnceBox<Vec<u32>>);
+pub(super) struct Table(pub table::Table, OnceBox<(Vec<u32>, usize)>);
 
 impl Table {
     /// Found without a lock, which a forked child could inherit held.
-    fn saved(&self) -> Result<&[u32]> {
-        Ok(self.1.get_or_try_init(|| self.0.saved_tensors().map(Box::new))?)
+    fn saved(&self) -> Result<&(Vec<u32>, usize)> {
+        self.1.get_or_try_init(|| self.0.saved_tensors().map(Box::new))
     }
 }
 
@@ -181,7 +211,7 @@ impl Table {
     /// The saved tensors as `columns::of_tensors` gives them, and each one's index. Then, for each
     /// name, its tensor's position among those, and whether it is one rank's part.
     fn columns<'py>(&self, py: Python<'py>) -> Object<'py> {
-        let (indices, rows) = (self.saved()?, &self.0.names.rows);
+        let (indices, rows) = (&self.saved()?.0, &self.0.names.rows);
         let mut positions = filled(self.0.graph.tensors.len(), 0)?;
         (0..).zip(indices).for_each(|(position, &index)| positions[index as usize] = position);
         let named = arrays::matrix(py, (2, rows.len()), |cells| {
@@ -235,21 +265,39 @@ impl Table {
         arrays::heap(table)
     }
 
-    fn globals<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyString>>> {
+    fn globals<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
         let graph = &self.0.graph;
-        let names = graph.arena.global_names().chain(graph.embedded_globals.iter().cloned());
-        names.map(|name| text(py, &name)).collect()
+        let embedded = graph.embedded_globals.iter().map(|[module, name]| [&**module, &**name]);
+        let mut distinct = foldhash::HashMap::default();
+        distinct
+            .try_extend(graph.arena.named_globals().chain(embedded).map(|parts| (parts, ())))?;
+        list(py, distinct.keys().map(|parts| text(py, &parts.join(&b'.'))))
     }
 
+    /// Each note's kind and name, and then a function's name or where bytes are in the heap.
+    fn notes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        let graph = &self.0.graph;
+        let fields = |(name, note): &(Vec<u8>, Note)| {
+            let (kind, function, span) = match *note {
+                Note::Storage(function) => ("storage", graph.qualified(function), 0..0),
+                Note::Bytes(value) => ("bytes", String::new(), graph.arena.span(value)),
+                Note::Part => ("part", String::new(), 0..0),
+            };
+            Ok((kind, text(py, name)?, function, span.start, span.end))
+        };
+        list(py, self.0.names.notes.iter().map(fields))
+    }
+
+    /// How many of the columns are for tensors in the saved structure.
     fn saved_count(&self) -> PyResult<usize> {
-        Ok(self.saved()?.len())
+        Ok(self.saved()?.1)
     }
 
     /// The saved object and the constants, as `pthrs._model.nodes`, with one of `leaves` standing
     /// for each saved tensor.
     fn graph<'py>(&self, leaves: &Bound<'py, PyList>) -> PyResult<[Bound<'py, PyAny>; 2]> {
         let mut by_index = collected(self.0.graph.tensors.iter().map(|_| None))?;
-        for (&index, leaf) in self.saved()?.iter().zip(leaves) {
+        for (&index, leaf) in self.saved()?.0.iter().zip(leaves) {
             by_index[index as usize] = Some(leaf);
         }
         graph::export(leaves.py(), &self.0.graph, [self.0.root, self.0.constants], &by_index)

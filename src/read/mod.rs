@@ -14,6 +14,7 @@ use std::time::Duration;
 use crc32fast::Hasher;
 use smallvec::SmallVec;
 
+use crate::memory::probe;
 use crate::record::Record;
 use crate::source::Source;
 use crate::{Error, Result};
@@ -26,7 +27,7 @@ const CACHE_BLOCK: u64 = 256 << 10;
 /// A thread takes about as long to start as this many bytes take to copy from the page cache.
 const BYTES_PER_THREAD: u64 = 512 << 10;
 /// More address space than a thread takes for its stack and its buffers.
-const ROOM_PER_THREAD: usize = 8 << 20;
+const ROOM_PER_THREAD: u64 = 8 << 20;
 const REPORT_INTERVAL: Duration = Duration::from_millis(25);
 
 /// All that is wanted of one record.
@@ -123,20 +124,13 @@ pub(crate) fn execute(
     let threads = threads.min(tasks.len()).min(worthwhile.try_into().unwrap_or(usize::MAX));
     let (done, stopped, fatal) = Default::default();
     let shared = Shared { sources, large: &large, done, total, stopped, fatal };
-    let outcome = if threads > 1 && has_room(threads) {
+    // The C library ends the process if a new thread finds no memory to set itself up in.
+    let outcome = if threads > 1 && probe(threads as u64 * ROOM_PER_THREAD).is_ok() {
         in_parallel(&shared, &mut tasks, threads, observer)
     } else {
         Worker::new(&shared, Some(observer)).drain(tasks.iter_mut())
     };
     shared.fatal.into_inner().map_or_else(|| Ok(report(&large, outcome)), Err)
-}
-
-/// The C library ends the process if a new thread finds no memory to set itself up in.
-fn has_room(threads: usize) -> bool {
-    let mut probe = Vec::<u8>::new();
-    let outcome = probe.try_reserve_exact(threads.saturating_mul(ROOM_PER_THREAD));
-    std::hint::black_box(&mut probe);
-    outcome.is_ok()
 }
 
 /// Each thread has a stretch of the plan, and helps with the others when its own is done.

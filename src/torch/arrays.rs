@@ -3,6 +3,8 @@
 use super::interpreter::Args;
 use super::{Interpreter, Meaning};
 use crate::error::{expect, malformed, quote, unsupported};
+use crate::limits::cost;
+use crate::memory::{collected, copied};
 use crate::pickle::{Item, Node, Value};
 use crate::tensor::{Dims, Place, Tensor, check_shape, elements, row_major};
 use crate::{DType, Result};
@@ -69,7 +71,7 @@ fn numbers(
     (stored, axes): (Dims, Dims),
 ) -> Result<Meaning> {
     let payload = match call_of(words, data, "builtins.bytearray")? {
-        Some(call) if call.len == 0 => words.graph.arena.add(Node::Bytes(0..0)),
+        Some(call) if call.len == 0 => words.graph.arena.add(Node::Bytes(0..0))?,
         Some(call) => words.value(call[0])?,
         None => words.value(data)?,
     };
@@ -84,8 +86,16 @@ fn numbers(
     let size = elements(&stored).saturating_mul(dtype.width() as u64);
     expect(size == span.len() as u64, "as many bytes as elements")?;
     let permuted = |dims: &[i64]| axes.iter().map(|&axis| dims[axis as usize]).collect();
-    let place = Place { dtype: dtype.unquantized(), big_endian, ..words.inline(span).place };
+    let place = Place { dtype: dtype.unquantized(), big_endian, ..words.inline(span)?.place };
     words.made(Tensor::new(dtype, permuted(&stored), permuted(&row_major(&stored)), Ok(place)))
+}
+
+fn is_fortran(flag: Item) -> Result<bool> {
+    match flag {
+        Item::Bool(false) | Item::Int(0) => Ok(false),
+        Item::Bool(_) | Item::Int(_) | Item::Big(_) => Ok(true),
+        _ => Err(malformed("an order")),
+    }
 }
 
 fn ordered(mut shape: Dims, fortran: bool) -> (Dims, Dims) {
@@ -103,9 +113,15 @@ fn objects(words: &mut Interpreter, list: Value, shape: &[i64]) -> Result<Meanin
     check_shape(shape, shape)?;
     expect(elements(shape) == items.len() as u64, "as many objects as elements")?;
     for &length in shape.iter().skip(1).rev().filter(|_| !shape.contains(&0)) {
-        words.steps.spend(items.len() as u64)?;
+        words.meter.steps(items.len() as u64)?;
+        words.meter.hold(items.len() as u64 / length as u64 * cost::CONTAINER)?;
         let rows = items.chunks(length as usize);
-        items = rows.map(|row| words.graph.arena.add(Node::List(row.to_vec()))).collect();
+        let mut lists = collected(rows.clone().map(|_| Value::None))?;
+        for (list, row) in lists.iter_mut().zip(rows) {
+            *list = words.graph.arena.add(Node::List(copied(row)?))?;
+            words.meter.hold(0)?;
+        }
+        items = lists;
     }
     words.built(Node::List(items))
 }
@@ -119,12 +135,7 @@ fn from_state(words: &mut Interpreter, args: &Args, state: Value) -> Result<Mean
         Element::Object => words.sizes(shape).and_then(|shape| objects(words, data, &shape)),
         Element::Number(number) => {
             let shape = words.sizes(shape)?;
-            let fortran = match words.item(fortran) {
-                Item::Bool(false) | Item::Int(0) => false,
-                Item::Bool(_) | Item::Int(_) | Item::Big(_) => true,
-                _ => return Err(malformed("an order")),
-            };
-            numbers(words, data, number, ordered(shape, fortran))
+            numbers(words, data, number, ordered(shape, is_fortran(words.item(fortran))?))
         }
     }
 }
@@ -133,8 +144,29 @@ pub(super) fn reconstruct(words: &mut Interpreter, args: &Args) -> Result<Meanin
     from_state(words, args, words.call(args).state())
 }
 
-pub(super) fn from_dill(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+/// A function, its arguments, and the state of the array that they make.
+pub(super) fn with_state(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
     from_state(words, args, args[2])
+}
+
+/// A masked array stays an object, and gains the items `data` and `mask`.
+pub(super) fn masked(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    let state = words.graph.arena.items(words.call(args).state());
+    let &[_, shape, dtype, fortran, data, mask, _] = state else { return Ok(args.inert()) };
+    let Element::Number(number) = element(words, dtype)? else { return Ok(args.inert()) };
+    let layout = ordered(words.sizes(shape)?, is_fortran(words.item(fortran))?);
+    let flags = Number { dtype: DType::Bool, big_endian: false };
+    words.meter.hold(2 * cost::CALL)?;
+    let mut entries = Vec::new();
+    for (name, bytes, number) in [("data", data, number), ("mask", mask, flags)] {
+        let array = numbers(words, bytes, number, layout.clone())?;
+        entries.extend([
+            words.graph.arena.string(name.as_bytes(), Node::Text)?,
+            words.standing_for(array)?,
+        ]);
+    }
+    words.call_mut(args).changes().entries = entries;
+    Ok(args.inert())
 }
 
 pub(super) fn from_buffer(words: &mut Interpreter, args: &Args) -> Result<Meaning> {

@@ -8,8 +8,9 @@ use super::layout::Embedded;
 use super::vocabulary::{self, Word};
 use super::{Graph, Meaning, Storage, label, qualified};
 use crate::error::{corrupt, expect, malformed, quote, unsupported};
-use crate::limits::{Budget, Parsing};
-use crate::pickle::{self, Arena, Call, Cursor, Item, Node, Value};
+use crate::limits::{Meter, Parsing, cost};
+use crate::memory::{Growing, copied};
+use crate::pickle::{self, Call, Cursor, Item, Node, Value};
 use crate::record::Records;
 use crate::record::{Header, Name, Record};
 use crate::tensor::{Device, Dims, Tensor, View, check_axes};
@@ -35,6 +36,11 @@ impl Args {
         Self { call, len: values.len(), first }
     }
 
+    /// Those after the first.
+    pub fn rest(&self) -> Self {
+        Self { len: self.len.saturating_sub(1), ..Self::new(self.call, &self.first[1..]) }
+    }
+
     /// The call standing for itself.
     pub fn inert(&self) -> Meaning {
         Meaning::Value(Value::Call(self.call))
@@ -55,8 +61,7 @@ type FindStorage<'a> = Box<dyn Fn(&[u8]) -> Result<Storage> + 'a>;
 /// Works out each call's meaning once, on demand.
 pub(crate) struct Interpreter<'a> {
     pub graph: Graph,
-    pub opcodes: Budget,
-    pub(super) steps: Budget,
+    pub meter: Meter,
     /// The container's storage for a key. It fails if there is none to read.
     pub find_storage: Option<FindStorage<'a>>,
     /// What the bare keys of the TAR format stand for.
@@ -66,38 +71,58 @@ pub(crate) struct Interpreter<'a> {
     pub(super) embedded: HashMap<Value, Option<Embedded>>,
     words: Vec<Option<Word>>,
     open: Vec<u32>,
+    /// The calls that the pickles have made so far.
+    calls: u64,
 }
 
 impl Interpreter<'_> {
     pub fn new(records: Records, parsing: &Parsing) -> Self {
-        let limit = parsing.max_objects.min(Arena::MOST_STEPS);
         Self {
             graph: Graph { records, ..Graph::default() },
-            opcodes: Budget::new("max_objects", limit, "the pickle's opcodes"),
-            steps: Budget::new("max_objects", limit, "the steps through the pickle"),
+            meter: Meter::new(parsing),
             find_storage: None,
             keyed: HashMap::default(),
             encoded: HashMap::default(),
             embedded: HashMap::default(),
             words: Vec::new(),
             open: Vec::new(),
+            calls: 0,
         }
     }
 
     pub fn load(&mut self, cursor: &mut Cursor) -> Result<Value> {
-        pickle::load(&mut self.graph.arena, &mut self.opcodes, cursor)
+        pickle::load(&mut self.graph.arena, &mut self.meter, cursor)
     }
 
     /// Interpret every call parsed since the last time.
     pub fn resolve_new(&mut self) -> Result<()> {
         let new = self.graph.meanings.len()..self.graph.arena.calls.len();
+        self.calls += new.len() as u64;
+        self.graph.meanings.try_reserve(new.len())?;
         self.graph.meanings.resize(new.end, None);
-        new.into_iter().try_for_each(|index| self.resolve(Value::Call(index as u32)).map(drop))
+        // dill's calls for built-in types each add a global.
+        self.words.try_reserve(self.graph.arena.globals.len() + new.len())?;
+        for index in new {
+            self.meter.hold(0)?;
+            self.resolve(Value::Call(index as u32))?;
+        }
+        Ok(())
     }
 
-    /// The graph, and the steps left for naming its tensors.
-    pub fn finish(self) -> (Graph, Budget) {
-        (self.graph, self.steps)
+    /// The graph, and what is left for naming its tensors.
+    pub fn finish(self) -> (Graph, Meter) {
+        (self.graph, self.meter)
+    }
+
+    /// Note a tensor's axes. A table has room in every column for the most that any has.
+    #[inline]
+    pub fn widen(&mut self, axes: usize) -> Result<()> {
+        check_axes(axes)?;
+        if let Some(more @ 1..) = (axes as u64).checked_sub(self.meter.axes) {
+            self.meter.axes += more;
+            self.meter.hold(more * self.calls * cost::AXIS)?;
+        }
+        Ok(())
     }
 
     /// What a value stands for.
@@ -150,9 +175,15 @@ impl Interpreter<'_> {
     }
 
     /// Make the call one of another function, with other arguments.
-    pub(super) fn redirect(&mut self, args: &Args, function: Value, arguments: &[Value]) {
-        self.call_mut(args).args = self.graph.arena.tuple(arguments);
+    pub(super) fn redirect(
+        &mut self,
+        args: &Args,
+        function: Value,
+        arguments: &[Value],
+    ) -> Result<Meaning> {
+        self.call_mut(args).args = self.graph.arena.tuple(arguments)?;
         self.call_mut(args).function = function;
+        Ok(args.inert())
     }
 
     pub(super) fn qualified(&mut self, value: Value) -> Result<String> {
@@ -194,15 +225,16 @@ impl Interpreter<'_> {
 
     /// Copying is charged for, since one list can be given to any number of calls.
     pub(super) fn copy_sequence(&mut self, value: Value) -> Result<Vec<Value>> {
-        let items = self.sequence(value)?.to_vec();
-        self.steps.spend(items.len() as u64).map(|()| items)
+        let value = self.value(value)?;
+        let items = sequence(self.graph.arena.get(value))?;
+        self.meter.steps(items.len() as u64).and_then(|()| copied(items))
     }
 
     /// The keys and values of a dict, or `None` for anything else.
     pub(super) fn copy_entries(&mut self, value: Value) -> Result<Option<Vec<Value>>> {
         let value = self.value(value)?;
         let Item::Dict(entries) = self.graph.arena.get(value) else { return Ok(None) };
-        self.steps.spend(entries.len() as u64).map(|()| Some(entries.to_vec()))
+        self.meter.steps(entries.len() as u64).and_then(|()| copied(entries).map(Some))
     }
 
     pub(super) fn fields(&mut self, value: Value) -> Result<HashMap<Option<Name>, Value>> {
@@ -220,6 +252,7 @@ impl Interpreter<'_> {
         for &item in items {
             sizes.push(self.integer(item)?);
         }
+        self.widen(sizes.len())?;
         Ok(sizes)
     }
 
@@ -253,30 +286,37 @@ impl Interpreter<'_> {
     }
 
     #[inline]
-    pub fn add(&mut self, tensor: Tensor) -> u32 {
-        self.graph.tensors.push(tensor);
-        self.graph.tensors.len() as u32 - 1
+    pub fn add(&mut self, tensor: Tensor) -> Result<u32> {
+        self.graph.tensors.try_push(tensor)?;
+        Ok(self.graph.tensors.len() as u32 - 1)
     }
 
     /// A handler's result that is a new tensor.
     #[inline]
     pub(super) fn made(&mut self, tensor: Tensor) -> Result<Meaning> {
-        Ok(Meaning::Tensor(self.add(tensor)))
+        self.add(tensor).map(Meaning::Tensor)
     }
 
     /// A handler's result that is a new plain value.
     pub(super) fn built(&mut self, node: Node) -> Result<Meaning> {
-        Ok(Meaning::Value(self.graph.arena.add(node)))
+        self.graph.arena.add(node).map(Meaning::Value)
+    }
+
+    /// A new value with this meaning.
+    pub(super) fn standing_for(&mut self, meaning: Meaning) -> Result<Value> {
+        let args = self.graph.arena.tuple(&[])?;
+        self.graph.meanings.try_push(Some(meaning))?;
+        self.graph.arena.call(Value::None, args)
     }
 
     /// A storage of its own, in bytes of the heap.
-    pub fn inline(&mut self, span: Range<usize>) -> Storage {
+    pub fn inline(&mut self, span: Range<usize>) -> Result<Storage> {
         let (name, size) = (self.graph.records.len().to_string(), span.len() as u64);
         let record = Record {
             header: Header::Inline,
             ..Record::bare(name.as_bytes(), span.start as u64, size)
         };
-        Storage::whole(self.graph.records.push(record), size, false)
+        Ok(Storage::whole(self.graph.records.push(record)?, size, false))
     }
 }
 

@@ -9,7 +9,8 @@ use super::interpreter::Args;
 use super::storages::StorageId;
 use super::{Interpreter, Meaning, label, storage_key};
 use crate::error::{corrupt, expect, malformed, quote};
-use crate::limits::Budget;
+use crate::limits::Meter;
+use crate::memory::Growing;
 use crate::pickle::{self, Arena, Cursor, Item, Node, Value};
 use crate::record::{Header, Record};
 use crate::source::Span;
@@ -38,21 +39,23 @@ fn storage_id(arena: &Arena, value: Value) -> Result<Option<StorageId>> {
 }
 
 /// The stream, from just after its magic number.
-pub(crate) fn read(arena: &mut Arena, opcodes: &mut Budget, cursor: &mut Cursor) -> Result<Stream> {
-    let version = pickle::load(arena, opcodes, cursor)?;
+pub(crate) fn read(arena: &mut Arena, meter: &mut Meter, cursor: &mut Cursor) -> Result<Stream> {
+    let version = pickle::load(arena, meter, cursor)?;
     if !matches!(arena.get(version), Item::Int(VERSION)) {
         return Err(corrupt!("the legacy stream's version is not {VERSION}"));
     }
     // The saving machine's byte order and type sizes affect nothing.
-    pickle::load(arena, opcodes, cursor)?;
-    let root = pickle::load(arena, opcodes, cursor)?;
+    pickle::load(arena, meter, cursor)?;
+    let root = pickle::load(arena, meter, cursor)?;
     let mut declared = HashMap::default();
     for index in 0..arena.calls.len() as u32 {
         if let Some(id) = storage_id(arena, Value::Call(index))? {
+            meter.hold(0)?;
+            declared.try_reserve(1)?;
             declared.entry(id.key.clone()).or_insert(id);
         }
     }
-    let keys = pickle::load(arena, opcodes, cursor)?;
+    let keys = pickle::load(arena, meter, cursor)?;
     let Item::List(keys) = arena.get(keys) else { return Err(malformed("a list of storage keys")) };
 
     let (mut records, mut at) = (Vec::new(), cursor.position());
@@ -65,7 +68,8 @@ pub(crate) fn read(arena: &mut Arena, opcodes: &mut Budget, cursor: &mut Cursor)
             return Err(Error::cut_short(end));
         }
         let header = Header::Count(id.elements as u64);
-        records.push(Record { end, header, ..Record::bare(&key, at, id.size()) });
+        meter.hold(0)?;
+        records.try_push(Record { end, header, ..Record::bare(&key, at, id.size()) })?;
         at = end;
     }
     Ok(Stream { root, records, end: at })
@@ -90,13 +94,17 @@ pub(super) fn embedded_storage(words: &mut Interpreter, args: &Args) -> Result<M
             Err(error) if !error.is_local() => return Err(error),
             outcome => outcome.ok(),
         };
-        words.graph.embedded_globals.extend(arena.global_names());
-        words.embedded.insert(data, found);
+        for parts in arena.named_globals() {
+            words.meter.hold(0)?;
+            words.graph.embedded_globals.try_reserve(1)?;
+            words.graph.embedded_globals.insert(parts.map(Vec::from));
+        }
+        words.embedded.try_push((data, found))?;
     }
     let Some(Embedded { dtype, device, span }) = words.embedded[&data].clone() else {
         return Err(corrupt!("the storage embedded in its pickle is damaged"));
     };
-    let storage = words.inline(span).tensor(dtype, words.device(device));
+    let storage = words.inline(span)?.tensor(dtype, words.device(device));
     words.made(storage)
 }
 
@@ -104,14 +112,14 @@ fn locate(words: &mut Interpreter, arena: &mut Arena, data: Value) -> Result<Emb
     let outer = &mut words.graph.arena;
     let (range, heap) = (outer.span(data), Span::whole(&outer.heap));
     let mut cursor = Cursor::new(&heap, range.start as u64..range.end as u64);
-    let magic = pickle::load(arena, &mut words.opcodes, &mut cursor)?;
+    let magic = pickle::load(arena, &mut words.meter, &mut cursor)?;
     expect(is_magic(arena.get(magic)), "a legacy stream")?;
-    let stream = read(arena, &mut words.opcodes, &mut cursor)?;
+    let stream = read(arena, &mut words.meter, &mut cursor)?;
     let id = storage_id(arena, stream.root)?.filter(|id| id.window.is_none());
     let id = id.ok_or_else(|| malformed("a storage"))?;
     let record = stream.records.iter().find(|record| record.name == id.key);
     let record = record.ok_or_else(|| malformed("a storage's bytes"))?;
     let start = record.content_start(&heap)? as usize;
-    let device = outer.string(label(arena.get(id.device)).unwrap_or_default(), Node::OldText);
+    let device = outer.string(label(arena.get(id.device)).unwrap_or_default(), Node::OldText)?;
     Ok(Embedded { dtype: id.dtype, device, span: start..start + record.size as usize })
 }

@@ -42,7 +42,9 @@ pub(crate) struct Graph {
     pub tensors: Vec<Tensor>,
     pub sparse: Vec<Sparse>,
     /// The globals of pickles that were embedded in the arena's own.
-    pub embedded_globals: foldhash::HashSet<Vec<u8>>,
+    pub embedded_globals: foldhash::HashSet<[Vec<u8>; 2]>,
+    /// The state of each tensor that was saved with any.
+    pub attributes: foldhash::HashMap<Meaning, Value>,
     meanings: Vec<Option<Meaning>>,
 }
 

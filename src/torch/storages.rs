@@ -4,6 +4,7 @@ use super::interpreter::{Args, integer, sequence};
 use super::vocabulary::Word;
 use super::{Interpreter, Meaning, label, qualified};
 use crate::error::{corrupt, expect, malformed, quote, unsupported};
+use crate::memory::{append, collected};
 use crate::pickle::{Arena, Item, Node, Value};
 use crate::record::Name;
 use crate::tensor::{Device, Dims, MAX_AXES, Place, Problem, Tensor, View, elements, row_major};
@@ -186,13 +187,14 @@ pub(super) fn listed(words: &mut Interpreter, value: Value, dtype: DType) -> Res
             "rows",
         )?;
         shape.push(length as i64);
-        words.steps.spend((level.len() as u64).saturating_mul(length as u64))?;
-        level = level.iter().filter_map(row).flatten().copied().collect();
+        words.meter.steps((level.len() as u64).saturating_mul(length as u64))?;
+        level = collected(level.iter().filter_map(row).flatten().copied())?;
     }
     expect(!shape.is_empty(), "a list")?;
     let bytes = encode_numbers(level.iter().map(|&value| arena.get(value)), dtype)?;
-    let stored = words.graph.arena.string(&bytes, Node::Bytes);
-    let place = Place { dtype, ..words.inline(words.graph.arena.span(stored)).place };
+    words.widen(shape.len())?;
+    let stored = words.graph.arena.string(&bytes, Node::Bytes)?;
+    let place = Place { dtype, ..words.inline(words.graph.arena.span(stored))?.place };
     Ok(View { place, strides: row_major(&shape), shape })
 }
 
@@ -218,7 +220,7 @@ fn encode_numbers<'a>(numbers: impl Iterator<Item = Item<'a>>, dtype: DType) -> 
         if !fits {
             return Err(corrupt!("its values do not fit {}", dtype.name()));
         }
-        bytes.extend(&bits.to_le_bytes()[..dtype.width()]);
+        append(&mut bytes, &bits.to_le_bytes()[..dtype.width()])?;
     }
     Ok(bytes)
 }
@@ -230,7 +232,7 @@ pub(super) fn real(item: Item) -> Result<f64> {
 /// The one list, if any, that an old tensor or storage class was called with.
 pub(super) fn listed_argument(words: &mut Interpreter, args: &Args, dtype: DType) -> Result<View> {
     expect(args.len <= 1, "a list")?;
-    let list = if args.len == 1 { args[0] } else { words.graph.arena.tuple(&[]) };
+    let list = if args.len == 1 { args[0] } else { words.graph.arena.tuple(&[])? };
     listed(words, list, dtype)
 }
 

@@ -6,6 +6,7 @@ use super::vocabulary::Word;
 use super::{Interpreter, Meaning, Sparse, Storage};
 use crate::dtype::Kind;
 use crate::error::{expect, malformed, quote, unsupported};
+use crate::memory::Growing;
 use crate::pickle::{Item, Node, Value};
 use crate::record::Name;
 use crate::tensor::{
@@ -112,6 +113,23 @@ pub(super) fn wrapped(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
     }
 }
 
+/// Note a tensor's attributes, which may hold further tensors.
+fn attributed(words: &mut Interpreter, tensor: Meaning, state: Value) -> Result<Meaning> {
+    let wanted = match tensor {
+        // A jagged tensor's attributes are its own values and offsets again.
+        Meaning::Tensor(index) => !words.graph.tensor(index).is_ragged(),
+        other => matches!(other, Meaning::Sparse(_)),
+    };
+    if wanted && state != Value::None {
+        words.graph.attributes.try_push((tensor, state))?;
+    }
+    Ok(tensor)
+}
+
+pub(super) fn with_state(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    wrapped(words, args).and_then(|tensor| attributed(words, tensor, args[3]))
+}
+
 pub(super) fn variable(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
     let state = Args::new(args.call, words.graph.arena.items(words.call(args).state()));
     wrapped(words, if state.len == 5 { &state } else { args })
@@ -129,14 +147,13 @@ pub(super) fn from_type(words: &mut Interpreter, args: &Args) -> Result<Meaning>
             wrapper(words, &Args::new(args.call, &[args[1]]))
         }
         Word::FromType => Err(malformed("a plain tensor")),
-        word => word.make_tensor(words, &inner),
+        word => word.make_tensor(words, &inner).and_then(|made| attributed(words, made, args[3])),
     }
 }
 
 pub(super) fn wrapper(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
     expect(args.len >= 1, "a class")?;
-    words.redirect(args, args[0], &[]);
-    Ok(args.inert())
+    words.redirect(args, args[0], &[])
 }
 
 /// A tensor or array saved from a device with no storages, to be cast to its dtype.
@@ -263,7 +280,7 @@ pub(super) fn sparse(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
     let parts = parts.collect::<Result<_>>()?;
     let shape = words.sizes(if scripted { args[1] } else { data[count] })?;
     expect(shape.iter().all(|&length| length >= 0), "sizes")?;
-    words.graph.sparse.push(Sparse { layout, shape, parts });
+    words.graph.sparse.try_push(Sparse { layout, shape, parts })?;
     Ok(Meaning::Sparse(words.graph.sparse.len() as u32 - 1))
 }
 

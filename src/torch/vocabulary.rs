@@ -3,6 +3,7 @@
 use super::interpreter::Args;
 use super::{Interpreter, Meaning, arrays, class_dtype, layout, storages, tensors};
 use crate::error::{expect, malformed};
+use crate::memory::{Growing, append, collected, copied};
 use crate::pickle::{Item, Node, Value, code_points};
 use crate::tensor::{Problem, Tensor};
 use crate::{DType, Error, Result};
@@ -37,7 +38,7 @@ impl Word {
             "torch._utils._rebuild_tensor_v2" => Rebuild(tensors::rebuild_v2),
             "torch._utils._rebuild_tensor_v3" => Rebuild(tensors::rebuild_v3),
             "torch._utils._rebuild_parameter" => Rebuild(tensors::wrapped),
-            "torch._utils._rebuild_parameter_with_state" => Rebuild(tensors::wrapped),
+            "torch._utils._rebuild_parameter_with_state" => Rebuild(tensors::with_state),
             "torch._utils._rebuild_qtensor" => Rebuild(tensors::quantized),
             "torch._utils._rebuild_sparse_tensor" => Rebuild(tensors::sparse),
             "torch._utils._rebuild_sparse_csr_tensor" => Rebuild(tensors::sparse),
@@ -57,7 +58,18 @@ impl Word {
             "torch.nn.parameter.UninitializedBuffer" => Rebuild(tensors::uninitialized),
             "numpy._core.multiarray._reconstruct" => Rebuild(arrays::reconstruct),
             "numpy._core.numeric._frombuffer" => Rebuild(arrays::from_buffer),
-            "dill._dill._create_array" | "dill.dill._create_array" => Rebuild(arrays::from_dill),
+            "dill._dill._create_array" | "dill.dill._create_array" => Rebuild(arrays::with_state),
+            "numpy.ma.core._mareconstruct" => Rebuild(arrays::masked),
+            "jax._src.array._reconstruct_array" => Rebuild(arrays::with_state),
+            "jax._src.device_array.reconstruct_device_array" => Rebuild(arrays::with_state),
+            "torch_npu.utils.storage._rebuild_npu_tensor" => Rebuild(tensors::rebuild_v1),
+            "fastai.torch_core._rebuild_from_type" => Self::FromType,
+            "fastai.torch_core._fa_rebuild_tensor" => {
+                Rebuild(|words, args| tensors::rebuild_v2(words, &args.rest()))
+            }
+            "fastai.torch_core._fa_rebuild_qtensor" => {
+                Rebuild(|words, args| tensors::quantized(words, &args.rest()))
+            }
 
             "copyreg._reconstructor" => Constructor(reconstructor),
             "copyreg.__newobj__" => Constructor(new_object),
@@ -130,7 +142,7 @@ fn as_value(words: &mut Interpreter, args: &Args, handler: Handler) -> Result<Me
 }
 
 fn with_entries(words: &mut Interpreter, args: &Args, mut entries: Vec<Value>) -> Result<Meaning> {
-    entries.extend(words.call(args).entries());
+    append(&mut entries, words.call(args).entries())?;
     words.built(Node::Dict(entries))
 }
 
@@ -143,14 +155,14 @@ fn mapping(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
     for pair in words.copy_sequence(args[0])? {
         let pair = words.sequence(pair)?;
         expect(pair.len() == 2, "a pair")?;
-        entries.extend(pair);
+        append(&mut entries, pair)?;
     }
     with_entries(words, args, entries)
 }
 
 fn members(words: &mut Interpreter, args: &Args, kind: fn(Vec<Value>) -> Node) -> Result<Meaning> {
     let mut items = if args.len > 0 { words.copy_sequence(args[0])? } else { Vec::new() };
-    items.extend(words.call(args).items());
+    append(&mut items, words.call(args).items())?;
     words.built(kind(items))
 }
 
@@ -166,19 +178,23 @@ fn empty_bytes(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
 fn encode(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
     expect(args.len == 2 && matches!(words.item(args[0]), Item::Text(_)), "text")?;
     expect(matches!(words.label(args[1]), Some(b"latin1" | b"latin-1")), "Latin-1")?;
-    let arena = &mut words.graph.arena;
-    let encoded = words.encoded.entry(args[0]).or_insert_with(|| {
-        let codes = code_points(arena.bytes(args[0]));
-        let bytes: Vec<u8> = codes.map(|code| code.try_into().ok()).collect::<Option<_>>()?;
-        Some(arena.string(&bytes, Node::Bytes))
-    });
-    encoded.map(Meaning::Value).ok_or_else(|| malformed("Latin-1"))
+    if !words.encoded.contains_key(&args[0]) {
+        let arena = &mut words.graph.arena;
+        let (count, fits) = code_points(arena.bytes(args[0]))
+            .fold((0, true), |(count, fits), code| (count + 1, fits && code < 256));
+        // They are decoded apart, and then copied to the heap.
+        words.meter.hold(2 * count)?;
+        let bytes = collected(code_points(arena.bytes(args[0])).map(|code| code as u8))?;
+        let encoded = fits.then(|| arena.string(&bytes, Node::Bytes)).transpose()?;
+        words.encoded.try_push((args[0], encoded))?;
+    }
+    words.encoded[&args[0]].map(Meaning::Value).ok_or_else(|| malformed("Latin-1"))
 }
 
 fn load_type(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
     expect(words.label(args[0]).is_some_and(|name| DILL_TYPES.contains(&name)), "a known type")?;
-    let module = words.graph.arena.string(b"builtins", Node::OldText);
-    Ok(Meaning::Value(words.graph.arena.global(module, args[0])))
+    let module = words.graph.arena.string(b"builtins", Node::OldText)?;
+    words.graph.arena.global(module, args[0]).map(Meaning::Value)
 }
 
 fn check_class(words: &mut Interpreter, class: Value) -> Result<()> {
@@ -190,10 +206,9 @@ fn check_class(words: &mut Interpreter, class: Value) -> Result<()> {
 
 fn new_object(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
     check_class(words, args[0])?;
-    words.steps.spend(args.len as u64 - 1)?;
-    let rest = words.graph.arena.items(words.call(args).args)[1..].to_vec();
-    words.redirect(args, args[0], &rest);
-    Ok(args.inert())
+    words.meter.steps(args.len as u64 - 1)?;
+    let rest = copied(&words.graph.arena.items(words.call(args).args)[1..])?;
+    words.redirect(args, args[0], &rest)
 }
 
 /// Protocols 0 and 1 pass an object's built-in part after its class and its base.
@@ -201,19 +216,21 @@ fn reconstructor(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
     expect(args.len == 3, "a class, a base and a value")?;
     let part = words.value(args[2])?;
     check_class(words, args[0])?;
-    words.redirect(args, args[0], &[]);
+    words.redirect(args, args[0], &[])?;
     match words.item(part) {
         Item::None => {}
         Item::Tuple(_) => words.call_mut(args).args = part,
         Item::Dict(_) => {
-            let entries = words.copy_entries(part)?.unwrap_or_default();
-            words.call_mut(args).changes().entries.splice(..0, entries);
+            let mut entries = words.copy_entries(part)?.unwrap_or_default();
+            append(&mut entries, words.call(args).entries())?;
+            words.call_mut(args).changes().entries = entries;
         }
         Item::List(_) => {
-            let items = words.copy_sequence(part)?;
-            words.call_mut(args).changes().items.splice(..0, items);
+            let mut items = words.copy_sequence(part)?;
+            append(&mut items, words.call(args).items())?;
+            words.call_mut(args).changes().items = items;
         }
-        _ => words.redirect(args, args[0], &[part]),
+        _ => return words.redirect(args, args[0], &[part]),
     }
     Ok(args.inert())
 }

@@ -25,7 +25,7 @@ from .._model.records import (
     View,
 )
 from .._model.slices import Boxes, Index
-from .._model.table import Columns, Graph, Table, listed
+from .._model.table import Columns, Graph, Note, Table, listed
 from .._native import empty, execute, layouts, map_views, simd
 from .protocol import Backend
 
@@ -121,6 +121,10 @@ class _Parsed:
         root, constants = self._native.graph(leaves)
         return Graph(root, constants, *(([], slots[:0]) if values else (leaves, slots)))
 
+    def notes(self) -> list[Note]:
+        held = cache(lambda start, end: self._native.heap()[start:end].data)
+        return [Note(*fields[:3], held(*fields[3:])) for fields in self._native.notes()]
+
     def _view(self, fields: Fields) -> View:
         record = self._native.record(fields[0])
         source = self._heap if record[5] == INLINE else self._source
@@ -137,13 +141,17 @@ class _Parsed:
         return tensor._replace(**{field: kind(*parts)})
 
 
+def _bounds(parsing: Parsing) -> Fields:
+    limits = *parsing[:4], parsing.memory.limit, max(parsing.memory.left, 0)
+    return *(min(limit, _UNSIGNED_MAX) for limit in limits), parsing.roots, parsing.memory
+
+
 def _parse(
     source: Source, function: Callable[..., _native.Table], parsing: Parsing, *args: Any
 ) -> Table:
-    bounds = (*(min(limit, _UNSIGNED_MAX) for limit in parsing[:4]), parsing.roots)
-    native = function(source, *args, bounds)
+    native = function(source, *args, _bounds(parsing))
     parsed, (format, *facts) = _Parsed(source, native), native.summary()
-    made = cache(native.names), cache(parsed.columns), parsed.graph, native.globals
+    made = cache(native.names), cache(parsed.columns), parsed.graph, native.globals, parsed.notes
     return Table(format, len(native), *made, Table._field_defaults["records"], *facts)
 
 
@@ -172,12 +180,12 @@ class _Archive:
         return _parse(self._source, self._native.parse_tar, parsing)
 
 
-def zip_archive(source: Source, start: int, end: int) -> _Archive:
-    return _Archive(source, _native.zip_archive(source, start, end))
+def zip_archive(source: Source, start: int, end: int, parsing: Parsing) -> _Archive:
+    return _Archive(source, _native.zip_archive(source, start, end, _bounds(parsing)))
 
 
-def tar_archive(source: Source, start: int, end: int) -> _Archive:
-    return _Archive(source, _native.tar_archive(source, start, end))
+def tar_archive(source: Source, start: int, end: int, parsing: Parsing) -> _Archive:
+    return _Archive(source, _native.tar_archive(source, start, end, _bounds(parsing)))
 
 
 def archive(records: Tensors) -> _Archive:

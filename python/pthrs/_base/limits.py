@@ -9,6 +9,9 @@ from .errors import LimitError
 # Widening float8 to float64 multiplies a file by 8, and real weights deflate by less than 4.
 _BYTES_PER_SOURCE_BYTE = 32
 _BYTES_ALWAYS_ALLOWED = 1 << 30
+# The densest real pickles count about 130 for each of their bytes, and deflate by less than 4.
+_MEMORY_PER_SOURCE_BYTE = 512
+_MEMORY_ALWAYS_ALLOWED = 96 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,17 +24,20 @@ class Limits:
         max_objects: Pickle opcodes run, and steps of the naming walk.
         max_tensors: Names, counted before they are built.
         max_depth: Steps in a name.
+        max_memory: What parsing and naming may hold, by a count that is the same on both backends.
+            `None` is 96 MiB plus 512 times the source's size.
     """
 
     max_bytes: int | None = None
     max_objects: int = 50_000_000
     max_tensors: int = 10_000_000
     max_depth: int = 1_000
+    max_memory: int | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if value is None and field.name == "max_bytes":
+            if value is None and field.default is None:
                 continue
             if not hasattr(value, "__index__"):
                 raise TypeError(f"{field.name} must be an integer, not {value!r}")
@@ -47,6 +53,18 @@ def byte_limit(limits: Limits, source_size: int) -> int:
     return _BYTES_ALWAYS_ALLOWED + _BYTES_PER_SOURCE_BYTE * source_size
 
 
+class Cost:
+    """What counts towards `max_memory`, in bytes. `src/limits.rs` has the same figures."""
+
+    OPCODE, SCALAR, CONTAINER, CALL, STEP, NAME = 32, 64, 384, 1024, 64, 512
+    #: For each byte of a long integer, a line or a name, which is copied as it is decoded.
+    DECODED_BYTE = 4
+    #: For each call and each name, times the most axes that a tensor has.
+    AXIS = 48
+    #: For each byte of a ZIP's directory or a TAR's headers, and of JSON.
+    DIRECTORY_BYTE, JSON_BYTE = 16, 32
+
+
 def exceeded(field: str, limit: int, what: str) -> LimitError:
     """The error for `what` being over a limit."""
     return LimitError(
@@ -58,16 +76,31 @@ def exceeded(field: str, limit: int, what: str) -> LimitError:
 class Budget:
     """A running total that may not pass one of the limits."""
 
-    __slots__ = ("_field", "_limit", "_what", "left")
+    __slots__ = ("_field", "_what", "left", "limit")
 
     def __init__(self, field: str, limit: int, what: str) -> None:
-        self._field, self._limit, self._what = field, limit, what
-        self.left = limit
+        self._field, self._what = field, what
+        self.left = self.limit = limit
 
     def spend(self, amount: int) -> None:
         self.left -= amount
         if self.left < 0:
-            raise exceeded(self._field, self._limit, self._what)
+            raise exceeded(self._field, self.limit, self._what)
+
+
+class Memory(Budget):
+    """`max_memory`, which all the parses of one checkpoint share."""
+
+    __slots__ = ("_grows",)
+
+    def __init__(self, limits: Limits) -> None:
+        self._grows = limits.max_memory is None
+        limit = _MEMORY_ALWAYS_ALLOWED if limits.max_memory is None else limits.max_memory
+        super().__init__("max_memory", limit, "the memory for its structure")
+
+    def allow_for(self, source_size: int) -> None:
+        more = self._grows * _MEMORY_PER_SOURCE_BYTE * source_size
+        self.limit, self.left = self.limit + more, self.left + more
 
 
 class Parsing(NamedTuple):
@@ -77,4 +110,5 @@ class Parsing(NamedTuple):
     max_objects: int
     max_tensors: int
     max_depth: int
+    memory: Budget
     roots: Sequence[str] = ()

@@ -75,7 +75,7 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
     named = name_leaves(tree, partial(_describe, rules), shards.context.parsing(roots))
     rows = settle(named.rows, lambda tensor: tensor.identity)
     saved = cache(lambda: _graph(tree, shards.steps))
-    table = inherit(of_objects("dcp", rows, saved, leaves), tables)
+    table = inherit(of_objects("dcp", rows, saved, leaves), tables)._replace(notes=named.notes.copy)
     eager, table = table.globals, table._replace(root=named.root, rivals=named.rivals)
     return table._replace(globals=lambda: set(eager()).union(*(s.globals for s in saves.sound())))
 

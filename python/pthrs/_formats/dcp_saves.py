@@ -79,7 +79,10 @@ class Saves:
         except errors.CheckpointError as error:
             # The metadata says that an archive is here, so anything else is damage.
             raise CorruptCheckpointError(f"{error} (at byte {place.span.start})") from None
-        alone = table.length == 1 and table.names() == ["tensor"] and not table.skip_data
+        # A piece's attributes mean nothing to the whole.
+        first, *others = table.names() or [""]
+        alone = first == "tensor" and all(name.startswith("tensor.") for name in others)
+        alone &= not table.skip_data
         names = frozenset(table.globals())
         names, records = self._globals.setdefault(names, names), table.records().records()
         self._known[place] = Save(table.tensor(0) if alone else None, names, records)

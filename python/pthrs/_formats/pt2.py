@@ -72,7 +72,7 @@ class _Reader:
     def _parse(self, record: Record) -> Table:
         context = self._context
         plain = context.unpack(record)
-        inner = context.backend.zip_archive(plain.source, plain.start, plain.end)
+        inner = context.backend.zip_archive(plain.source, plain.start, plain.end, context.parsing())
         roots = inner.roots()
         if len(roots) != 1:
             raise CorruptCheckpointError(f"entry {quote(record.name)} is not one checkpoint")

@@ -55,6 +55,7 @@ class Shards:
 
     def read(self, file: str) -> bytes:
         source, start, end = self.span(file).checked()
+        self.context.hold_json(end - start)
         return source.read(start, end - start)
 
     def parse(self, file: str, span: Span | None = None, roots: Sequence[str] = ()) -> Table:
@@ -102,5 +103,6 @@ def inherit(whole: Table, parts: Sequence[Table]) -> Table:
         skip_data=any(part.skip_data for part in parts),
         continues=any(part.continues for part in parts),
         globals=lambda: {name for part in parts for name in part.globals()},
+        notes=lambda: [note for part in (*parts, whole) for note in part.notes()],
         records=lambda: joined([part.records() for part in parts]),
     )

@@ -88,10 +88,11 @@ def examine(
         start, end, head = 0, source.size, source.read(0, min(HEAD, source.size))
 
     if signatures.is_safetensors(head):
+        context.hold_json(min(int.from_bytes(head[:8], "little"), end - start))
         parse = partial(backend.parse_safetensors, source, start, end)
         return Contents(lambda _: parse(context.parsing()), {})
     if head.startswith((ZIP_MAGIC, b"PK\x05\x06")):
-        archive = backend.zip_archive(source, start, end)
+        archive = backend.zip_archive(source, start, end, context.parsing())
         return _examine_archive(context, archive, "ZIP", bundles, signatures.is_padded(head[4:]))
     if signatures.is_tar(head):
         return _examine_tar(context, source, start, end, bundles)
@@ -218,7 +219,7 @@ def duplicate(name: str) -> CorruptCheckpointError:
 
 def _examine_tar(context: Context, source: Source, start: int, end: int, bundles: bool) -> Contents:
     try:
-        archive = context.backend.tar_archive(source, start, end)
+        archive = context.backend.tar_archive(source, start, end, context.parsing())
     except UnsupportedError:
         from .tar_members import records
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from .._backends.python.tar import BLOCK, Member, damaged, decimal, members, number
 from .._base.errors import UnsupportedError, quote
+from .._base.limits import Budget, Cost
 from .._io.sources import Source
 from .._io.sparse import SparseSource
 from .._model.records import Record, bare_record
@@ -34,13 +35,14 @@ def records(context: Context, source: Source, start: int, end: int) -> list[Reco
     listed: list[Member] = []
     by_path: dict[bytes, Member] = {}
     files: dict[int, Record] = {}
-    for member in members(source, start, end):
+    memory = context.parsing().memory
+    for member in members(source, start, end, memory):
         path = _plain(member.name)
         # tar makes a file that it is given twice a link to itself.
         if member.kind == b"1" and path in by_path and _plain(member.target) == path:
             continue
         if member.is_sparse():
-            context.unpacked.append(whole := _expanded(source, member))
+            context.unpacked.append(whole := _expanded(source, member, memory))
             context.charge(whole.size, "the TAR's sparse members")
             files[member.header] = bare_record(whole, member.name, 0, whole.size)
         elif member.is_file():
@@ -77,7 +79,7 @@ def _next(link: Member, by_path: Mapping[bytes, Member]) -> int:
     return by_path[target].header if target in by_path else -1
 
 
-def _expanded(source: Source, member: Member) -> Source:
+def _expanded(source: Source, member: Member, memory: Budget) -> Source:
     fields, start, end = dict(member.sparse), member.start, member.start + member.size
     if member.kind == b"S":
         blocks = source.read(member.header, start - member.header)
@@ -89,7 +91,7 @@ def _expanded(source: Source, member: Member) -> Source:
         elif b"major" not in fields:
             numbers = [decimal(v) for key, v in member.sparse if key in (b"offset", b"numbytes")]
         elif (fields[b"major"], fields.get(b"minor")) == (b"1", b"0"):
-            numbers, start = _map_in_data(source, start, end)
+            numbers, start = _map_in_data(source, start, end, memory)
         else:
             raise UnsupportedError(f"entry {quote(member.name)} is sparse in an unknown format")
     runs = list(zip(numbers[::2], numbers[1::2], strict=False))
@@ -108,13 +110,14 @@ def _map_in_headers(blocks: bytes) -> Iterator[int]:
             yield from (number(pairs[at : at + 12]), number(pairs[at + 12 : at + 24]))
 
 
-def _map_in_data(source: Source, at: int, end: int) -> tuple[list[int], int]:
+def _map_in_data(source: Source, at: int, end: int, memory: Budget) -> tuple[list[int], int]:
     """Offsets and lengths, a line each after their count, and where the next block starts."""
     numbers: list[int] = []
     rest = b""
     while not numbers or len(numbers) <= 2 * numbers[0]:
         if at + BLOCK > end or len(rest) > _LONGEST_LINE:
             raise damaged()
+        memory.spend(BLOCK * Cost.JSON_BYTE)
         *lines, rest = (rest + source.read(at, BLOCK)).split(b"\n")
         numbers += map(decimal, lines)
         at += BLOCK

@@ -10,9 +10,9 @@ from .._base.dtypes import WIDTHS, Array
 from .._base.errors import Within
 from .._base.progress import Progress
 from .._checkpoint import Checkpoint
-from .._loading import warn_of_file, warn_of_parts
 from .._model.slices import Boxes, chunked
 from .._model.vectors import rounds
+from .._notices import warn_of_file, warn_of_notes, warn_of_parts
 from .._read.options import read_options
 from .._read.planner import charge
 from .._read.request import Omissions, Request
@@ -54,6 +54,7 @@ def scan(
             counts, widths = tensors.shape[:, slots].prod(axis=0), WIDTHS[tensors.dtype[slots]]
             charge(checkpoint._context.output_budget(), counts, widths)
         warn_of_parts(catalogue, names, partial)
+        warn_of_notes(catalogue, names)
         omissions.warn(checkpoint.source)
         warn_of_file(catalogue)
         columns.append((tensors.widened(axes), slots))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from itertools import chain, repeat, starmap
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -42,6 +42,17 @@ class Columns(NamedTuple):
     partial: Array
 
 
+class Note(NamedTuple):
+    """A place in the saved object that the names alone would pass over in silence."""
+
+    #: A storage given to an unknown `function`, `data` that may be a checkpoint, or one rank's
+    #: part of a ShardedTensor.
+    kind: Literal["storage", "bytes", "part"]
+    name: str
+    function: str = ""
+    data: bytes | bytearray | memoryview = b""
+
+
 class Table(NamedTuple):
     """Tensors in saved order, under unique names. What costs anything is made when asked for."""
 
@@ -54,6 +65,7 @@ class Table(NamedTuple):
     graph: Callable[..., Graph]
     #: Each `module.name` that the pickles mention.
     globals: Callable[[], Iterable[str]] = tuple
+    notes: Callable[[], Iterable[Note]] = tuple
     #: The archive's records, those that hold no tensor included.
     records: Callable[[], Tensors] = cache(partial(joined, ()))
     #: The keys that an automatic root entered, which the names leave out, and the others it could.

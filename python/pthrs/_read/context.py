@@ -8,7 +8,7 @@ from typing import TypeVar
 from .._backends.protocol import Backend
 from .._base.dtypes import Array
 from .._base.errors import FAULTS, UnsupportedError
-from .._base.limits import Budget, Limits, Parsing, byte_limit, exceeded
+from .._base.limits import Budget, Cost, Limits, Memory, Parsing, byte_limit, exceeded
 from .._io.folders import Folder, Span
 from .._io.sources import BufferSource, Source, spool
 from .._model.records import DEFLATED, Record, bare_record
@@ -37,19 +37,23 @@ class Context:
         self.closed = False
         self._adopted: list[Source] = []
         self._inflated = 0
+        self._memory = Memory(limits)
 
     @property
     def max_bytes(self) -> int:
         return byte_limit(self.limits, self.size)
 
-    @property
-    def max_memory(self) -> int:
-        return (128 << 20) + 64 * self.size
-
     def parsing(self, roots: Sequence[str] = ()) -> Parsing:
         limits = self.limits
         left = self.max_bytes - self._inflated
-        return Parsing(left, limits.max_objects, limits.max_tensors, limits.max_depth, roots)
+        counts = limits.max_objects, limits.max_tensors, limits.max_depth
+        return Parsing(left, *counts, self._memory, roots)
+
+    def sibling(self) -> "Context":
+        """For a checkpoint inside this one: with no sources yet, and what is left of the limits."""
+        other = Context(self.label, self.backend, self.limits)
+        other.size, other._inflated, other._memory = self.size, self._inflated, self._memory
+        return other
 
     def output_budget(self) -> Budget:
         """What one reading call may produce."""
@@ -66,6 +70,7 @@ class Context:
         """Take on one of the caller's files, to be closed with the checkpoint."""
         self._adopted.append(source)
         self.size += source.size
+        self._memory.allow_for(source.size)
         return source
 
     def spans(self, folder: Folder, names: Sequence[str]) -> list[Span | None]:
@@ -87,6 +92,10 @@ class Context:
         self._inflated += nbytes
         if self._inflated > self.max_bytes:
             raise exceeded("max_bytes", self.max_bytes, what)
+
+    def hold_json(self, nbytes: int) -> None:
+        """Count JSON that is about to be parsed against `max_memory`."""
+        self._memory.spend(nbytes * Cost.JSON_BYTE)
 
     def charged(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
@@ -121,7 +130,7 @@ class Context:
         """A compressed range's content. What looks like a bomb is measured before any is given."""
         from .._io.compressed import Compressed
 
-        content = Compressed(kind, source, start, end, self.max_memory)
+        content = Compressed(kind, source, start, end, self._memory.limit)
         if not content.may_exceed(self.max_bytes - self._inflated):
             return self.charged(content)
         for _ in self.charged(content):
@@ -149,6 +158,7 @@ class Context:
     def content(self, record: Record) -> bytes:
         """A small record's content, checked against its CRC."""
         self.charge(record.size if record.method == DEFLATED else 0)
+        self.hold_json(record.size)
         return b"".join(self.backend.chunks(record))
 
     def close(self) -> None:

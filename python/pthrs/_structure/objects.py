@@ -85,7 +85,8 @@ class Object:
         if rules.call(root).kind != "module":
             raise TypeError(f"the saved {printable(self.type_name)} is not a module")
         bounds = byte_limit(limits, 0), limits.max_objects, limits.max_tensors, limits.max_depth
-        rows = name_leaves(root, rules.describe, Parsing(*bounds)).rows
+        memory = Budget("max_memory", 1 << 30, "the names")
+        rows = name_leaves(root, rules.describe, Parsing(*bounds, memory)).rows
         return settle(((name, tensors[leaf.identity]) for name, leaf in rows), id)
 
     def _attributes(self) -> dict[Any, Any] | None:

@@ -21,11 +21,11 @@ from .._checkpoint import BaseCheckpoint, Checkpoint, opening
 from .._formats.locations import Location, reference
 from .._io.folders import is_index
 from .._io.remote.urls import is_url
-from .._loading import warn_of_file
 from .._model.records import INT64_MAX, Tensor
 from .._model.slices import Boxes, chunked
 from .._model.table import SHARDING_INFO
 from .._model.vectors import dense_strides
+from .._notices import warn_of_file, warn_of_notes
 from .._read.options import Cast, Errors, ReadOptions, Verify, read_options
 from .._read.planner import Work, plan, targets
 from .._read.reader import Reader
@@ -281,5 +281,6 @@ class _Conversion:
         catalogue = self._checkpoint._catalogue
         if not catalogue.table.skip_data:  # else the list of those skipped says so
             warn_of_file(catalogue)
+        warn_of_notes(catalogue, self._old)
         self._omissions.warn(catalogue.label)
         warn_of_overflow(catalogue.label, self._dtype, self._overflowed)

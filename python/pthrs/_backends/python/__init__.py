@@ -6,6 +6,7 @@ from zlib import crc32
 
 from numpy import empty
 
+from ..._base.limits import Parsing
 from ..._io.sources import Source
 from ..._model.columns import Tensors
 from ..._model.records import Record
@@ -45,12 +46,12 @@ def simd() -> str:
     return "none"
 
 
-def zip_archive(source: Source, start: int, end: int) -> Archive:
-    return Archive(zip.list_records(source, start, end))
+def zip_archive(source: Source, start: int, end: int, parsing: Parsing) -> Archive:
+    return Archive(zip.list_records(source, start, end, parsing.memory))
 
 
-def tar_archive(source: Source, start: int, end: int) -> Archive:
-    return Archive(tar.list_records(source, start, end))
+def tar_archive(source: Source, start: int, end: int, parsing: Parsing) -> Archive:
+    return Archive(tar.list_records(source, start, end, parsing.memory))
 
 
 def archive(records: Tensors) -> Archive:

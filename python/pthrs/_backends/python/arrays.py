@@ -6,6 +6,7 @@ import math
 
 from ..._base.dtypes import DTYPES
 from ..._base.errors import UnsupportedError, quote
+from ..._base.limits import Cost
 from ..._model.nodes import Call, Node, OldText
 from ..._model.records import Shape, Tensor, check_shape, checked_view, row_major
 from .interpreter import Handler, Interpreter, expect, qualified, text_of
@@ -61,7 +62,8 @@ def _numbers(
     return Tensor(words.identity(), dtype, shape, strides, "cpu", view)
 
 
-def _ordered(shape: Shape, fortran: bool) -> tuple[Shape, Shape]:
+def _ordered(shape: Shape, fortran: Node) -> tuple[Shape, Shape]:
+    expect(type(fortran) in (bool, int), "an order")
     axes = tuple(range(len(shape)))
     return (shape[::-1], axes[::-1]) if fortran else (shape, axes)
 
@@ -74,14 +76,15 @@ def _from_state(words: Interpreter, call: Call, state: Node) -> Node:
         return call
     shape = words.sizes(state[1])
     if dtype != _OBJECT:
-        expect(type(state[3]) in (bool, int), "an order")
-        return _numbers(words, state[4], dtype, big_endian, *_ordered(shape, bool(state[3])))
+        return _numbers(words, state[4], dtype, big_endian, *_ordered(shape, state[3]))
     # Objects are listed in row-major order, whatever order the array had in memory.
     items = words.copy(words.sequence(state[4]))
     check_shape(shape, shape)
     expect(math.prod(shape) == len(items), "as many objects as elements")
     for length in shape[:0:-1] if items else ():
-        items = [items[at : at + length] for at in range(0, len(words.copy(items)), length)]
+        words.steps.spend(len(items))
+        words.hold(len(items) // length * Cost.CONTAINER)
+        items = [items[at : at + length] for at in range(0, len(items), length)]
     return items
 
 
@@ -97,7 +100,21 @@ def _from_buffer(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node
     return _numbers(words, args[0], dtype, big_endian, *_ordered(shape, order == "F"))
 
 
-def _from_dill(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
+def _masked(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
+    """A masked array stays an object, and gains the items `data` and `mask`."""
+    if type(state := call.state) is not tuple or len(state) != 7:
+        return call
+    dtype, big_endian = _element(words, state[2])
+    if dtype is not None and dtype != _OBJECT:
+        layout = _ordered(words.sizes(state[1]), state[3])
+        words.hold(2 * Cost.CALL)
+        data = _numbers(words, state[4], dtype, big_endian, *layout)
+        call.entries = ["data", data, "mask", _numbers(words, state[5], "bool", False, *layout)]
+    return call
+
+
+def _with_state(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
+    """A function, its arguments, and the state of the array that they make."""
     return _from_state(words, call, args[2] if len(args) > 2 else None)
 
 
@@ -106,6 +123,9 @@ HANDLERS: dict[str, Handler] = {
         words, call, call.state
     ),
     "numpy._core.numeric._frombuffer": _from_buffer,
-    "dill._dill._create_array": _from_dill,
-    "dill.dill._create_array": _from_dill,
+    "dill._dill._create_array": _with_state,
+    "dill.dill._create_array": _with_state,
+    "numpy.ma.core._mareconstruct": _masked,
+    "jax._src.array._reconstruct_array": _with_state,
+    "jax._src.device_array.reconstruct_device_array": _with_state,
 }

@@ -114,6 +114,7 @@ class _Reader:
     def _content(self, record: Record) -> bytes:
         check_readable(record)
         self._inflated.spend(record.size if record.method == DEFLATED else 0)
+        self._words.hold(record.size)
         return b"".join(chunks(record))
 
     def load(self, pickle: Record, folders: list[bytes], suffix: bytes = b"") -> Node:
@@ -138,8 +139,7 @@ class _Reader:
         return saved
 
     def table(self, format: str, graph: Saved) -> Table:
-        words = self._words
-        table = tabulate(format, graph, words.parsing, words.steps, words.arena)
+        table = tabulate(format, graph, self._words)
         return table._replace(
             skip_data=self._pickle_has_crc and self._storages_have_crcs == {False}
         )

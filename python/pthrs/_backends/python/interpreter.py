@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from ..._base.dtypes import DTYPES
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
-from ..._base.limits import Budget, Parsing
+from ..._base.limits import Budget, Cost, Parsing
 from ..._io.sources import BufferSource
 from ..._model.nodes import Call, Dict, Global, Node, OldText, modern_name, pairs
 from ..._model.records import INLINE, INT64_MAX, MAX_AXES, Record, Shape, Tensor, View, flat_view
@@ -51,13 +51,30 @@ def integer(node: Node) -> int:
     return int(node)
 
 
+class _Steps(Budget):
+    """Each step takes memory too."""
+
+    def __init__(self, parsing: Parsing) -> None:
+        super().__init__("max_objects", parsing.max_objects, "the steps through the pickle")
+        self._memory = parsing.memory
+
+    def spend(self, amount: int) -> None:
+        super().spend(amount)
+        self._memory.spend(amount * Cost.STEP)
+
+
 class Interpreter:
     """Works out each call's meaning once, on demand."""
 
     def __init__(self, parsing: Parsing) -> None:
         self.parsing = parsing
-        self.arena = Arena(Budget("max_objects", parsing.max_objects, "the pickle's opcodes"))
-        self.steps = Budget("max_objects", parsing.max_objects, "the steps through the pickle")
+        opcodes = Budget("max_objects", parsing.max_objects, "the pickle's opcodes")
+        self.arena, self.hold = Arena(opcodes, parsing.memory), parsing.memory.spend
+        self.steps: Budget = _Steps(parsing)
+        #: The most axes met so far.
+        self.axes = 0
+        #: By the id of each tensor that was saved with any state, that state.
+        self.attributes: dict[int, Node] = {}
         #: The container's storage for a key, as bytes. It raises if there is none to read.
         self.find_storage: Callable[[bytes], View] | None = None
         #: What the bare keys of the TAR format stand for.
@@ -67,7 +84,7 @@ class Interpreter:
         self._identities = itertools.count()
         self._done: set[int] = set()
         self._open: list[Call] = []
-        self._finished = 0
+        self._calls = 0
         self._memo: dict[int, Any] = {}
 
     def interpret(self, call: Call) -> Node:
@@ -94,9 +111,15 @@ class Interpreter:
 
     def resolve_new(self) -> None:
         """Interpret every call parsed since the last time."""
-        for call in self.arena.calls[self._finished :]:
+        new, self._calls = self.arena.calls[self._calls :], len(self.arena.calls)
+        for call in new:
             self.resolve(call)
-        self._finished = len(self.arena.calls)
+
+    def widen(self, axes: int) -> None:
+        """Note a tensor's axes. A table has room in every column for the most that any has."""
+        if axes > self.axes:
+            self.hold((axes - self.axes) * self._calls * Cost.AXIS)
+            self.axes = axes
 
     def identity(self) -> int:
         return next(self._identities)
@@ -128,7 +151,9 @@ class Interpreter:
         items = self.sequence(node)
         if len(items) > MAX_AXES:
             raise UnsupportedError(f"it has {len(items)} axes, and NumPy allows {MAX_AXES}")
-        return tuple(map(integer, items))
+        sizes = tuple(map(integer, items))
+        self.widen(len(sizes))
+        return sizes
 
     def fields(self, node: Node) -> dict[str | None, Node]:
         mapping = self.resolve(node)

@@ -54,7 +54,10 @@ def embedded_storage(words: Interpreter, call: Call, args: tuple[Node, ...]) -> 
     expect(type(data) in (bytes, OldText), "bytes")
 
     def locate() -> tuple[StorageId, int, int] | None:
-        arena, cursor = Arena(words.arena.opcodes), Cursor(BufferSource(data), 0, len(data))
+        arena, cursor = (
+            Arena(words.arena.opcodes, words.arena.memory),
+            Cursor(BufferSource(data), 0, len(data)),
+        )
         try:
             expect(is_magic(arena.load(cursor)), "a legacy stream")
             root, records, _ = read_layout(arena, cursor)

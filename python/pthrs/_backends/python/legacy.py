@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._base.dtypes import DTYPES
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
-from ..._base.limits import Parsing
+from ..._base.limits import Cost, Parsing
 from ..._io.sources import Source
 from ..._model.nodes import Node
 from ..._model.records import MAX_AXES, Record, Tensor, View, bare_record, flat_view
@@ -36,7 +36,7 @@ def parse_stream(source: Source, start: int, end: int, parsing: Parsing) -> Tabl
 
         words.find_storage = find
     words.resolve_new()
-    table = tabulate(format, Saved(root), parsing, words.steps, words.arena)
+    table = tabulate(format, Saved(root), words)
     return table._replace(continues=end - after >= 2 and source.read(after, 2) in _FURTHER_SAVES)
 
 
@@ -46,7 +46,7 @@ def parse_tar(storages: Record, tensors: Record, pickle: Record, parsing: Parsin
     _read_tensors(words, _cursor(tensors))
     root = words.arena.load(_cursor(pickle))
     words.resolve_new()
-    return tabulate("tar", Saved(root), parsing, words.steps, words.arena)
+    return tabulate("tar", Saved(root), words)
 
 
 def _cursor(member: Record) -> Cursor:
@@ -65,6 +65,11 @@ def _known_storage(words: Vocabulary, node: Node) -> Tensor:
     return storage
 
 
+def _keep(words: Vocabulary, key: bytes, tensor: Tensor) -> None:
+    words.hold(Cost.CALL + len(tensor.shape) * Cost.AXIS)
+    words.keyed[key] = tensor
+
+
 def _read_storages(words: Vocabulary, cursor: Cursor) -> None:
     for _ in range(integer(words.arena.load(cursor))):
         key, device, kind = _fields(words.arena.load(cursor), 3)
@@ -72,13 +77,13 @@ def _read_storages(words: Vocabulary, cursor: Cursor) -> None:
         size = cursor.number(8) * DTYPES[dtype].width
         data = flat_view(bare_record(cursor.source, name, cursor.position, size))
         cursor.skip(size)
-        words.keyed[name] = whole_storage(words, data, dtype, text_of(device) or "cpu")
+        _keep(words, name, whole_storage(words, data, dtype, text_of(device) or "cpu"))
     views = words.arena.load(cursor)
     expect(type(views) is list, "a list of storage views")
     for view in views:
         key, root, offset, count = _fields(view, 4)
         part = window(words, _known_storage(words, root), integer(offset), integer(count))
-        words.keyed[storage_key(key)] = part
+        _keep(words, storage_key(key), part)
 
 
 def _read_tensors(words: Vocabulary, cursor: Cursor) -> None:
@@ -87,6 +92,7 @@ def _read_tensors(words: Vocabulary, cursor: Cursor) -> None:
         axes = cursor.number(8) & 0xFFFFFFFF
         if axes > MAX_AXES:
             raise UnsupportedError(f"a tensor has {axes} axes, and NumPy allows {MAX_AXES}")
+        words.widen(axes)
         *layout, offset = (cursor.number(8, signed=True) for _ in range(2 * axes + 1))
         if storage_id is None:
             dtype = class_dtype(qualified(kind), "Tensor")
@@ -95,4 +101,5 @@ def _read_tensors(words: Vocabulary, cursor: Cursor) -> None:
         else:
             storage = _known_storage(words, storage_id)
         shape, strides = tuple(layout[:axes]), tuple(layout[axes:])
-        words.keyed[storage_key(key)] = strided_v1(words, storage, offset, shape, strides)
+        tensor = strided_v1(words, storage, offset, shape, strides)
+        _keep(words, storage_key(key), tensor)

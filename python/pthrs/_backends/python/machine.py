@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ..._base.errors import CorruptCheckpointError, UnsupportedError
-from ..._base.limits import Budget
+from ..._base.limits import Budget, Cost
 from ..._io.sources import Source
 from ..._model.nodes import Call, Dict, Global, Node, OldText, Set
 
@@ -19,6 +19,13 @@ _INTEGER = re.compile(rb"[+-]?[0-9]{1,4300}")
 _FLOAT = re.compile(rb"(?i)[+-]?(inf|infinity|nan|([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?)")
 _ESCAPE = re.compile(rb"(?s)\\(x[0-9a-fA-F]{2}|[0-7]{1,3}|.|$)")
 _ESCAPED = dict(zip(b"\\'\"abfnrtv", b"\\'\"\a\b\f\n\r\t\v", strict=True))
+_KINDS = (
+    (b"JGFIUT\x8c\x8dXCB\x8e\x96SV", Cost.SCALAR),
+    (b"\x85\x86\x87t]}\x8fld\x91c\x93\x82\x83\x84L\x8a\x8b", Cost.CONTAINER),
+    (b"R\x81\x92ioPQ", Cost.CALL),
+)
+#: What each opcode counts towards `max_memory`.
+_COSTS = [next((cost for kind, cost in _KINDS if code in kind), Cost.OPCODE) for code in range(256)]
 
 
 class Cursor:
@@ -61,19 +68,23 @@ class Cursor:
     def number(self, width: int, *, signed: bool = False) -> int:
         return int.from_bytes(self.take(width), "little", signed=signed)
 
-    def line(self) -> bytes:
+    def line(self, memory: Budget) -> bytes:
         parts = []
         while (newline := self._buffer.find(b"\n", self._at)) < 0:
             parts.append(self.take(len(self._buffer) - self._at))
+            memory.spend(len(parts[-1]) * Cost.DECODED_BYTE)
             self._refill(1)
-        return b"".join([*parts, self.take(newline + 1 - self._at)])[:-1]
+        memory.spend((newline - self._at) * Cost.DECODED_BYTE)
+        parts.append(self.take(newline - self._at))
+        self._at += 1
+        return b"".join(parts)
 
 
 class Arena:
     """What the pickles of one checkpoint have built."""
 
-    def __init__(self, opcodes: Budget) -> None:
-        self.opcodes = opcodes
+    def __init__(self, opcodes: Budget, memory: Budget) -> None:
+        self.opcodes, self.memory = opcodes, memory
         self.calls: list[Call] = []
         self.globals: list[Global] = []
 
@@ -90,10 +101,11 @@ class _Machine:
         self.memo: dict[int, Node] = {}
 
     def run(self) -> Node:
-        take, spend = self.cursor.take, self.arena.opcodes.spend
+        take, spend, hold = self.cursor.take, self.arena.opcodes.spend, self.arena.memory.spend
         while True:
             opcode = take(1)
             spend(1)
+            hold(_COSTS[opcode[0]])
             if (produce := _VALUES.get(opcode)) is not None:
                 self.stack.append(produce(self))
             elif (act := _ACTIONS.get(opcode)) is not None:
@@ -144,7 +156,7 @@ class _Machine:
             self.pop_marked()
 
     def memo_index(self) -> int:
-        index = self.integer(self.cursor.line())
+        index = self.integer(self.line())
         if not 0 <= index < 1 << 63:
             self.fail("a memo index is out of range")
         return index
@@ -160,7 +172,17 @@ class _Machine:
     # Literals
 
     def counted(self, width: int) -> bytes:
-        return self.cursor.take(self.cursor.number(width))
+        self.cursor.need(length := self.cursor.number(width))
+        self.arena.memory.spend(length)
+        return self.cursor.take(length)
+
+    def line(self) -> bytes:
+        return self.cursor.line(self.arena.memory)
+
+    def binary_integer(self, width: int) -> int:
+        data = self.counted(width)
+        self.arena.memory.spend(len(data) * Cost.DECODED_BYTE)
+        return int.from_bytes(data, "little", signed=True)
 
     def integer(self, digits: bytes) -> int:
         if not _INTEGER.fullmatch(digits):
@@ -168,11 +190,11 @@ class _Machine:
         return int(digits)
 
     def integer_or_bool(self) -> int:
-        line = self.cursor.line()
+        line = self.line()
         return line == b"01" if line in (b"00", b"01") else self.integer(line)
 
     def real(self) -> float:
-        line = self.cursor.line()
+        line = self.line()
         if not _FLOAT.fullmatch(line):
             self.fail("a float is malformed")
         return float(line)
@@ -184,7 +206,7 @@ class _Machine:
             self.fail("a string is not valid text")
 
     def quoted(self) -> OldText:
-        line = self.cursor.line()
+        line = self.line()
         if len(line) < 2 or line[0] != line[-1] or line[0] not in b"'\"":
             self.fail("a string lacks its quotes")
         return OldText(_ESCAPE.sub(self.unescape, line[1:-1]))
@@ -229,14 +251,15 @@ class _Machine:
     def named(self, module: Node, name: Node) -> Global:
         if type(module) is not str or type(name) is not str:
             self.fail("a global's name is not text")
-        if len((module + name).encode("utf-8", "surrogatepass")) > _LONGEST_GLOBAL:
+        if (length := len((module + name).encode("utf-8", "surrogatepass"))) > _LONGEST_GLOBAL:
             self.fail("a global's name is too long")
+        self.arena.memory.spend(length)
         self.arena.globals.append(Global(module, name))
         return self.arena.globals[-1]
 
     def named_by_lines(self) -> Global:
-        module = self.text(self.cursor.line())
-        return self.named(module, self.text(self.cursor.line()))
+        module = self.text(self.line())
+        return self.named(module, self.text(self.line()))
 
     def extension(self, width: int) -> Global:
         return self.named("copyreg", f"extension_{self.cursor.number(width)}")
@@ -248,6 +271,7 @@ class _Machine:
         call = self.record(Call(function, args if type(args) is tuple else (args,)))
         if type(keywords) is Dict:
             self.arena.opcodes.spend(len(keywords.entries))
+            self.arena.memory.spend(len(keywords.entries) * Cost.OPCODE)
             call.entries.extend(keywords.entries)
         return call
 
@@ -282,15 +306,15 @@ _VALUES: dict[bytes, Callable[[_Machine], Node]] = {
     b"J": lambda m: m.cursor.number(4, signed=True),  # BININT
     b"K": lambda m: m.cursor.number(1),  # BININT1
     b"M": lambda m: m.cursor.number(2),  # BININT2
-    b"L": lambda m: m.integer(m.cursor.line().removesuffix(b"L")),  # LONG
-    b"\x8a": lambda m: int.from_bytes(m.counted(1), "little", signed=True),  # LONG1
-    b"\x8b": lambda m: int.from_bytes(m.counted(4), "little", signed=True),  # LONG4
+    b"L": lambda m: m.integer(m.line().removesuffix(b"L")),  # LONG
+    b"\x8a": lambda m: m.binary_integer(1),  # LONG1
+    b"\x8b": lambda m: m.binary_integer(4),  # LONG4
     b"F": _Machine.real,  # FLOAT
     b"G": lambda m: struct.unpack(">d", m.cursor.take(8))[0],  # BINFLOAT
     b"S": _Machine.quoted,  # STRING
     b"T": lambda m: OldText(m.counted(4)),  # BINSTRING
     b"U": lambda m: OldText(m.counted(1)),  # SHORT_BINSTRING
-    b"V": lambda m: m.text(m.cursor.line(), "raw-unicode-escape"),  # UNICODE
+    b"V": lambda m: m.text(m.line(), "raw-unicode-escape"),  # UNICODE
     b"\x8c": lambda m: m.text(m.counted(1)),  # SHORT_BINUNICODE
     b"X": lambda m: m.text(m.counted(4)),  # BINUNICODE
     b"\x8d": lambda m: m.text(m.counted(8)),  # BINUNICODE8
@@ -323,7 +347,7 @@ _VALUES: dict[bytes, Callable[[_Machine], Node]] = {
     b"\x92": lambda m: m.call(*m.pop_several(3)),  # NEWOBJ_EX
     b"i": lambda m: m.call(m.named_by_lines(), tuple(m.pop_marked())),  # INST
     b"o": _Machine.instance,  # OBJ
-    b"P": lambda m: m.record(Call(None, (m.text(m.cursor.line()),))),  # PERSID
+    b"P": lambda m: m.record(Call(None, (m.text(m.line()),))),  # PERSID
     b"Q": lambda m: m.record(Call(None, (m.pop(),))),  # BINPERSID
     b"\x97": _Machine.out_of_band,  # NEXT_BUFFER
 }

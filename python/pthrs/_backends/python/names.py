@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..._base.limits import Budget, Parsing
-from ..._model.nodes import Call, Dict, Node, OldText, Set, Sparse, children, meaning, pairs
+from ..._base.limits import Budget
+from ..._model.nodes import Call, Dict, Global, Node, OldText, Set, Sparse, children, meaning, pairs
 from ..._model.records import Tensor
-from ..._model.table import Table, of_objects, settle
-from .interpreter import qualified
-from .machine import Arena
+from ..._model.table import Note, Table, of_objects, settle
+from .interpreter import Interpreter, qualified
 from .walk import Fork, Leaf, name_leaves
 
 Entry = tuple[str, Node]
@@ -23,7 +23,25 @@ _DTENSORS = (
     "torch.distributed._tensor.DTensor",
     "torch.distributed._tensor.api.DTensor",
 )
+_SHARDED_TENSORS = (
+    "torch.distributed._shard.sharded_tensor.api.ShardedTensor",
+    "torch.distributed._shard.sharded_tensor.ShardedTensor",
+    "torch.distributed._sharded_tensor.api.ShardedTensor",
+    "torch.distributed._sharded_tensor.ShardedTensor",
+)
+_MASKED_ARRAY = "numpy.ma.core._mareconstruct"
 _LONGEST_INTEGER_BITS = 2040
+# How far into a tuple of arguments a storage is looked for.
+_INNER_ARGUMENTS = 8
+_SHORTEST_CHECKPOINT = 48
+# How a pickle, an archive, compressed data or a safetensors file would start.
+_SIGNATURES = rb"(?s)\x80[\x02-\x05]|L119|PK\x03\x04|\x1f\x8b|BZh|\xfd7z|....\0\0\0\0\{"
+
+
+def _may_be_checkpoint(data: bytes | bytearray) -> bool:
+    if len(data) < _SHORTEST_CHECKPOINT:
+        return False
+    return bool(re.match(_SIGNATURES, data)) or (data[0] in b"(}]c" and data.endswith(b"."))
 
 
 def _key_step(key: object, position: int) -> str:
@@ -37,6 +55,14 @@ def _key_step(key: object, position: int) -> str:
     if type(key) is int and key.bit_length() <= _LONGEST_INTEGER_BITS:
         return repr(key)
     return str(position)
+
+
+def _key_length(key: Node) -> int:
+    if type(key) is str:
+        return len(key) if key.isascii() else len(key.encode("utf-8", "surrogatepass"))
+    if type(key) is int and not -(1 << 63) <= key < 1 << 63:
+        return key.bit_length() if key.bit_length() <= _LONGEST_INTEGER_BITS else 0
+    return len(key) if isinstance(key, bytes) else 0
 
 
 def _class(node: Node) -> str:
@@ -72,15 +98,21 @@ class Saved(NamedTuple):
 class Steps:
     """The naming rules. `leaves` has, by id, other nodes that stand for tensors."""
 
-    def __init__(self, budget: Budget, leaves: Mapping[int, Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        budget: Budget,
+        leaves: Mapping[int, Tensor] | None = None,
+        words: Interpreter | None = None,
+    ) -> None:
         self._budget, self._leaves = budget, leaves or {}
+        self._states, self._storages = (words.attributes, words.storages) if words else ({}, set())
 
     def keyed(self, entries: list[Node]) -> list[Entry]:
         """A key that repeats keeps its first place and its last value, as in a dict."""
         found: dict[Hashable, Entry] = {}
         for given, value in pairs(entries):
             key = meaning(given)
-            self._budget.spend(1 + (len(key) // 64 if isinstance(key, str | bytes) else 0))
+            self._budget.spend(1 + _key_length(key) // 64)
             same = _same_key(key, len(found))
             step = found[same][0] if same in found else _key_step(key, len(found))
             found[same] = (step, meaning(value))
@@ -120,6 +152,8 @@ class Steps:
         kind, state = _class(call), meaning(call.state)
         if kind == _SCRIPT_OBJECT and type(state) in (tuple, list) and state:
             return Fork("other", [(None, meaning(state[0]))])
+        if kind == _MASKED_ARRAY and call.entries:
+            return Fork("other", self.keyed(call.entries))
         attributes = self.attributes(state)
         if attributes is not None and (steps := self.module(attributes)) is not None:
             return Fork("module", steps)
@@ -132,17 +166,41 @@ class Steps:
             attributes = self.positional(state) if sequence else [("state", state)]
         steps = self.positional(call.args) + self.positional(call.items, len(call.args))
         steps += self.keyed(call.entries) + attributes
-        return Fork("mapping" if call.entries else "other", steps)
+        note = Note("part", "") if kind in _SHARDED_TENSORS else self.raw_storage(call)
+        noted = [*steps, (None, Leaf(note))] if note else steps
+        return Fork("mapping" if call.entries else "other", noted)
+
+    def raw_storage(self, call: Call) -> Note | None:
+        """A storage among a call's arguments, or among those that it passes on to a function."""
+
+        def is_storage(node: Node) -> bool:
+            return type(node := meaning(node)) is Tensor and node.identity in self._storages
+
+        if any(map(is_storage, call.args)):
+            return Note("storage", "", _class(call))
+        inner = (item for arg in call.args if type(arg) is tuple for item in arg[:_INNER_ARGUMENTS])
+        if any(map(is_storage, inner)):
+            passed = type(call.args[0]) is Global
+            return Note("storage", "", qualified(call.args[0]) if passed else _class(call))
+        return None
+
+    def attributed(self, tensor: Node, steps: Sequence[tuple[str | None, Node]]) -> Fork:
+        """A tensor's own steps, and then its attributes."""
+        state = meaning(self._states.get(id(tensor)))
+        return Fork("other", [*steps, *(self.attributes(state) or ())])
 
     def local_part(self, attributes: list[Entry]) -> Iterator[Entry]:
         for step, node in attributes:
             if step == "_local_tensor":
                 value = self._leaves.get(id(node), node)
-                yield step, value._replace(partial=True) if type(value) is Tensor else value
+                yield step, Leaf(value._replace(partial=True)) if type(value) is Tensor else value
 
     def describe(self, node: Node) -> Leaf | Fork | None:
         if type(node := self._leaves.get(id(node), node)) is Tensor:
-            return Leaf(node)
+            leaf = Leaf(node)
+            return self.attributed(node, [(None, leaf)]) if id(node) in self._states else leaf
+        if type(node) is Leaf:
+            return node
         if type(node) is Dict:
             return Fork("mapping", self.keyed(node.entries))
         if type(node) in (tuple, list):
@@ -150,25 +208,31 @@ class Steps:
         if type(node) is Call:
             return self.call(node)
         if type(node) is Sparse:
-            return Fork("other", node.parts)
+            return self.attributed(node, node.parts)
         if type(node) is Saved:
-            constants = [(f"c{at}", value) for at, value in self.positional(node.constants)]
-            named = Dict([part for entry in constants for part in entry])
-            return Fork("other", [(None, meaning(node.root)), ("CONSTANTS", named)])
+            root = meaning(node.root)
+            step = "tensor" if type(root) is Tensor and id(root) in self._states else None
+            named = [(f"c{at}", value) for at, value in self.positional(node.constants or ())]
+            return Fork("other", [(step, root), ("CONSTANTS", Fork("mapping", named))])
+        if type(node) is Fork:
+            return node
+        if isinstance(node, bytes | bytearray) and _may_be_checkpoint(node):
+            return Leaf(Note("bytes", "", data=node))
         return None
 
 
-def tabulate(
-    format: str, graph: Saved, parsing: Parsing, budget: Budget, arena: Arena | None = None
-) -> Table:
+def tabulate(format: str, graph: Saved, words: Interpreter) -> Table:
     """Name the tensors of an interpreted graph."""
-    root = graph if graph.constants else meaning(graph.root)
-    named = name_leaves(root, Steps(budget).describe, parsing)
+    root = meaning(graph.root)
+    if graph.constants or (type(root) is Tensor and id(root) in words.attributes):
+        root = graph
+    named = name_leaves(root, Steps(words.steps, None, words).describe, words.parsing, words.axes)
     rows = settle(named.rows, lambda tensor: tensor.identity)
-    mentioned = [str(symbol) for symbol in set(arena.globals)] if arena else []
+    mentioned = [str(symbol) for symbol in set(words.arena.globals)]
     leaves = [(tensor, tensor) for tensor in _tensors_in(graph)]
     table = of_objects(format, rows, lambda: graph, leaves)
-    return table._replace(globals=lambda: mentioned, root=named.root, rivals=named.rivals)
+    table = table._replace(globals=lambda: mentioned, notes=named.notes.copy)
+    return table._replace(root=named.root, rivals=named.rivals)
 
 
 def _tensors_in(graph: Saved) -> Iterator[Tensor]:

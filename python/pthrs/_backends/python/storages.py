@@ -167,4 +167,5 @@ def listed(words: Interpreter, node: Node, dtype: str) -> View:
         data = struct.pack(f"<{len(numbers)}{code[dtype]}", *numbers)
     except (struct.error, OverflowError):
         raise CorruptCheckpointError(f"its values do not fit {dtype}") from None
+    words.widen(len(shape))
     return checked_view(words.inline(data), dtype, 0, shape, row_major(shape))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._base.errors import CorruptCheckpointError, UnsupportedError
+from ..._base.limits import Budget, Cost
 from ..._io.sources import Source, cut_short
 from ..._model.records import Record, bare_record
 
@@ -42,10 +43,10 @@ class Member(NamedTuple):
         return self.kind == b"S" or bool(self.sparse)
 
 
-def list_records(source: Source, start: int, end: int) -> list[Record]:
+def list_records(source: Source, start: int, end: int, memory: Budget) -> list[Record]:
     """The files of the TAR that fills a range, if each is one run of bytes."""
     records = []
-    for member in members(source, start, end):
+    for member in members(source, start, end, memory):
         if member.is_link() or member.is_sparse():
             raise UnsupportedError("the TAR has links or sparse members")
         if member.is_file():
@@ -53,10 +54,11 @@ def list_records(source: Source, start: int, end: int) -> list[Record]:
     return records
 
 
-def members(source: Source, start: int, end: int) -> Iterator[Member]:
+def members(source: Source, start: int, end: int, memory: Budget) -> Iterator[Member]:
     def block(at: int) -> bytes:
         if at + BLOCK > end:
             raise cut_short(at + BLOCK)
+        memory.spend(BLOCK * Cost.DIRECTORY_BYTE)
         return source.read(at, BLOCK)
 
     at, name, target, size = start, b"", b"", None
@@ -75,6 +77,7 @@ def members(source: Source, start: int, end: int) -> Iterator[Member]:
             raise cut_short(at + length)
         if kind in b"xLK" and length > _LONGEST_EXTENSION:
             raise damaged()
+        memory.spend(length * Cost.DIRECTORY_BYTE if kind in b"xLK" else 0)
         if kind == b"x":
             fields = dict(lines := _pax_fields(source.read(at, length)))
             name, target = fields.get(b"path", name), fields.get(b"linkpath", target)

@@ -108,6 +108,19 @@ def _wrapped(words: Interpreter, call: Call, args: Args) -> Node:
     return inner
 
 
+def _attributed(words: Interpreter, tensor: Node, state: Node) -> Node:
+    """Note a tensor's attributes, which may hold further tensors."""
+    # A jagged tensor's attributes are its own values and offsets again.
+    wanted = not tensor.ragged if type(tensor) is Tensor else type(tensor) is Sparse
+    if wanted and state is not None:
+        words.attributes[id(tensor)] = state
+    return tensor
+
+
+def _with_state(words: Interpreter, call: Call, args: Args) -> Node:
+    return _attributed(words, _wrapped(words, call, args), args[3] if len(args) > 3 else None)
+
+
 def _variable(words: Interpreter, call: Call, args: Args) -> Node:
     state = call.state
     return _wrapped(words, call, state if type(state) is tuple and len(state) == 5 else args)
@@ -124,7 +137,7 @@ def _from_type(words: Interpreter, call: Call, args: Args) -> Node:
     if handler is None:
         return call
     expect(handler is not _from_type, "a plain tensor")
-    return handler(words, call, arguments)
+    return _attributed(words, handler(words, call, arguments), state)
 
 
 def _wrapper(words: Interpreter, call: Call, args: Args) -> Node:
@@ -276,7 +289,7 @@ HANDLERS: dict[str, Handler] = {
     "torch._utils._rebuild_tensor_v2": _rebuild_v2,
     "torch._utils._rebuild_tensor_v3": _rebuild_v3,
     "torch._utils._rebuild_parameter": _wrapped,
-    "torch._utils._rebuild_parameter_with_state": _wrapped,
+    "torch._utils._rebuild_parameter_with_state": _with_state,
     "torch._utils._rebuild_qtensor": _quantized,
     "torch._utils._rebuild_sparse_tensor": _sparse,
     "torch._utils._rebuild_sparse_csr_tensor": _sparse,
@@ -294,4 +307,8 @@ HANDLERS: dict[str, Handler] = {
     "torch.nn.parameter.Parameter": _variable,
     "torch.nn.parameter.UninitializedParameter": _uninitialized,
     "torch.nn.parameter.UninitializedBuffer": _uninitialized,
+    "torch_npu.utils.storage._rebuild_npu_tensor": _rebuild_v1,
+    "fastai.torch_core._rebuild_from_type": _from_type,
+    "fastai.torch_core._fa_rebuild_tensor": lambda w, call, args: _rebuild_v2(w, call, args[1:8]),
+    "fastai.torch_core._fa_rebuild_qtensor": lambda w, call, args: _quantized(w, call, args[1:8]),
 }

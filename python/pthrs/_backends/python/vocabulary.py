@@ -37,6 +37,7 @@ def _encode(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
     expect(text_of(args[1]) in ("latin1", "latin-1"), "Latin-1")
 
     def encode() -> bytes | None:
+        words.hold(2 * len(args[0]))
         try:
             return bytes(args[0], "latin1")
         except UnicodeEncodeError:

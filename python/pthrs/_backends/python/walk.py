@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ..._base.limits import Parsing, exceeded
+from ..._base.limits import Cost, Parsing, exceeded
+from ..._model.table import Note
 
 Kind: TypeAlias = Literal["mapping", "module", "other"]
 #: A step of `None` leads to a value that stands in its parent's place.
@@ -19,6 +20,8 @@ _SATURATED = 1 << 64
 
 
 class Leaf(NamedTuple):
+    """A tensor, or a `Note` that has yet to get its name."""
+
     value: Any
 
 
@@ -33,22 +36,28 @@ class Named(NamedTuple):
     rows: list[tuple[str, Any]]
     root: list[str]
     rivals: list[str]
+    notes: list[Note]
 
 
 class _Branch:
     """A leaf, or steps that each lead to at least one."""
 
-    __slots__ = ("depth", "edges", "kind", "leaf", "names", "steps", "text")
+    __slots__ = ("depth", "edges", "kind", "leaf", "names", "steps", "tensors", "text")
 
     def __init__(self, kind: Kind, edges: list[tuple[str | None, _Branch]], leaf: Any = None):
-        self.kind, self.edges, self.leaf = kind, edges, leaf
+        self.edges, self.leaf = edges, leaf
+        tensors = int(not edges and type(leaf) is not Note)
         names, steps, text, depth = (0 if edges else 1), 0, 0, 0
         for step, child in edges:
             names += child.names
+            tensors += child.tensors
             steps += 1 + child.steps
             length = 0 if step is None else len(step.encode("utf-8", "surrogatepass")) + 1
             text += child.text + child.names * length
             depth = max(depth, child.depth + (step is not None))
+        # An automatic root enters only what holds a tensor.
+        self.kind = kind if tensors else "other"
+        self.tensors: int = min(tensors, _SATURATED)
         self.names: int = min(names, _SATURATED)
         self.steps: int = min(steps, _SATURATED)
         self.text: int = min(text, _SATURATED)
@@ -156,14 +165,14 @@ def _expand(branch: _Branch) -> Iterator[tuple[str, Any]]:
         if branch.edges:
             pending.extend((len(steps), *edge) for edge in reversed(branch.edges))
         else:
-            yield ".".join(steps) if steps else "tensor", branch.leaf
+            yield ".".join(steps) if steps or not branch.tensors else "tensor", branch.leaf
 
 
 def name_leaves(
-    root: Any, describe: Callable[[Any], Leaf | Fork | None], parsing: Parsing
+    root: Any, describe: Callable[[Any], Leaf | Fork | None], parsing: Parsing, axes: int = 0
 ) -> Named:
     """Name every leaf. A value on a cycle is walked once, any other under every path to it."""
-    named = Named([], [], [])
+    named = Named([], [], [], [])
     branch = _condense(root, describe)
     if branch is None:
         return named
@@ -171,11 +180,17 @@ def name_leaves(
     if branch.depth > parsing.max_depth:
         raise exceeded("max_depth", parsing.max_depth, "the steps in a tensor's name")
     branch = _enter_root(branch, parsing.roots, named)
-    if branch.names > parsing.max_tensors:
+    if branch.tensors > parsing.max_tensors:
         raise exceeded("max_tensors", parsing.max_tensors, "the number of tensor names")
     if branch.steps > parsing.max_objects:
         raise exceeded("max_objects", parsing.max_objects, "the steps taken to name the tensors")
     if branch.text > parsing.max_bytes:
         raise exceeded("max_bytes", parsing.max_bytes, "the text of the tensors' names")
-    named.rows.extend(_expand(branch))
+    parsing.memory.spend(branch.names * (Cost.NAME + axes * Cost.AXIS))
+    parsing.memory.spend(branch.text * Cost.DECODED_BYTE)
+    for name, leaf in _expand(branch):
+        if type(leaf) is Note:
+            named.notes.append(leaf._replace(name=name))
+        else:
+            named.rows.append((name, leaf))
     return named

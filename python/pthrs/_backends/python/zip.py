@@ -9,6 +9,7 @@ from __future__ import annotations
 import struct
 
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
+from ..._base.limits import Budget, Cost
 from ..._io.sources import Source
 from ..._model.records import ENCRYPTED, ZIP_HEADER, Record
 from .record import LOCAL_SIGNATURE, LOCAL_SIZE
@@ -22,9 +23,10 @@ _LONGEST_TAIL = _END64.size + _LOCATOR.size + _END.size + 0xFFFF
 _OVERFLOWED = 0xFFFFFFFF
 
 
-def list_records(source: Source, start: int, end: int) -> list[Record]:
+def list_records(source: Source, start: int, end: int, memory: Budget) -> list[Record]:
     """The records of the ZIP that fills a range, in the directory's order."""
     offset, size, count = _find_directory(source, start, end)
+    memory.spend(size * Cost.DIRECTORY_BYTE)
     directory = source.read(start + offset, size)
     records, position = [], 0
     while position < size:

@@ -228,7 +228,11 @@ class Examiner:
             return None
         tables = [] if pieces else self._load(archive, part)
         try:
-            records = beside_storages(archive, tables[0]) if tables else list_records(*archive)
+            records = (
+                beside_storages(archive, tables[0])
+                if tables
+                else list_records(*archive, work.memory)
+            )
         except FAULTS as error:
             self._found.add_problem(part.place, str(error))
             self._salvage(archive, part)

@@ -20,10 +20,10 @@ from ..._base.errors import (
 from ..._catalogue import Catalogue
 from ..._formats import archives, single
 from ..._formats.ragged import expanded
-from ..._loading import warn_of_file
 from ..._model.columns import Tensors
 from ..._model.records import DEFLATED, Record
 from ..._model.table import Table
+from ..._notices import warn_of_file
 from ..._read.context import Context
 from ..._read.options import ReadOptions
 from ..._read.verifying import verify
@@ -149,7 +149,7 @@ class Loader:
             tensors = table.columns().tensors
             if span.end in tensors.end[_lying_in(span, tensors)]:
                 return span.end
-        arena, cursor = Arena(work.opcodes), Cursor(*span)
+        arena, cursor = Arena(work.opcodes, work.memory), Cursor(*span)
         arena.load(cursor)
         return read_layout(arena, cursor)[2]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ..._base.limits import Budget, Limits, byte_limit
+from ..._base.limits import Budget, Limits, Memory, byte_limit
 from ..._io.sources import BufferSource, Source, spool
 
 _FIRST_BLOCK, _BLOCK = 4 << 10, 1 << 20
@@ -19,7 +19,8 @@ class Work:
         self.limits, self.size = limits, size
         #: The loader has met a limit, and might meet it again in each of many members.
         self.loader_stopped = False
-        self.memory = Budget("max_memory", (64 << 20) + 512 * size, "examining the file")
+        self.memory = Memory(limits)
+        self.memory.allow_for(size)
         self.opcodes = Budget("max_objects", limits.max_objects, "the opcodes to examine")
         self.inflated = Budget("max_bytes", most, "the inflated data")
         self.verified = Budget("max_bytes", most, "the inflated tensors")
