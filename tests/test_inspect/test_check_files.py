@@ -4,6 +4,8 @@ import dataclasses
 import gzip
 import os
 import pickle
+import re
+import sys
 
 import numpy as np
 import pytest
@@ -68,6 +70,13 @@ def test_what_torch_saved_has_no_problem(name, backend):
     assert result.problems == ()
 
 
+def test_a_safetensors_header_whose_length_starts_as_anything_else():
+    header = b'{"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'
+    lengths = [*range(64, 1200, 8), 0x5E78, 0x9C78, 0x8B1F]
+    files = [n.to_bytes(8, "little") + header.ljust(n) + b"\n" for n in lengths]
+    assert all(result.ok and result.opened for result in check(files))
+
+
 def test_places_lead_to_the_pickle(tmp_path):
     inner = forge.checkpoint({"a": uploads.PAYLOAD})
     files = {"runs/all.tgz": gzip.compress(forge.tarred({"b.pth": inner})), "a": uploads.PAYLOAD}
@@ -96,12 +105,12 @@ def test_a_checkpoints_name_on_something_else_is_a_finding(name, tmp_path):
 def test_links_and_special_files(tmp_path):
     (tmp_path / "blob").write_bytes(uploads.PAYLOAD)
     (folder := tmp_path / "model").mkdir()
-    for name, target in {"file": "../blob", "loop": ".", "dangling": "none"}.items():
+    for name, target in {"file": "../blob", "loop": ".", "out": "..", "dangling": "none"}.items():
         (folder / name).symlink_to(target)
     os.mkfifo(folder / "pipe")
     (result,) = check([folder])
     assert [found.places for found in result.refused] == [("file",)]
-    assert [problem.place for problem in result.problems] == ["dangling", "loop", "pipe"]
+    assert [problem.place for problem in result.problems] == ["dangling", "out", "pipe"]
 
 
 def test_damage_is_found_in_weights_that_the_loader_would_not_choose(tmp_path, backend):
@@ -209,14 +218,29 @@ def test_globals_before_a_limit_are_reported():
     assert "max_objects" in result.problems[0].text
 
 
-def test_tensors_cost_almost_no_steps():
-    tensors = {f"layers.{n}.weight": forge.tensor(np.ones(1, np.float32)) for n in range(3000)}
-    scans = []
-    data = forge.checkpoint(tensors)
-    with pytest.MonkeyPatch.context() as patch:
-        from pthrs._inspect.check import pickles
-
-        plain = pickles.Scan._plain
-        patch.setattr(pickles.Scan, "_plain", lambda *args: scans.append(plain(*args)))
+def calls_to_check(count):
+    tensors = {f"layers.{n}.weight": forge.tensor(np.ones(1, np.float32)) for n in range(count)}
+    calls = []
+    records = forge.records(tensors)
+    # As in torch's files, each global is spelt once and then taken from the memo.
+    code = records["archive/data.pkl"]
+    for number, name in enumerate(set(re.findall(rb"c(?:torch|collections)[\w.]*\n\w+\n", code))):
+        index, (before, _, after) = bytes([number, 0, 0, 1]), code.partition(name)
+        code = before + name + b"r" + index + after.replace(name, b"j" + index)
+    data = forge.zipped(records | {"archive/data.pkl": code})
+    sys.setprofile(
+        lambda frame, event, _: (
+            calls.append(event)
+            if event == "call" and "_inspect" in frame.f_code.co_filename
+            else None
+        )
+    )
+    try:
         assert check([data])[0].ok
-    assert 0 < len(scans) < 2 * len(tensors)
+    finally:
+        sys.setprofile(None)
+    return len(calls)
+
+
+def test_further_tensors_cost_no_python_call_each():
+    assert calls_to_check(3000) - calls_to_check(1000) < 1000

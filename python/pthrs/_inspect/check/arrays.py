@@ -21,7 +21,7 @@ def data_start(span: Span) -> int:
 def data_size(span: Span, work: Work) -> int | None:
     """The bytes of the array's values, or `None` if they are pickled."""
     header = span.read(span.start, min(data_start(span) - span.start, _LONGEST_HEADER))
-    work.step(8 * len(header.rstrip()))
+    work.step(2 * len(header.rstrip()))
     read = npy.read_array_header_1_0 if header[6:7] == b"\x01" else npy.read_array_header_2_0
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -18,7 +18,7 @@ _TRAILER = 64
 _WEAKLY_SIGNED, _TELLING = ("zlib", "lzma"), 512
 
 
-def kind_of(head: bytes) -> str | None:
+def _kind_of(head: bytes) -> str | None:
     return match.lastgroup if (match := signatures.COMPRESSED.match(head)) else None
 
 
@@ -48,8 +48,6 @@ class Unpacked:
         self.end = span.start
         self.damage: str | None = None
         self.content = spooled(self._streams(kind), work)
-        if kind in _WEAKLY_SIGNED and self.end - span.start < _TELLING:
-            self.damage = None
 
     def _streams(self, first: str) -> Iterator[bytes]:
         kind: str | None = first
@@ -57,7 +55,7 @@ class Unpacked:
             while kind:
                 yield from self._stream(kind)
                 rest = self._span.part(self.end).without_padding(self._work)
-                kind = None if first == "deflate" else kind_of(rest.read(rest.start, 16))
+                kind = None if first == "deflate" else _kind_of(rest.read(rest.start, 16))
                 self.end = rest.start
         except CorruptCheckpointError as error:
             self.damage = str(error)
@@ -83,3 +81,15 @@ class Unpacked:
                     f"the {kind} stream cannot be unpacked ({error})"
                 ) from None
         self.end -= len(decoder.unused_data)
+
+
+def unpack(head: bytes, span: Span, work: Work) -> Unpacked | None:
+    """The content, unless the range is not compressed."""
+    if (kind := _kind_of(head)) is None:
+        return None
+    unpacked = Unpacked(kind, span, work)
+    if kind in _WEAKLY_SIGNED and unpacked.end - span.start < _TELLING:
+        if not unpacked.content.size:
+            return None
+        unpacked.damage = None
+    return unpacked

@@ -90,17 +90,17 @@ class Examiner:
                 end = self._tar(span, part)
         if head.startswith(signatures.ZIP):
             return self._zip(span, part)
-        known = True
-        if signatures.is_safetensors(head) and not part.literal:
+        if tensors := signatures.is_safetensors(head) and not part.literal:
             self._load(span, part)
-        elif head.startswith(signatures.NPY):
+        known = True
+        if head.startswith(signatures.NPY):
             end = self._array(span, part)
-        elif kind := compression.kind_of(head):
-            end = self._compressed(kind, span, part)
+        elif (unpacked := compression.unpack(head, span, self._work)) is not None:
+            end = self._compressed(unpacked, part)
         elif signatures.LEGACY.match(head):
             return self._legacy(span, part)
         else:
-            known = tarred
+            known = tarred or tensors
         scan = self._pickle(span, part._replace(expected=part.expected and not known))
         if not known:
             end = self._other(span, part, head, scan)
@@ -180,8 +180,7 @@ class Examiner:
 
     # Archives
 
-    def _compressed(self, kind: str, span: Span, part: Part) -> int | None:
-        unpacked = compression.Unpacked(kind, span, self._work)
+    def _compressed(self, unpacked: compression.Unpacked, part: Part) -> int | None:
         if unpacked.damage:
             self._found.add_problem(part.place, unpacked.damage)
         self.file(unpacked.content, part._replace(depth=part.depth + 1))

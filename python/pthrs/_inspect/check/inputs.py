@@ -144,6 +144,8 @@ class _Run:
             yield below, names
 
     def _entry(self, directory: Directory, name: str) -> None:
+        if self._member is None and _leads_to_a_subfolder(directory, name):
+            return
         try:
             source = _regular_file(directory, name)
         except _FAILURES as error:
@@ -153,6 +155,15 @@ class _Run:
             self._file(
                 whole(source), Part(name, name, expected=signatures.names_a_checkpoint(name))
             )
+
+
+def _leads_to_a_subfolder(directory: Directory, name: str) -> bool:
+    """Whether this is a link to a folder that is examined under its own name."""
+    if directory.path is None or not os.path.isdir(path := os.path.join(directory.path, name)):
+        return False
+    return os.path.join(os.path.realpath(path), "").startswith(
+        os.path.join(os.path.realpath(directory.path), "")
+    )
 
 
 def _regular_file(directory: Directory, name: str) -> Source:

@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Iterator
 
 from . import signatures, tars
-from .opcodes import LONGEST_ARGUMENT
-from .pickles import Literal, Scan, decoded
+from .opcodes import LONGEST_ARGUMENT, decoded
+from .pickles import Literal, Scan
 from .spans import Span, Work, of_bytes, spooled
 
 

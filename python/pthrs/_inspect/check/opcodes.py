@@ -4,8 +4,10 @@
 argument whole, and ignores frames.
 """
 
+import codecs
 import pickletools
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
 
@@ -131,3 +133,18 @@ class Opcodes:
                 self.wanted, stop = self._span.end + 1, self._span.end - 1
             stop -= base
         return self._argument(data, base, at, stop - at), stop + 1
+
+
+def start_of(argument: bytes | Span) -> bytes:
+    if isinstance(argument, bytes):
+        return argument
+    return argument.read(argument.start, LONGEST_ARGUMENT)
+
+
+def decoded(data: bytes, encoding: str) -> str:
+    if encoding != "unicode-escape":
+        return data.decode(encoding, "replace")
+    if b"\\" not in data:
+        return data.decode("latin-1")
+    with warnings.catch_warnings(action="ignore"):  # of escapes that mean nothing
+        return codecs.escape_decode(data.rstrip(b"\\"), "replace")[0].decode("latin-1")

@@ -4,16 +4,14 @@ The loader's machine will not do: it refuses oddities that `pickle.load` accepts
 followed one would go unseen. This follows only the stack, and of its values only the text.
 """
 
-import codecs
 import pickletools
 import re
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from . import signatures
-from .opcodes import LONGEST_ARGUMENT, Damage, Opcodes
+from .opcodes import LONGEST_ARGUMENT, Damage, Opcodes, decoded, start_of
 from .spans import Span, Work, of_bytes
 from .verdicts import COMPUTED, verdict
 
@@ -199,7 +197,7 @@ class Scan:
     def _persistent(self, name: str, argument: bytes | Span) -> None:
         if name == "BINPERSID":
             self._take(1)
-        elif not _start_of(argument).isascii():
+        elif not start_of(argument).isascii():
             raise Damage("a persistent id is not ASCII")
         self._stack.append(_FOREIGN)
 
@@ -208,7 +206,7 @@ class Scan:
     def _index(self, name: str, argument: Any) -> int:
         if name not in ("GET", "PUT"):
             return int.from_bytes(argument, "little")
-        digits = _start_of(argument).partition(b"\0")[0]
+        digits = start_of(argument).partition(b"\0")[0]
         if len(digits) == LONGEST_ARGUMENT and _NUMBER.fullmatch(digits):
             self.opcodes.misframed = True
         try:
@@ -233,7 +231,7 @@ class Scan:
     # Literals
 
     def _number(self, name: str, argument: bytes | Span) -> None:
-        digits = _start_of(argument).partition(b"\0")[0]
+        digits = start_of(argument).partition(b"\0")[0]
         shape = _FLOAT if name == "FLOAT" else _NUMBER
         if len(digits) < LONGEST_ARGUMENT and not shape.fullmatch(digits):
             raise Damage("a number is malformed")
@@ -246,7 +244,7 @@ class Scan:
     def _text(self, name: str, argument: bytes | Span) -> None:
         encoding = _TEXT[name]
         if name == "STRING":
-            if _start_of(argument)[:1] not in (b"'", b'"'):
+            if start_of(argument)[:1] not in (b"'", b'"'):
                 raise Damage("a string lacks its quotes")
             if isinstance(argument, Span):
                 argument = argument.part(argument.start + 1, argument.end - 1)
@@ -281,12 +279,12 @@ class Scan:
             self.globals[name] = None
 
     def _first_line(self, name: str, argument: bytes | Span) -> None:
-        self._module = _start_of(argument).decode("utf-8", "replace")
+        self._module = start_of(argument).decode("utf-8", "replace")
         if not self._module or "\0" in self._module:
             raise Damage("a module's name is malformed")
 
     def _global(self, name: str, argument: bytes | Span) -> None:
-        self._name(_joined(self._module, _start_of(argument).decode("utf-8", "replace")))
+        self._name(_joined(self._module, start_of(argument).decode("utf-8", "replace")))
         if name == "INST":
             self._take_marked()
             self._called = True
@@ -307,21 +305,6 @@ class Scan:
 def _joined(module: str, name: str) -> str:
     """The end of a name that is too long to keep could be anything."""
     return COMPUTED if len(module) + len(name) >= _LONGEST_NAME else f"{module}.{name}"
-
-
-def _start_of(argument: bytes | Span) -> bytes:
-    if isinstance(argument, bytes):
-        return argument
-    return argument.read(argument.start, LONGEST_ARGUMENT)
-
-
-def decoded(data: bytes, encoding: str) -> str:
-    if encoding != "unicode-escape":
-        return data.decode(encoding, "replace")
-    if b"\\" not in data:
-        return data.decode("latin-1")
-    with warnings.catch_warnings(action="ignore"):  # of escapes that mean nothing
-        return codecs.escape_decode(data.rstrip(b"\\"), "replace")[0].decode("latin-1")
 
 
 _HANDLERS: dict[str, Callable[[Scan, str, Any], None]] = {
