@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from ..._base.limits import Budget
@@ -229,7 +230,8 @@ def tabulate(format: str, graph: Saved, words: Interpreter) -> Table:
     named = name_leaves(root, Steps(words.steps, None, words).describe, words.parsing, words.axes)
     rows = settle(named.rows, lambda tensor: tensor.identity)
     mentioned = [str(symbol) for symbol in set(words.arena.globals)]
-    leaves = [(tensor, tensor) for tensor in _tensors_in(graph)]
+    # In the order of their making, as in the crate: the first fault gives an error its class.
+    leaves = [(t, t) for t in sorted(_tensors_in(graph), key=attrgetter("identity"))]
     table = of_objects(format, rows, lambda: graph, leaves)
     table = table._replace(globals=lambda: mentioned, notes=named.notes.copy)
     return table._replace(root=named.root, rivals=named.rivals)
