@@ -154,6 +154,8 @@ def is_bundle(source, files):
     members = attempt(partial(pthrs.members, source))
     if isinstance(members, type):
         return False
+    if set(layouts.CLUTTER) >= {name.rpartition("/")[2] for name in files}:
+        return True
     if any(name.endswith((".json", ".metadata", ".safetensors")) for name in members):
         return True
     names = {name.rpartition("/")[2] for name in files} - {"events.0", *layouts.CLUTTER}

@@ -98,3 +98,26 @@ def test_a_storage_embedded_in_a_pickle_keeps_the_device_meta():
     saved = forge.dumps({"w": Call("torch.storage._load_from_bytes", (embedded,))})
     with pthrs.open(saved) as checkpoint:
         assert checkpoint.tensors["w"].device == "meta"
+
+
+def test_of_two_faults_the_one_made_first_gives_the_error_its_class():
+    packed = forge.Storage(np.zeros(8, "u1"), "quint4x2")
+    scheme = (Name("torch.per_tensor_affine"), 0.5, 0)
+    unsupported = Call("torch._utils._rebuild_qtensor", (packed, 1, (2,), (1,), scheme, False, {}))
+    corrupt = Call("torch._utils._rebuild_tensor_v2")
+    # It is made among the hooks, which are dropped, and comes second in the saved list.
+    first = Call("torch._utils._rebuild_parameter", (forge.tensor([1]), False, [unsupported]))
+    data = forge.checkpoint([first, corrupt, unsupported])
+    with pytest.raises(pthrs.UnsupportedError), pthrs.open(data) as checkpoint:
+        checkpoint.verify()
+    with pytest.raises(pthrs.UnsupportedError):
+        pthrs.load_object(data)
+
+
+@pytest.mark.parametrize("metadata", [b"0", b"false", b'""', b"[]"])
+def test_safetensors_metadata_that_is_empty_but_no_mapping_is_a_lapse(metadata):
+    header = b'{"__metadata__":%s}' % metadata
+    with pytest.warns(pthrs.CheckpointWarning, match="metadata is not a mapping"):
+        checkpoint = pthrs.open(len(header).to_bytes(8, "little") + header)
+    with checkpoint:
+        assert checkpoint.metadata == {}

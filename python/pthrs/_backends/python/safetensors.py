@@ -35,7 +35,9 @@ def parse_safetensors(source: Source, start: int, end: int, parsing: Parsing) ->
         text = bare
         lapses.append("its header is padded with NUL bytes")
     header = unique(parse_object(text, _HEADER, as_pairs=True), _HEADER)
-    metadata = header.pop("__metadata__", None) or ()
+    if not (metadata := header.pop("__metadata__", None)) and metadata not in (None, ()):
+        lapses.append("its metadata is not a mapping")
+    metadata = metadata or ()
     if type(metadata) is not tuple:
         raise CorruptCheckpointError("the safetensors metadata is not a mapping")
     if not all(type(value) is str for _, value in metadata):
