@@ -32,11 +32,15 @@ CALLS = [
 
 def compare(data):
     for call in CALLS:
-        results = (
-            attempt(functools.partial(call, data, backend=backend, limits=LIMITS))
+        python, rust = (
+            harness.watched(functools.partial(call, data, backend=backend, limits=LIMITS))
             for backend in BACKENDS
         )
-        harness.require_same(f"the backends' results of {call}", *results)
+        harness.require_same(f"the backends' results of {call}", python[0], rust[0])
+        assert len(python[1]) == len(rust[1]), (
+            f"the backends warn differently: {python[1], rust[1]}"
+        )
+    harness.require_same_memory(data)
 
 
 if __name__ == "__main__":

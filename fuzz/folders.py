@@ -210,6 +210,8 @@ def compare(scratch, data):
             check_after_loss(sets[0], *rust)
         if files:
             check_elsewhere(files, choice, rust, rng)
+        if rng.random() < 0.05:
+            harness.require_same_memory(folder)
     except Exception as error:
         shutil.rmtree(KEPT, ignore_errors=True)
         shutil.copytree(folder, KEPT)

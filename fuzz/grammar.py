@@ -147,7 +147,8 @@ class Grammar:
             case 2:
                 args = self.spoil((Name("numpy.ndarray"), (0,), b"b"))
                 inner = Name("numpy._core.multiarray._reconstruct"), args, state
-                return self.call("jax._src.array._reconstruct_array", *inner, {"weak_type": False})
+                function = self.pick(["array._reconstruct", "device_array.reconstruct_device"])
+                return self.call(f"jax._src.{function}_array", *inner, {"weak_type": False})
             case 3:
                 args = Name("numpy.ma.MaskedArray"), Name("numpy.ndarray"), (0,), "b"
                 state += self.spoil((bytes(self.rng.choices([0, 1, 2], k=count)), None))
@@ -172,7 +173,8 @@ class Grammar:
             case 0:
                 return self.call("torch_npu.utils.storage._rebuild_npu_tensor", *view, 2)
             case 1:
-                return self.call("fastai.torch_core._fa_rebuild_tensor", Name("m.Subclass"), *view)
+                kind, args = self.pick([("tensor", view), ("qtensor", self.quantized().args)])
+                return self.call(f"fastai.torch_core._fa_rebuild_{kind}", Name("m.Subclass"), *args)
             case 2:
                 return self.call("m.rebuild", *view)
             case 3:

@@ -1,5 +1,7 @@
 """What the Atheris targets share: pthrs with coverage, and ways to compare its results."""
 
+import bisect
+import dataclasses
 import functools
 import sys
 import warnings
@@ -14,6 +16,7 @@ with INSTRUMENTED():
 
 BACKENDS = ("python", "rust")
 LIMITS = pthrs.Limits(max_bytes=1 << 20, max_objects=20_000, max_tensors=500, max_depth=50)
+MOST_MEMORY = 1 << 20
 DEEPEST = 60
 
 
@@ -64,6 +67,21 @@ def watched(call):
 def require_same(what, one, other):
     if digest(one, {}) != digest(other, {}):
         raise AssertionError(f"{what} differ:\n{one!a:.3000}\n{other!a:.3000}")
+
+
+def require_same_memory(source):
+    """The least `max_memory` that opens a source is the same on both backends."""
+
+    def refusal(backend, most):
+        limits = dataclasses.replace(LIMITS, max_memory=most)
+        return attempt(lambda: pthrs.open(source, backend=backend, limits=limits).close())
+
+    if refusal("rust", MOST_MEMORY) is None:
+        least = bisect.bisect(range(MOST_MEMORY), False, key=lambda n: refusal("rust", n) is None)
+        assert refusal("python", least) is None, f"only Rust opens it with max_memory={least}"
+        for most in {least - 1, least // 2} if least else ():
+            found = [refusal(backend, most) for backend in BACKENDS]
+            assert found == [pthrs.LimitError] * 2, f"{found} with max_memory={most} of {least}"
 
 
 def run(target, mutator=None):
