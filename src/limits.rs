@@ -99,6 +99,7 @@ pub(crate) mod cost {
     pub const DECODED_BYTE: u64 = 4;
     pub const STEP: u64 = 64;
     pub const NAME: u64 = 512;
+    pub const NOTE: u64 = 2048;
     /// For each call and each name, times the most axes that a tensor has.
     pub const AXIS: u64 = 48;
     /// For each byte of a ZIP's directory, or of a TAR's headers.

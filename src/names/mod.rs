@@ -164,6 +164,7 @@ pub(crate) fn name_tensors(
     check("max_objects", parsing.max_objects, "the steps taken to name the tensors", tally.steps)?;
     check("max_bytes", parsing.max_bytes, "the text of the tensors' names", tally.text)?;
     meter.hold(tally.names.saturating_mul(cost::NAME + meter.axes * cost::AXIS))?;
+    meter.hold((tally.names - tally.tensors).saturating_mul(cost::NOTE))?;
     meter.hold(tally.text.saturating_mul(cost::DECODED_BYTE))?;
     names.rows.try_reserve(tally.tensors.try_into().unwrap_or(usize::MAX))?;
     names.text.try_reserve(tally.text.try_into().unwrap_or(usize::MAX))?;

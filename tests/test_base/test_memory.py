@@ -25,6 +25,7 @@ FLOODS = {
     "objects": lambda n: NEW + b"0(" + b"h\xfe)R]b" * n + b"l",
     "damaged tensors": lambda n: b"(ctorch._utils\n_rebuild_tensor\nq\xfe" + b"h\xfe)R" * n + b"l",
     "copies": lambda n: b"(" + SHARED_LIST + b"h\xfeh\xfdR" * (n // 100) + b"l",
+    "bytes like pickles": lambda n: b"(" + (b"C\x30\x80\x02" + bytes(46)) * (n // 10) + b"l",
     "text": lambda n: b"X" + (50 * n).to_bytes(4, "little") + b"a" * (50 * n),
     "line": lambda n: b"V" + b"\xe9" * (20 * n) + b"\n",
     "integer": lambda n: b"\x8b" + (20 * n).to_bytes(4, "little") + b"\x80" * (20 * n),

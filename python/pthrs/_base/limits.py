@@ -56,7 +56,7 @@ def byte_limit(limits: Limits, source_size: int) -> int:
 class Cost:
     """What counts towards `max_memory`, in bytes. `src/limits.rs` has the same figures."""
 
-    OPCODE, SCALAR, CONTAINER, CALL, STEP, NAME = 32, 64, 384, 1024, 64, 512
+    OPCODE, SCALAR, CONTAINER, CALL, STEP, NAME, NOTE = 32, 64, 384, 1024, 64, 512, 2048
     #: For each byte of a long integer, a line or a name, which is copied as it is decoded.
     DECODED_BYTE = 4
     #: For each call and each name, times the most axes that a tensor has.

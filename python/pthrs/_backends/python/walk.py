@@ -187,6 +187,7 @@ def name_leaves(
     if branch.text > parsing.max_bytes:
         raise exceeded("max_bytes", parsing.max_bytes, "the text of the tensors' names")
     parsing.memory.spend(branch.names * (Cost.NAME + axes * Cost.AXIS))
+    parsing.memory.spend((branch.names - branch.tensors) * Cost.NOTE)
     parsing.memory.spend(branch.text * Cost.DECODED_BYTE)
     for name, leaf in _expand(branch):
         if type(leaf) is Note:
