@@ -199,8 +199,8 @@ def many(data):
         (many(b"(" * 1000), Limits(max_objects=20_000), "max_objects"),
         (nested(b"N.", 4, many), Limits(max_objects=100_000), "max_objects"),
         (b"N." * 10_000, Limits(max_objects=100_000), "max_objects"),
-        (gzip.compress(b"(" * (1 << 20)), Limits(max_objects=1 << 14), "max_objects"),
-        (forge.tarred({"a" * 100_000: b"1"}), Limits(max_objects=1 << 14), "max_objects"),
+        (gzip.compress(b"(" * (1 << 20)), Limits(max_memory=1 << 20), "max_memory"),
+        (forge.tarred({"a" * 100_000: b"1"}), Limits(max_memory=1 << 20), "max_memory"),
         (nested(b"N.", 40, gzip.compress), Limits(), "nested more than 16 deep"),
         (nested(b"a\n", 40, pickle.dumps), Limits(), "nested more than 16 deep"),
     ],
@@ -210,6 +210,13 @@ def test_the_work_is_bounded_and_other_files_are_still_examined(data, limits, wo
     result = in_folder(tmp_path, {"a": data, "b": uploads.PAYLOAD}, limits=limits)
     assert [words in problem.text for problem in result.problems] == [True]
     assert "os.system" in refused(result)
+
+
+def test_max_memory_grows_with_the_file_and_is_shared_by_its_members():
+    dicts = forge.checkpoint(forge.Raw(b"(" + b"}" * 400_000 + b"l"))
+    assert check([dicts])[0].ok
+    (result,) = check([forge.tarred({"a": dicts, "b": dicts})], limits=Limits(max_memory=1 << 28))
+    assert [(p.place, "max_memory" in p.text) for p in result.problems] == [("b", True)]
 
 
 def test_globals_before_a_limit_are_reported():

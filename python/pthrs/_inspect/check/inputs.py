@@ -28,7 +28,7 @@ from .contents import Examiner, Part
 from .loader import Loader
 from .places import Below, Directory, resolve
 from .results import CheckResult, Findings, worded
-from .spans import Span, Work, whole
+from .spans import Span, whole
 
 _FAILURES = (CheckpointError, OSError, ImportError, MemoryError)
 
@@ -97,7 +97,7 @@ class _Run:
 
     def _file(self, span: Span, part: Part) -> None:
         self._found.files += 1
-        work = Work(self._loader.limits, span.size)
+        work = self._loader.begin(span.size)
         try:
             Examiner(self._loader, self._found, work, self._chosen).file(span, part)
             span.source.check_unchanged()

@@ -1,8 +1,8 @@
 """What the loader makes of a range: its damage, and which of its bytes are only tensors."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from ..._base.errors import (
 from ..._catalogue import Catalogue
 from ..._formats import archives, single
 from ..._formats.ragged import expanded
+from ..._io.sources import Source
 from ..._model.columns import Tensors
 from ..._model.records import DEFLATED, Record
 from ..._model.table import Table
@@ -41,16 +42,23 @@ class Loader:
     def __init__(self, asked: Context, options: ReadOptions, found: Findings) -> None:
         self.label, self.backend, self.limits = asked.label, asked.backend, asked.limits
         self._variant, self._options, self._found = asked.variant, options, found
+        self._file = asked
         #: What the source is instead of a checkpoint.
         self.refusal: str | None = None
         #: The programs or pickles that the source lets one choose by `member`.
         self.members: set[str] = set()
 
-    @contextmanager
-    def context(self, size: int = 0) -> Iterator[Context]:
-        with closing(Context(self.label, self.backend, self.limits)) as context:
-            context.size = size
-            yield context
+    def _context(self, size: int = 0) -> Context:
+        """With the limits of a file of this size, which it does not own."""
+        context, file = Context(self.label, self.backend, self.limits), Source()
+        file.size = size
+        context.adopt(file)
+        return context
+
+    def begin(self, size: int) -> Work:
+        """Start on a file, whose checkpoints all share one `max_memory`."""
+        self._file = self._context(size)
+        return Work(self.limits, size)
 
     def examine(
         self, span: Span, place: str, work: Work, *, required: bool = False, alone: bool = False
@@ -62,7 +70,7 @@ class Loader:
         tables: list[Table] = []
         if work.loader_stopped:
             return tables
-        with self.context(work.size) as context:
+        with closing(self._file.sibling()) as context:
             try:
                 contents = single.examine(context, *span, bundles=False)
                 if not place:
@@ -92,7 +100,12 @@ class Loader:
         return tables
 
     def together(
-        self, examine: Callable[[Context], single.Contents], place: str, *, quiet: bool
+        self,
+        examine: Callable[[Context], single.Contents],
+        place: str,
+        size: int = 0,
+        *,
+        quiet: bool,
     ) -> None:
         """What only a folder's files together can show, such as a missing shard.
 
@@ -101,7 +114,7 @@ class Loader:
         found = self._found
         # The warnings would be of weights left out, and none are.
         unwarned = warnings.catch_warnings(action="ignore", category=CheckpointWarning)
-        with self.context() as context, unwarned:
+        with closing(self._context(size)) as context, unwarned:
             context.variant = None if place else self._variant
             try:
                 table = examine(context).parse(self.label, None, ())
@@ -123,14 +136,14 @@ class Loader:
         """`together`, for the files of an archive."""
 
         def examine(context: Context) -> single.Contents:
-            context.size, contents = work.size, single.examine(context, *span)
+            contents = single.examine(context, *span)
             return (
                 archives.examine(context, contents, contents.packed)
                 if contents.packed
                 else contents
             )
 
-        self.together(examine, place, quiet=quiet)
+        self.together(examine, place, work.size, quiet=quiet)
 
     def verify(self, context: Context, table: Table, place: str, work: Work) -> None:
         records = table.records()
