@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 import pthrs
+from pthrs._io.folders import LocalFolder
 from support import serving
 from support.writing import OUTPUTS, arrays, before_each_step, contents, generation
 
@@ -93,6 +94,21 @@ def test_processes_that_reshard_one_folder_at_once(tmp_path):
         list(pool.map(serving.run, [script] * 2, [tmp_path] * 2))
     assert generation(tmp_path) == 1
     assert set(tmp_path.iterdir()) == set(paths)
+
+
+@pytest.mark.parametrize("kind", ["safetensors shards", "split"])
+def test_a_reader_does_not_mix_the_shards_of_two_saves(tmp_path, monkeypatch, kind):
+    keywords, opening = OUTPUTS[kind][1], LocalFolder.open
+    second = pthrs.save(arrays(1), tmp_path, **keywords)[1].name
+
+    def overwriting(folder, name):
+        if name == second:
+            pthrs.save(arrays(2), tmp_path, overwrite=True, **keywords)
+        return opening(folder, name)
+
+    monkeypatch.setattr(LocalFolder, "open", overwriting)
+    with pytest.raises(pthrs.CorruptCheckpointError, match="changed"):
+        pthrs.load(tmp_path)
 
 
 def test_without_locks_the_rival_is_refused(tmp_path, monkeypatch):

@@ -29,6 +29,10 @@ class Shards:
         """Open these files together. One that is missing is an error only when it is needed."""
         if new := [file for file in dict.fromkeys(files) if file not in self.files]:
             spans = self.context.spans(self._folder, [self.below + file for file in new])
+            # An overwrite replaces the index first, so under the same one these are of one save.
+            index, span = next(iter(self.files.items()), ("", None))
+            if span:
+                self._folder.check_in_place(self.below + index, span.source)
             self.files.update(zip(new, spans, strict=True))
 
     def require(self, file: str) -> None:

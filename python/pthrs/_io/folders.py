@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from .._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, quote
-from .sources import Descriptor, FileSource, Source, open_descriptor
+from .sources import Descriptor, FileSource, Source, changed, open_descriptor
 
 _MOST_HELD_OPEN = 1024
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
@@ -105,6 +105,9 @@ class Folder:
         for source in self.find_all(names):
             yield None if source is None else Span(adopt(source), 0, source.size)
 
+    def check_in_place(self, name: str, source: Source) -> None:
+        """Raise if a file that was opened has lost its name to another, where that can be seen."""
+
     def head(self, name: str, length: int) -> bytes:
         """A file's first bytes."""
         with closing(self.open(name)) as source:
@@ -122,6 +125,14 @@ class LocalFolder(Folder):
             return sorted(
                 e.name + ("/" if e.is_dir(follow_symlinks=False) else "") for e in entries
             )
+
+    def check_in_place(self, name: str, source: Source) -> None:
+        try:
+            status = os.stat(os.path.join(self._path, name))
+        except FileNotFoundError:
+            raise changed() from None
+        if isinstance(source, FileSource) and status.st_ino != source.stamp[2]:
+            raise changed()
 
     def open(self, name: str) -> Source:
         parent = self._path
