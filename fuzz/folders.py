@@ -145,8 +145,8 @@ def elsewhere(files, rng):
 
 
 def gist(result, warnings):
-    """What does not depend on where the files are."""
-    return result if isinstance(result, type) else [result.arrays, result.rest, bool(warnings)]
+    """What does not depend on where the files are, as the reason for a refusal may."""
+    return "refused" if isinstance(result, type) else [result.arrays, result.rest, bool(warnings)]
 
 
 def is_bundle(source, files):

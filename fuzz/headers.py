@@ -88,6 +88,7 @@ def compare(file):
         return
     (python, warnings), rust = (harness.watched(partial(read, file, b)) for b in BACKENDS)
     harness.require_same("the backends", (python, warnings), rust)
+    warnings = [text for text in warnings if "safetensors itself refuses" in text]
     check_against_library(file, python, warnings)
     if not isinstance(python, type):
         check_against_header(file, python[1], warnings)
