@@ -36,10 +36,11 @@ class Catalogue(Mapping[str, TensorInfo]):
         self._aliases: dict[str, str] | None = None
         #: Those of the table that deserve a warning, once that is known.
         self.notes: list[Note] | None = None
-        self._prefix = "" if root in (None, "", "auto") else f"{root}."
+        self._prefix, self._is_auto = f"{root}." if root else "", False
         if root == "auto":
             self.root = ".".join(table.root) or None
-            self._rows = _without_wrappers(table)
+            self._rows, wrappers = _without_wrappers(table)
+            self._prefix, self._is_auto = "module." * wrappers, True
             if table.rivals:
                 warn(
                     f"{label}: root='auto' chose {quote(self.root or '')}, but "
@@ -77,8 +78,11 @@ class Catalogue(Mapping[str, TensorInfo]):
         return Columns(tensors, slots[rows], partial[rows])
 
     def under_root(self, notes: Iterable[Note]) -> Iterator[Note]:
-        kept = (note for note in notes if f"{note.name}.".startswith(self._prefix))
-        return (note._replace(name=note.name[len(self._prefix) :]) for note in kept)
+        for note in notes:
+            name = f".{note.name}."
+            name = (name.replace("._orig_mod.", ".") if self._is_auto else name)[1:]
+            if name.startswith(self._prefix) or self._is_auto:
+                yield note._replace(name=name.removeprefix(self._prefix)[:-1])
 
     def tensor(self, name: str) -> Tensor:
         if name not in self.rows:
@@ -117,12 +121,14 @@ class Catalogue(Mapping[str, TensorInfo]):
         return f"<{len(self)} tensors: {listing(self.rows)}>"
 
 
-def _without_wrappers(table: Table) -> dict[str, int]:
-    """The names without the steps that `torch.compile` and `DataParallel` add."""
+def _without_wrappers(table: Table) -> tuple[dict[str, int], int]:
+    """The names without the steps that `torch.compile` and `DataParallel` add, and how many
+    of those `DataParallel` added.
+    """
     paths = [name.split(".") for name in table.names()]
     paths = [[step for step in path[:-1] if step != "_orig_mod"] + path[-1:] for path in paths]
     skipped = 0
     while paths and all(len(path) > skipped + 1 and path[skipped] == "module" for path in paths):
         skipped += 1
     rows = ((".".join(path[skipped:]), row) for row, path in enumerate(paths))
-    return settle(rows, lambda row: table.columns().slots[row])
+    return settle(rows, lambda row: table.columns().slots[row]), skipped

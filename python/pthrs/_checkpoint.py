@@ -145,7 +145,7 @@ class BaseCheckpoint(Mapping[str, T]):
         if whole and (found := self._prepared(options).read(name, options.threads)) is not None:
             return typing.cast(T, found)
         indices, buffers = ({} if given is None else {name: given} for given in (index, out))
-        return self._load(options, [name], None, indices, buffers)[name]
+        return self._load(options, [name], None, indices, buffers, lookup=True)[name]
 
     def load(
         self,
@@ -222,13 +222,21 @@ class BaseCheckpoint(Mapping[str, T]):
         return self._lookups[key]
 
     def _load(
-        self, options: ReadOptions, names: list[str], rename: Rename | None, index: Any, out: Any
+        self,
+        options: ReadOptions,
+        names: list[str],
+        rename: Rename | None,
+        index: Any,
+        out: Any,
+        lookup: bool = False,
     ) -> dict[str, T]:
         keys, indices = renamed(names, rename), list(map(index.get, names)) if index else None
         given = list(map(out.get, names, repeat(ABSENT))) if out else None
         buffers = Buffers.of(self._context.backend, given, self._as_array) if given else None
         with Within(self.source):
-            results, omitted = _loading.load(options, self._catalogue, names, indices, buffers)
+            results, omitted = _loading.load(
+                options, self._catalogue, names, indices, buffers, lookup
+            )
         if given:
             pairs = zip(results, given, strict=True)
             results = [own if own is not ABSENT and got is not None else got for got, own in pairs]

@@ -29,7 +29,12 @@ _AHEAD_BYTES, _AHEAD_ARRAYS = 512 << 10, 256
 
 
 def load(
-    options: ReadOptions, catalogue: Catalogue, names: list[str], index: Any, out: Buffers | None
+    options: ReadOptions,
+    catalogue: Catalogue,
+    names: list[str],
+    index: Any,
+    out: Buffers | None,
+    lookup: bool,
 ) -> tuple[list[Any], bool]:
     """The tensors with these names, and whether `None` stands for any that is left out."""
     context, (tensors, slots, partial) = catalogue.context, catalogue.columns(names)
@@ -37,7 +42,7 @@ def load(
     results, omitted = request.load(), request.omissions.valueless or request.omissions.skipped
     warn_of_file(catalogue)
     warn_of_parts(catalogue, names, partial)
-    warn_of_notes(catalogue, names)
+    warn_of_notes(catalogue, names, lookup=lookup)
     request.omissions.warn(context.label)
     return results, bool(omitted)
 

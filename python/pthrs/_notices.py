@@ -1,5 +1,6 @@
 """What a call must say, because its result would otherwise look whole and not be."""
 
+import re
 from collections.abc import Iterable
 from contextlib import closing
 from itertools import compress
@@ -21,6 +22,19 @@ _ODDITIES = (
     "it holds no tensors; pthrs.load_object gives what it does hold",
 )
 _ONE_RANK = "save with torch.distributed.checkpoint to keep all, and open its folder"
+_NOTES = {
+    "storage": "raw storages are given in place of tensors, since only a function that pthrs does "
+    "not know could shape them: {}; pthrs.load_object gives its arguments",
+    "bytes": "left out bytes that hold a checkpoint, or may and are too large to look into: {}; "
+    "in Python, load_object gives the bytes and load reads them",
+    "part": f"the file holds only one rank's part of each ShardedTensor: {{}}; {_ONE_RANK}",
+    "attributes": "left out tensors that are attributes of tensors, at {}; they are read where "
+    "torch.save is given a mapping of tensors, such as dict(model.named_parameters())",
+}
+# The modules that every pickle of tensors names, and the signatures of what would hide those.
+_MAY_HOLD_TENSORS = rb"torch|numpy|data_offsets|PK\x03\x04|\x1f\x8b\x08|BZh|\xfd7zXZ"
+_HELD_TENSORS = rb"data\.pkl|_rebuild_|data_offsets"
+_MOST_INFLATED = 32 << 20
 _DEEPEST_BYTES = 8
 # So that `max_memory` bounds the number of looks too.
 _COST_OF_A_LOOK = 8 << 10
@@ -57,31 +71,27 @@ def warn_of_attributes(catalogue: Catalogue, placed: Array) -> None:
         )
 
 
-def warn_of_notes(catalogue: Catalogue, names: list[str]) -> None:
-    """Warn of the places that these names are in or, given all names or none, of every one."""
+def warn_of_notes(catalogue: Catalogue, names: list[str], *, lookup: bool = False) -> None:
+    """Warn of the places that these names are in or, given all names or none, of every one.
+
+    No name leads to bytes, so they are warned of whatever is selected, except in a `lookup`.
+    """
     if catalogue.notes is None:
         candidates = catalogue.under_root(catalogue.table.notes())
-        with closing(catalogue.context.sibling()) as context:
+        with closing(catalogue.context.apart(_MOST_INFLATED)) as context:
             catalogue.notes = _confirmed(context, candidates)
-    notes = catalogue.notes
+    notes = [note for note in catalogue.notes if not (lookup and note.kind == "bytes")]
     if notes and 0 < len(names) < len(catalogue):
         # A place's own tensors are at most three steps below it.
-        above = {name.rsplit(".", steps)[0] for name in names for steps in (1, 2, 3)}
-        notes = [note for note in notes if note.name in above or not note.name]
-    places: dict[str, list[str]] = {"storage": [], "bytes": [], "part": []}
+        above = {"", *(name.rsplit(".", steps)[0] for name in names for steps in range(4))}
+        notes = [note for note in notes if note.name in above or note.kind == "bytes"]
+    places: dict[str, list[str]] = {}
     for note in notes:
         place = quote(note.name) if note.name else "the saved object"
-        places[note.kind].append(f"{place} ({quote(note.function)})" if note.function else place)
-    texts = (
-        "raw storages are given in place of tensors, since only a function that pthrs does not "
-        "know could shape them: {}; pthrs.load_object gives its arguments",
-        "left out checkpoints that are saved as bytes: {}; "
-        "get the bytes with pthrs.load_object, and give them to pthrs.load",
-        f"the file holds only one rank's part of each ShardedTensor: {{}}; {_ONE_RANK}",
-    )
-    for text, found in zip(texts, places.values(), strict=True):
-        if found:
-            warn(f"{catalogue.label}: {text.format(abridge(found))}")
+        called = f" ({quote(note.function)})" if note.function else ""
+        places.setdefault(note.kind, []).append(place + called)
+    for kind, found in places.items():
+        warn(f"{catalogue.label}: {_NOTES[kind].format(abridge(found))}")
 
 
 def _confirmed(context: Context, notes: Iterable[Note], depth: int = 0) -> list[Note]:
@@ -89,20 +99,22 @@ def _confirmed(context: Context, notes: Iterable[Note], depth: int = 0) -> list[
     notes, verdicts = list(notes), dict[int, bool]()
     for note in notes:
         if note.kind == "bytes" and id(note.data) not in verdicts:
-            verdicts[id(note.data)] = _holds_tensors(context, note, depth)
+            verdicts[id(note.data)] = _holds_tensors(context, note.data, depth)
     kept = (note for note in notes if note.kind != "bytes" or verdicts[id(note.data)])
     return [note._replace(data=b"") for note in kept]
 
 
-def _holds_tensors(context: Context, note: Note, depth: int) -> bool:
-    """True too for what is too large or too deep to tell."""
+def _holds_tensors(context: Context, data: bytes | bytearray | memoryview, depth: int) -> bool:
+    """True too for what is too large or too deep to tell, and for a damaged checkpoint."""
+    if not re.search(_MAY_HOLD_TENSORS, data):
+        return False
     try:
         context.parsing().memory.spend(_COST_OF_A_LOOK)
-        source = BufferSource(note.data)
+        source = BufferSource(data)
         contents = single.examine(context, source, 0, source.size)
         if contents.members or depth >= _DEEPEST_BYTES:
             return True
         table = contents.open(context.label, None, ())
         return bool(table.length or _confirmed(context, table.notes(), depth + 1))
     except CheckpointError as error:
-        return isinstance(error, LimitError)
+        return isinstance(error, LimitError) or bool(re.search(_HELD_TENSORS, data))

@@ -32,6 +32,8 @@ pub(crate) enum Note {
     Bytes(Value),
     /// One rank's part of a ShardedTensor.
     Part,
+    /// A parameter or buffer of a module has tensors among its attributes.
+    Attributes,
 }
 
 pub(crate) struct Row {

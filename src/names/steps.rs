@@ -27,8 +27,8 @@ const SHARDED_TENSORS: [&str; 4] = [
     "torch.distributed._sharded_tensor.ShardedTensor",
 ];
 const MASKED_ARRAY: &str = "numpy.ma.core._mareconstruct";
-/// How far into a tuple of arguments a storage is looked for.
-const INNER_ARGUMENTS: usize = 8;
+/// How far into an argument a storage is looked for.
+const INNER_ARGUMENTS: usize = 16;
 const SHORTEST_CHECKPOINT: usize = 48;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,6 +81,8 @@ pub(super) enum Child {
     Partial(u32),
     /// A TorchScript archive's tuple of constants.
     Constants(Value),
+    /// One of a tensor's attributes.
+    Attribute(Meaning),
     /// A tensor without its attributes.
     Bare(u32),
     Note(Note),
@@ -188,8 +190,29 @@ impl<'a> Describer<'a> {
                 _ => false,
             },
         ))?;
+        self.without_attributes(&mut steps)?;
         steps.try_extend(self.keyed(children)?)?;
         Ok(Some(steps))
+    }
+
+    /// As `state_dict()` leaves them out, but with a note of those that are tensors.
+    fn without_attributes(&mut self, steps: &mut Steps) -> Result<()> {
+        let graph = self.graph;
+        for at in 0..steps.len() {
+            if let (step, Child::Meaning(own @ Meaning::Tensor(tensor))) = steps[at]
+                && let Some(&state) = graph.attributes.get(&own)
+            {
+                steps[at].1 = Child::Bare(tensor);
+                let attributes = self.attributes(graph.item(state))?.unwrap_or_default();
+                if attributes
+                    .iter()
+                    .any(|(_, child)| matches!(child, Child::Meaning(Meaning::Tensor(_))))
+                {
+                    steps.try_push((step, Child::Note(Note::Attributes)))?;
+                }
+            }
+        }
+        Ok(())
     }
 
     fn call(&mut self, call: &Call) -> Result<Shape> {
@@ -239,15 +262,20 @@ impl<'a> Describer<'a> {
         Ok(Shape::Fork(if call.entries().is_empty() { Kind::Other } else { Kind::Mapping }, steps))
     }
 
-    /// A storage among a call's arguments, or among those that it passes on to another function.
+    /// A storage among a call's arguments, or just inside one, as when they are passed on.
     fn raw_storage(&self, call: &Call) -> Option<Note> {
         let (graph, args) = (self.graph, self.graph.arena.items(call.args));
         let is_storage = |value: &Value| matches!(graph.meaning(*value), Meaning::Tensor(index) if graph.tensor(index).is_storage);
         if args.iter().any(is_storage) {
             return Some(Note::Storage(call.function));
         }
-        let mut inner =
-            args.iter().flat_map(|&arg| graph.arena.items(arg).iter().take(INNER_ARGUMENTS));
+        let mut inner = args.iter().flat_map(|&arg| {
+            let items = match graph.item(arg) {
+                Some(Item::Tuple(items) | Item::List(items) | Item::Dict(items)) => items,
+                _ => &[],
+            };
+            items.iter().take(INNER_ARGUMENTS)
+        });
         let function = args.first().copied().filter(|first| matches!(first, Value::Global(_)));
         inner.any(is_storage).then(|| Note::Storage(function.unwrap_or(call.function)))
     }
@@ -255,7 +283,11 @@ impl<'a> Describer<'a> {
     /// A tensor's own steps, and then its attributes.
     fn attributed(&mut self, tensor: Meaning, mut steps: Steps) -> Result<Shape> {
         if let Some(&state) = self.graph.attributes.get(&tensor) {
-            steps.try_extend(self.attributes(self.graph.item(state))?.unwrap_or_default())?;
+            for (step, child) in self.attributes(self.graph.item(state))?.unwrap_or_default() {
+                if let Child::Meaning(meaning) = child {
+                    steps.try_push((step, Child::Attribute(meaning)))?;
+                }
+            }
         }
         Ok(Shape::Fork(Kind::Other, steps))
     }
@@ -266,6 +298,7 @@ impl<'a> Describer<'a> {
         Ok(match child {
             Child::Partial(tensor) => Shape::Leaf(Leaf { tensor, partial: true }),
             Child::Note(note) => Shape::Note(note),
+            Child::Attribute(meaning) => self.describe(Child::Meaning(meaning))?,
             Child::Meaning(own @ Meaning::Tensor(tensor))
                 if graph.attributes.contains_key(&own) =>
             {

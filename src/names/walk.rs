@@ -87,6 +87,9 @@ struct Frame {
     order: u32,
     lowest: u32,
     cyclic: bool,
+    /// It is within a tensor's attributes. Values there are walked apart from the rest, and modules
+    /// not at all, so that an attribute that refers back makes no cycle and costs no other name.
+    inside: bool,
     step: Step,
     kind: Kind,
     pending: std::vec::IntoIter<(Step, Child)>,
@@ -96,9 +99,19 @@ struct Frame {
 }
 
 impl Frame {
-    fn new(order: u32, step: Step, kind: Kind, steps: Steps) -> Self {
+    fn new(order: u32, inside: bool, step: Step, kind: Kind, steps: Steps) -> Self {
         let (pending, first) = (steps.into_iter(), Edges::new());
-        Self { order, lowest: order, cyclic: false, step, kind, pending, first, later: None }
+        Self {
+            order,
+            lowest: order,
+            cyclic: false,
+            inside,
+            step,
+            kind,
+            pending,
+            first,
+            later: None,
+        }
     }
 
     #[inline]
@@ -138,14 +151,16 @@ pub(super) fn condense<'a>(
     let has_constants = !graph.arena.items(constants).is_empty();
     tops.extend(has_constants.then_some((Step::Label("CONSTANTS"), Child::Constants(constants))));
 
-    let mut frame = Frame::new(u32::MAX, Step::Through, Kind::Other, tops);
+    let mut frame = Frame::new(u32::MAX, false, Step::Through, Kind::Other, tops);
     let (mut path, mut component) = (Vec::new(), Vec::new());
-    let (mut orders, mut visits) = (HashMap::<Meaning, u32>::default(), Vec::<Visit>::new());
+    let (mut orders, mut visits) =
+        (HashMap::<(Meaning, bool), u32>::default(), Vec::<Visit>::new());
     loop {
         while let Some((step, child)) = frame.pending.next() {
+            let inside = frame.inside || matches!(child, Child::Attribute(_));
             let value = match child {
                 Child::Meaning(Meaning::Tensor(_)) if graph.attributes.is_empty() => None,
-                Child::Meaning(meaning) => Some(meaning),
+                Child::Meaning(meaning) | Child::Attribute(meaning) => Some((meaning, inside)),
                 _ => None,
             };
             if let Some(&order) = value.and_then(|value| orders.get(&value)) {
@@ -167,12 +182,13 @@ pub(super) fn condense<'a>(
                 }
                 Shape::Fork(kind, steps) => {
                     let order = visits.len() as u32;
+                    let steps = if inside && kind == Kind::Module { Steps::new() } else { steps };
                     orders.try_extend(value.map(|value| (value, order)))?;
                     visits.try_push(Visit { unsettled: true, later: None })?;
                     component.try_push(order)?;
                     path.try_push(std::mem::replace(
                         &mut frame,
-                        Frame::new(order, step, kind, steps),
+                        Frame::new(order, inside, step, kind, steps),
                     ))?;
                 }
             }

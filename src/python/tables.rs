@@ -281,6 +281,7 @@ impl Table {
             let (kind, function, span) = match *note {
                 Note::Storage(function) => ("storage", graph.qualified(function), 0..0),
                 Note::Bytes(value) => ("bytes", String::new(), graph.arena.span(value)),
+                Note::Attributes => ("attributes", String::new(), 0..0),
                 Note::Part => ("part", String::new(), 0..0),
             };
             Ok((kind, text(py, name)?, function, span.start, span.end))

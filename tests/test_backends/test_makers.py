@@ -1,6 +1,8 @@
 """Tensors that other libraries pickle in their own ways, and what must not pass in silence."""
 
+import argparse
 import gzip
+import json
 import pickle
 import warnings
 
@@ -106,7 +108,7 @@ def test_attributes_as_torch_saves_them(torch, tmp_path):
 def test_a_tensor_among_its_own_attributes_is_named_once():
     state = {}
     state["again"] = with_attributes(A, state)
-    assert_same(pthrs.load(forge.checkpoint(state)), {"again": A})
+    assert_same(pthrs.load(forge.checkpoint(state)), {"again": A, "again.again": A})
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
@@ -150,8 +152,11 @@ HIDDEN = {
 @pytest.mark.parametrize("form", [bytes, bytearray])
 def test_a_checkpoint_in_bytes_is_named(kind, form):
     data = pickle.dumps({"run": {"worker": form(HIDDEN[kind])}, "model": {"b": B}}, 5)
-    with pytest.warns(pthrs.CheckpointWarning, match=r"saved as bytes: 'run.worker';"):
+    with pytest.warns(pthrs.CheckpointWarning, match=r"look into: 'run.worker';"):
         assert_same(pthrs.load(data), {"model.b": B})
+    with pytest.warns(pthrs.CheckpointWarning, match="'run.worker'"):
+        assert not pthrs.load(data, exclude="model.*")
+    assert pthrs.open(data).read("model.b", index=1) == 8
     for root in ("model", "auto"):
         assert_same(pthrs.load(data, root=root), {"b": B})
     assert pthrs.load_object(data)["run"]["worker"] == HIDDEN[kind]
@@ -187,3 +192,78 @@ def test_one_ranks_sharded_tensor_warns_even_with_no_part(shards):
         loaded = pthrs.load(forge.checkpoint({"w": value, "b": forge.tensor(B)}))
     assert_same(loaded, ({"w.0.0.tensor": A} if shards else {}) | {"b": B})
     assert ["rank's part of each ShardedTensor: 'w'" in str(w.message) for w in caught] == [True]
+
+
+def test_an_attribute_that_refers_back_costs_no_name():
+    state, group = {}, []
+    weight = with_attributes(A, state)
+    layer = forge.module({"weight": weight, "bias": forge.tensor(B)})
+    state |= {"owner": layer, "group": group}
+    group.append(weight)
+    saved = {
+        "first": group,
+        "model": forge.module(children={"a": layer, "b": layer}),
+        "last": group,
+    }
+    names = [name for name in pthrs.load(forge.checkpoint([state, saved])) if "group" not in name]
+    model = [f"1.model.{child}.{name}" for child in "ab" for name in ("weight", "bias")]
+    assert names == ["0.owner.weight", "0.owner.bias", "1.first.0", *model, "1.last.0"]
+
+
+def test_a_module_keeps_the_names_of_its_state_dict():
+    scaled, flagged = with_attributes(A, {"SCB": forge.tensor(B)}), with_attributes(B, {"on": 1})
+    data = forge.checkpoint(forge.module({"weight": scaled, "bias": flagged}))
+    with pytest.warns(pthrs.CheckpointWarning, match="attributes of tensors, at 'weight';"):
+        assert_same(pthrs.load(data), {"weight": A, "bias": B})
+
+
+@pytest.mark.parametrize("holder", [lambda s: [s, (2, 3)], lambda s: {"size": 6, "storage": s}])
+def test_a_storage_inside_an_argument_warns_too(holder):
+    data = forge.checkpoint({"w": Call("m.rebuild", (holder(forge.Storage(B)),))})
+    with pytest.warns(pthrs.CheckpointWarning, match=r"'w' \('m.rebuild'\)"):
+        assert len(pthrs.load(data)) == 1
+
+
+def test_a_place_has_the_name_that_an_automatic_root_gives_it():
+    saved = {"module._orig_mod.a": unknown(), "module._orig_mod.b": forge.tensor(B)}
+    checkpoint = pthrs.open(forge.checkpoint({"state_dict": saved}), root="auto")
+    with pytest.warns(pthrs.CheckpointWarning, match=r": 'a' \("):
+        assert checkpoint["a.0"].shape == (6,)
+
+
+def test_a_damaged_checkpoint_in_bytes_is_named():
+    with pytest.warns(pthrs.CheckpointWarning, match="'cut'"):
+        assert_same(pthrs.load(pickle.dumps({"b": B, "cut": HIDDEN["zip"][:-30]})), {"b": B})
+
+
+def test_looking_into_bytes_takes_nothing_from_the_checkpoint():
+    data = pickle.dumps({"b": B, "log": gzip.compress(pickle.dumps([0] * 100_000))})
+    checkpoint = pthrs.open(data, limits=pthrs.Limits(max_memory=1 << 20))
+    left = checkpoint._context.parsing().memory.left
+    with pytest.warns(pthrs.CheckpointWarning, match="too large to look into: 'log'"):
+        assert_same(checkpoint.load(), {"b": B})
+    assert checkpoint._context.parsing().memory.left == left
+
+
+def test_an_export_passes_on_names_and_warnings():
+    saved = {"w": with_attributes(A, {"scale": forge.tensor(B)}), "r": unknown()}
+    entries = {f"data/weights/{name}": forge.checkpoint(value) for name, value in saved.items()}
+    config = {name: {"path_name": name, "use_pickle": True} for name in saved}
+    for kind, given in (("weights", config), ("constants", {})):
+        entries[f"data/{kind}/m_{kind}_config.json"] = json.dumps({"config": given}).encode()
+    data = forge.zipped({"archive_format": b"pt2", "models/m.json": b"", **entries})
+    with pytest.warns(pthrs.CheckpointWarning, match=r": 'r' \("):
+        assert_same(pthrs.load(data), {"w": A, "w.scale": B, "r.0": A.ravel()})
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed", "ignore:TypedStorage")
+def test_a_distributed_checkpoint_passes_on_warnings(torch, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    scaled = torch.ones(2)
+    scaled.scale = torch.ones(1)
+    saved = {"w": scaled, "o": argparse.Namespace(a=scaled), "blob": HIDDEN["zip"]}
+    dcp.save({"model": saved}, checkpoint_id=tmp_path, no_dist=True)
+    with pytest.warns(pthrs.CheckpointWarning) as caught:
+        assert list(pthrs.load(tmp_path, root="auto")) == ["w", "o.a"]
+    assert [str(w.message).split("'")[1] for w in caught] == ["o.a.scale", "blob"]

@@ -9,7 +9,7 @@ from .errors import LimitError
 # Widening float8 to float64 multiplies a file by 8, and real weights deflate by less than 4.
 _BYTES_PER_SOURCE_BYTE = 32
 _BYTES_ALWAYS_ALLOWED = 1 << 30
-# The densest real pickles count about 130 for each of their bytes, and deflate by less than 4.
+# Dense pickles count about 130 for each of their bytes, and real ones seldom deflate by over 4.
 _MEMORY_PER_SOURCE_BYTE = 512
 _MEMORY_ALWAYS_ALLOWED = 96 << 20
 

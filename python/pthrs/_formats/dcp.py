@@ -14,7 +14,7 @@ from .._base.limits import Budget, exceeded
 from .._model.columns import of_records
 from .._model.nodes import Dict, Node, meaning
 from .._model.records import Problem, Record, Shape, StoredPiece, Tensor, bare_record, broken
-from .._model.table import Leaves, Table, of_objects, settle
+from .._model.table import Graph, Leaves, Note, Table, of_objects, settle
 from .dcp_metadata import Declared, Item, Path, Place, read_items
 from .dcp_saves import Saves, checksum, rank_of
 from .shards import Shards, assembled, inherit
@@ -69,13 +69,17 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
         tables.append(of_objects(table.format, {})._replace(globals=facts[0], records=facts[1]))
 
     saves = Saves(shards, _places(item for items in listed.values() for item in items))
-    items, leaves = _items(shards, saves, listed, tables)
+    notes: list[Note] = []
+    items, leaves = _items(shards, saves, listed, tables, notes)
     tree = _nest(shards, ((listed[name][0].path, node) for name, node in items.items()))
     rules = Steps(shards.steps, {id(node): tensor for node, tensor in leaves})
     named = name_leaves(tree, partial(_describe, rules), shards.context.parsing(roots))
     rows = settle(named.rows, lambda tensor: tensor.identity)
     saved = cache(lambda: _graph(tree, shards.steps))
-    table = inherit(of_objects("dcp", rows, saved, leaves), tables)._replace(notes=named.notes.copy)
+    table = inherit(of_objects("dcp", rows, saved, leaves), tables)
+    root = "".join(f"{step}." for step in named.root)
+    notes = [n._replace(name=n.name[len(root) :]) for n in notes if n.name.startswith(root)]
+    table = table._replace(notes=notes.copy)
     eager, table = table.globals, table._replace(root=named.root, rivals=named.rivals)
     return table._replace(globals=lambda: set(eager()).union(*(s.globals for s in saves.sound())))
 
@@ -96,9 +100,13 @@ def _places(items: Iterable[Item]) -> Iterator[Place]:
 
 
 def _items(
-    shards: Shards, saves: Saves, listed: dict[str, list[Item]], tables: list[Table]
+    shards: Shards,
+    saves: Saves,
+    listed: dict[str, list[Item]],
+    tables: list[Table],
+    notes: list[Note],
 ) -> tuple[dict[str, Node], Leaves]:
-    """Each item's node, and the tensors in them. Those saved whole add to `tables`."""
+    """Each item's node, and the tensors in them. Those saved whole add to `tables` and `notes`."""
     nodes: dict[str, Node] = {}
     values: dict[Place, Node] = {}
     leaves: list[tuple[Node, Tensor]] = []
@@ -118,6 +126,7 @@ def _items(
                 for leaf, slot in zip(graph.leaves, graph.slots.tolist(), strict=True):
                     leaves.append((leaf, tensors.tensor(slot)._replace(identity=(places[0], slot))))
                 values[places[0]] = graph.root
+                notes += [note.under(name) for note in _notes(table, graph)]
             nodes[name] = meaning(values[places[0]])
             if saves.dissenter(places):
                 disputed.append(name)
@@ -130,6 +139,13 @@ def _items(
         )
     own = [(n, n) for name, n in nodes.items() if type(n) is Tensor and n.identity == name]
     return nodes, leaves + own
+
+
+def _notes(table: Table, graph: Graph) -> list[Note]:
+    """An item's own, and one for each tensor that has a name there but no place in its graph."""
+    placed = set(graph.slots.tolist())
+    rows = zip(table.names(), table.columns().slots.tolist(), strict=True)
+    return [*table.notes(), *(Note("attributes", name) for name, at in rows if at not in placed)]
 
 
 def _tensor(saves: Saves, name: str, accounts: list[Declared | Place | Problem]) -> Tensor:

@@ -6,8 +6,9 @@ from typing import Any
 from .._backends.protocol import Archive
 from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, listing, quote
 from .._base.json_text import parse_object, sizes
+from .._base.limits import Cost
 from .._model.records import Problem, Record, Tensor, broken, check_shape, checked_view, flat_view
-from .._model.table import Table, of_objects, settle
+from .._model.table import Note, Table, of_objects, settle
 from .._read.context import Context
 
 _CLASSIC = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128"
@@ -45,13 +46,14 @@ def parse(context: Context, archive: Archive, root: bytes, model: bytes | None) 
     else:
         rows = [row for kind in _KINDS for row in reader.described(kind, model)]
     table = of_objects("pt2", settle(rows, lambda tensor: tensor.identity))
-    return table._replace(globals=reader.globals.copy)
+    return table._replace(globals=reader.globals.copy, notes=reader.notes.copy)
 
 
 class _Reader:
     def __init__(self, context: Context, archive: Archive, root: bytes) -> None:
         self._context, self._archive, self._root = context, archive, root
         self.globals: set[str] = set()
+        self.notes: list[Note] = []
         # Failures are kept too, since any number of names can lead to one record.
         self._nested: dict[Record, Table | Problem] = {}
         self._names, self._text = context.name_budgets()
@@ -90,9 +92,14 @@ class _Reader:
         if isinstance(table, Problem):
             raise table.error()
         self._names.spend(table.length)
+        for note in table.notes():
+            self._context.parsing().memory.spend(Cost.NOTE + len(note.name) + len(prefix or ""))
+            self.notes.append(note.under(prefix or ""))
+        alone = table.names()[:1] == ["tensor"]
         for name, tensor in table.rows():
             if prefix is not None:
-                name = prefix if name == "tensor" else f"{prefix}.{name}"
+                own = name == "tensor" or (alone and name.startswith("tensor."))
+                name = prefix + name.removeprefix("tensor") if own else f"{prefix}.{name}"
             self._text.spend(len(name))
             yield name, tensor._replace(identity=(record, tensor.identity))
 

@@ -45,12 +45,15 @@ class Columns(NamedTuple):
 class Note(NamedTuple):
     """A place in the saved object that the names alone would pass over in silence."""
 
-    #: A storage given to an unknown `function`, `data` that may be a checkpoint, or one rank's
-    #: part of a ShardedTensor.
-    kind: Literal["storage", "bytes", "part"]
+    #: A storage given to an unknown `function`, `data` that may be a checkpoint, one rank's
+    #: part of a ShardedTensor, or attributes of a tensor that have no names.
+    kind: Literal["storage", "bytes", "part", "attributes"]
     name: str
     function: str = ""
     data: bytes | bytearray | memoryview = b""
+
+    def under(self, prefix: str) -> "Note":
+        return self._replace(name=".".join(filter(None, (prefix, self.name))))
 
 
 class Table(NamedTuple):

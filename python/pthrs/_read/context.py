@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 from .._backends.protocol import Backend
@@ -53,6 +54,13 @@ class Context:
         """For a checkpoint inside this one: with no sources yet, and what is left of the limits."""
         other = Context(self.label, self.backend, self.limits)
         other.size, other._inflated, other._memory = self.size, self._inflated, self._memory
+        return other
+
+    def apart(self, inflating: int) -> "Context":
+        """As `sibling`, but with allowances of its own, for work that this one must outlast."""
+        most = min(self.max_bytes, inflating)
+        other = Context(self.label, self.backend, replace(self.limits, max_bytes=most))
+        other._memory.allow_for(self.size)
         return other
 
     def output_budget(self) -> Budget:

@@ -12,7 +12,7 @@ from ..._model.nodes import Call, Dict, Global, Node, OldText, Set, Sparse, chil
 from ..._model.records import Tensor
 from ..._model.table import Note, Table, of_objects, settle
 from .interpreter import Interpreter, qualified
-from .walk import Fork, Leaf, name_leaves
+from .walk import Attribute, Fork, Leaf, name_leaves
 
 Entry = tuple[str, Node]
 
@@ -32,8 +32,8 @@ _SHARDED_TENSORS = (
 )
 _MASKED_ARRAY = "numpy.ma.core._mareconstruct"
 _LONGEST_INTEGER_BITS = 2040
-# How far into a tuple of arguments a storage is looked for.
-_INNER_ARGUMENTS = 8
+# How far into an argument a storage is looked for.
+_INNER_ARGUMENTS = 16
 _SHORTEST_CHECKPOINT = 48
 # How a pickle, an archive, compressed data or a safetensors file would start.
 _SIGNATURES = rb"(?s)\x80[\x02-\x05]|L119|PK\x03\x04|\x1f\x8b|BZh|\xfd7z|....\0\0\0\0\{"
@@ -142,12 +142,19 @@ class Steps:
         members = transient.items if type(transient) is Set else []
         skipped = {step for step, _ in self.keyed([x for name in members for x in (name, None)])}
         kept = self.keyed(buffers.entries) if type(buffers) is Dict else []
-        return [
-            *self.keyed(parameters.entries),
-            *(entry for entry in kept if entry[0] not in skipped),
-            *(entry for entry in attributes if _class(entry[1]) == _SCRIPT_OBJECT),
-            *self.keyed(children.entries),
-        ]
+        own = self.keyed(parameters.entries) + [entry for entry in kept if entry[0] not in skipped]
+        own += [entry for entry in attributes if _class(entry[1]) == _SCRIPT_OBJECT]
+        return self.without_attributes(own) + self.keyed(children.entries)
+
+    def without_attributes(self, steps: list[Entry]) -> list[Entry]:
+        """As `state_dict()` leaves them out, but with a note of those that are tensors."""
+        for at, (step, node) in enumerate(steps[:]):
+            if type(node) is Tensor and id(node) in self._states:
+                steps[at] = step, Leaf(node)
+                found = self.attributes(meaning(self._states[id(node)])) or ()
+                if any(type(value) is Tensor for _, value in found):
+                    steps.append((step, Leaf(Note("attributes", ""))))
+        return steps
 
     def call(self, call: Call) -> Fork:
         kind, state = _class(call), meaning(call.state)
@@ -172,14 +179,17 @@ class Steps:
         return Fork("mapping" if call.entries else "other", noted)
 
     def raw_storage(self, call: Call) -> Note | None:
-        """A storage among a call's arguments, or among those that it passes on to a function."""
+        """A storage among a call's arguments, or just inside one, as when they are passed on."""
 
         def is_storage(node: Node) -> bool:
             return type(node := meaning(node)) is Tensor and node.identity in self._storages
 
         if any(map(is_storage, call.args)):
             return Note("storage", "", _class(call))
-        inner = (item for arg in call.args if type(arg) is tuple for item in arg[:_INNER_ARGUMENTS])
+        held = (
+            children(arg) for arg in map(meaning, call.args) if type(arg) in (tuple, list, Dict)
+        )
+        inner = (item for items in held for item in items[:_INNER_ARGUMENTS])
         if any(map(is_storage, inner)):
             passed = type(call.args[0]) is Global
             return Note("storage", "", qualified(call.args[0]) if passed else _class(call))
@@ -187,8 +197,8 @@ class Steps:
 
     def attributed(self, tensor: Node, steps: Sequence[tuple[str | None, Node]]) -> Fork:
         """A tensor's own steps, and then its attributes."""
-        state = meaning(self._states.get(id(tensor)))
-        return Fork("other", [*steps, *(self.attributes(state) or ())])
+        found = self.attributes(meaning(self._states.get(id(tensor)))) or ()
+        return Fork("other", [*steps, *((step, Attribute(node)) for step, node in found)])
 
     def local_part(self, attributes: list[Entry]) -> Iterator[Entry]:
         for step, node in attributes:

@@ -30,6 +30,14 @@ class Fork(NamedTuple):
     steps: Steps
 
 
+class Attribute(NamedTuple):
+    """One of a tensor's. Values within it are walked apart from the rest, and modules not at all,
+    so that an attribute that refers back makes no cycle and costs no other name.
+    """
+
+    value: Any
+
+
 class Named(NamedTuple):
     """Names, not yet unique, with their leaves; and the way that an automatic root took."""
 
@@ -70,6 +78,7 @@ class _Visit:
     __slots__ = (
         "cyclic",
         "first_edges",
+        "inside",
         "kind",
         "later",
         "later_edges",
@@ -81,10 +90,11 @@ class _Visit:
         "value",
     )
 
-    def __init__(self, value: Any, order: int, step: str | None, fork: Fork) -> None:
+    def __init__(self, value: Any, order: int, step: str | None, fork: Fork, inside: bool) -> None:
         self.value = value  # held so that its id stays its own
         self.order = self.lowest = order
-        self.step, self.kind, self.pending = step, fork.kind, iter(fork.steps)
+        self.step, self.kind, self.inside = step, fork.kind, inside
+        self.pending = iter(() if inside and fork.kind == "module" else fork.steps)
         self.unsettled = True
         self.cyclic = False
         # What it leads to this time and, once they differ, on any later path.
@@ -110,13 +120,16 @@ class _Visit:
 
 
 def _condense(root: Any, describe: Callable[[Any], Leaf | Fork | None]) -> _Branch | None:
-    top = _Visit(None, -1, None, Fork("other", [(None, root)]))
+    top = _Visit(None, -1, None, Fork("other", [(None, root)]), False)
     path, component = [top], []
     visits: dict[int, _Visit] = {}
     while True:
         visit = path[-1]
         for step, value in visit.pending:
-            if (known := visits.get(id(value))) is not None:
+            if inside := type(value) is Attribute:
+                value = value.value
+            inside |= visit.inside
+            if (known := visits.get(key := 2 * id(value) + inside)) is not None:
                 if known.unsettled:
                     visit.cyclic, visit.lowest = True, min(visit.lowest, known.order)
                 else:
@@ -125,7 +138,7 @@ def _condense(root: Any, describe: Callable[[Any], Leaf | Fork | None]) -> _Bran
                 leaf = _Branch("other", [], found.value)
                 visit.add(step, leaf, leaf)
             elif found is not None:
-                child = visits[id(value)] = _Visit(value, len(visits), step, found)
+                child = visits[key] = _Visit(value, len(visits), step, found, inside)
                 path.append(child)
                 component.append(child)
                 break
