@@ -62,11 +62,17 @@ OLD = {
     **{name: named(name) for name in ("last.ckpt", "adapter_model.bin", "pytorch_model.fp16.bin")},
 }
 
+# As a source, a folder with a rival to its weights is refused.
+STARTS = {
+    "before_stale_ones": "model.safetensors",
+    "diffusers": "diffusion_pytorch_model.safetensors.index.json",
+}
 
-def overwrite_in_place(folder, new):
+
+def overwrite_in_place(folder, new, start=""):
     """With seed 1's tensors in reverse order, which tells the new from the old."""
     keywords = {"names": sorted(arrays(), reverse=True), "overwrite": True, **NEW[new]}
-    return pthrs.convert(folder, f"{folder}/", **keywords)
+    return pthrs.convert(folder / start, f"{folder}/", **keywords)
 
 
 def is_new(folder):
@@ -75,20 +81,20 @@ def is_new(folder):
     return list(loaded) == sorted(arrays(), reverse=True)
 
 
-@pytest.mark.filterwarnings("ignore:.*(left out the weights|PEFT)")
+@pytest.mark.filterwarnings("ignore:.*(left out the weights|PEFT|were not read)")
 @pytest.mark.parametrize("new", NEW)
 @pytest.mark.parametrize("old", OLD)
 def test_from_any_form_to_any_other(tmp_path, monkeypatch, old, new):
     OLD[old](tmp_path)
     seen = []
     before_each_step(monkeypatch, lambda: seen.append(is_new(tmp_path)))
-    paths = overwrite_in_place(tmp_path, new)
+    paths = overwrite_in_place(tmp_path, new, STARTS.get(old, ""))
     assert seen == sorted(seen)
     assert (seen[0], is_new(tmp_path)) == (False, True)
     assert contents(tmp_path) == written(paths)
 
 
-@pytest.mark.filterwarnings("ignore:.*left out the weights")
+@pytest.mark.filterwarnings("ignore:.*(left out the weights|were not read)")
 @pytest.mark.parametrize(
     ("old", "new"),
     [("torch shards", "dcp"), ("dcp", "safetensors shards"), ("diffusers", "torch shards")],
@@ -97,6 +103,7 @@ def test_running_the_call_again_tidies_up(tmp_path, monkeypatch, old, new):
     folder, copy = tmp_path / "a/out", tmp_path / "b/out"
     folder.mkdir(parents=True)
     OLD[old](folder)
+    (folder / "diffusion_pytorch_model.safetensors").unlink(missing_ok=True)
 
     def again():
         shutil.copytree(folder, copy)

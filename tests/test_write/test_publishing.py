@@ -62,6 +62,7 @@ def test_overwriting_a_folder_removes_its_weights_and_nothing_else(tmp_path, old
     assert all((tmp_path / "used" / name).read_text() == name for name in OTHERS)
 
 
+@pytest.mark.filterwarnings("ignore:.*also holds 'adapter_model.bin'")
 def test_an_earlier_index_can_have_only_its_own_weights_removed(tmp_path):
     folder = tmp_path / "out"
     add_others(folder)

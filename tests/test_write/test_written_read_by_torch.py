@@ -168,6 +168,15 @@ def test_a_file_and_a_tensor_over_4_gib(tmp_path, torch, backend):
         shutil.rmtree(tmp_path)
 
 
+def test_parameters_are_saved_whatever_their_dtype(tmp_path, torch):
+    values = torch.arange(3.0)
+    tensors = {str(d): torch.nn.Parameter(values.to(d)) for d in (torch.float32, torch.bfloat16)}
+    tensors["tied"] = tensors["torch.float32"]
+    loaded = torch.load(pthrs.save(tensors, tmp_path / "a.pt")[0])
+    assert_equal_bits(torch, loaded, tensors)
+    assert loaded["tied"].data_ptr() == loaded["torch.float32"].data_ptr()
+
+
 @pytest.mark.opt_in
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_distilgpt2_gives_the_same_logits(tmp_path, torch, external, backend):

@@ -18,9 +18,8 @@ from .._base.errors import CheckpointError, UnsupportedError, Within, listing, q
 from .._base.limits import Budget, Limits, exceeded
 from .._base.progress import Progress, ProgressOption
 from .._checkpoint import BaseCheckpoint, Checkpoint, opening
-from .._formats.locations import Location, reference
+from .._formats.locations import Location
 from .._io.folders import is_index
-from .._io.remote.urls import is_url
 from .._model.records import INT64_MAX, Tensor
 from .._model.slices import Boxes, chunked
 from .._model.table import SHARDING_INFO
@@ -35,6 +34,7 @@ from . import layout
 from .feed import Staged, write_shards
 from .losses import beyond_tensors
 from .nesting import saved_paths
+from .origin import Origin, origin_of
 from .output import Draft, FormatName, Output
 from .overflow import narrows, overflowing, warn_of_overflow
 from .plan import Policy
@@ -104,9 +104,10 @@ def convert(
     is_open = isinstance(source, BaseCheckpoint)
     if is_open and (given := [name for name, value in keywords.items() if value is not None]):
         raise TypeError(f"the checkpoint is open already; pass {listing(given)} to open instead")
-    place = source._reference if isinstance(source, BaseCheckpoint) else reference(source)
-    place = None if is_url(place) else place
-    output = Output(destination, format, policy, metadata, overwrite, place)
+    origin = origin_of(source, destination)
+    output = Output(
+        destination, format, policy, metadata, overwrite, origin.path if origin else None
+    )
 
     with ExitStack() as staging:
         with ExitStack() as reading:
@@ -116,13 +117,14 @@ def convert(
                 with output.steady():
                     checkpoint = reading.enter_context(Checkpoint(source, **keywords))
             reading.enter_context(Within(checkpoint.source))
-            replaces = place and output.follow(place, checkpoint.files, checkpoint.format)
+            facts = checkpoint.files, checkpoint.format, checkpoint._keywords["member"] is not None
+            replaces = origin and output.follow(origin, *facts)
             chosen = checkpoint._select(names, exclude)
             conversion = _Conversion(checkpoint, options, chosen, renamed(chosen, rename), output)
             draft = conversion.draft()
-            # A call that lists what to keep has said what to leave out.
-            if place and replaces and names is None:
-                conversion.warn_of_losses(draft, place)
+            output.review(draft)
+            if origin and replaces:
+                conversion.warn_of_losses(draft, origin, names is not None)
             draft, staged = conversion.write(draft, staging, executor)
             # Before publishing, so that a warning made an error leaves nothing behind.
             conversion.warn()
@@ -261,15 +263,17 @@ class _Conversion:
     def _dtype(self) -> str:
         return self._options.dtype or "stored"
 
-    def warn_of_losses(self, draft: Draft, place: str) -> None:
+    def warn_of_losses(self, draft: Draft, origin: Origin, listed: bool) -> None:
         """Say what the source has that the output, which will replace it, has not."""
         checkpoint = self._checkpoint
         lost = beyond_tensors(checkpoint._catalogue, checkpoint._keywords["root"] == "auto")
         header = sorted(checkpoint.metadata.keys() - {"format", *_SHARDING_KEYS})
         if header and not isinstance(draft.format, Safetensors):
             lost.append(f"its metadata ({listing(header)})")
-        is_archive = checkpoint.files and os.path.isfile(place) and not is_index(place)
-        if is_archive and checkpoint._keywords["member"] is None:
+        if listed:  # Such a call has said what to leave out, though only of the checkpoint itself.
+            lost.clear()
+        is_entry = origin.inside or checkpoint.files or checkpoint._keywords["member"] is not None
+        if is_entry and os.path.isfile(origin.path) and not is_index(origin.path):
             lost.append("any other files in the archive")
         if lost:
             warn(

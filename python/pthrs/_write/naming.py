@@ -11,7 +11,7 @@ from .._io.folders import is_index
 
 SAFETENSORS, BIN = ".safetensors", ".bin"
 _HIDDEN = r"\.pthrs-[0-9a-f]{16}-"
-_METADATA = re.compile(r"(__[0-9]+)?\.metadata")
+METADATA = re.compile(r"(__[0-9]+)?\.metadata")
 _RANKS_FILE = re.compile(
     rf"__[0-9]+_[0-9]+\.distcp|{_HIDDEN}__[0-9]+_[0-9]+"
     r"|shard-[0-9]+-model-[0-9]+-of-[0-9]+\.safetensors"
@@ -26,10 +26,10 @@ class Stem(NamedTuple):
     variant: str | None = None
 
     @classmethod
-    def of(cls, names: Iterable[str]) -> "Stem":
+    def of(cls, names: Iterable[str]) -> "Stem | None":
         """That of the first of these files to have a library's name."""
         forms = (f for f in map(form_of, names) if f and f".{f.suffix}" in (SAFETENSORS, BIN))
-        return next((cls(form.library, form.variant) for form in forms), cls())
+        return next((cls(form.library, form.variant) for form in forms), None)
 
     @property
     def is_adapter(self) -> bool:
@@ -59,20 +59,34 @@ def hidden(name: str, token: str) -> str:
     return f".pthrs-{token}-{name.removesuffix('.distcp')}"
 
 
-def earlier_weights(folder: str, stem: Stem, read: Sequence[str], distributed: bool) -> list[str]:
+def is_hidden(name: str) -> bool:
+    return re.match(_HIDDEN, name) is not None
+
+
+def usual_starts(names: Iterable[str], stem: Stem) -> list[str]:
+    """Those of these files that the stem's library starts from, its favourite first."""
+    return list(filter(set(names).__contains__, entry_points(*stem)))
+
+
+def earlier_weights(
+    folder: str, stem: Stem, read: Sequence[str], distributed: bool, configured: str | None
+) -> list[str]:
     """The files of this stem, those `read` from there, and if `distributed` those that ranks save.
 
-    They are in an order in which to remove them: first the files that a loader starts from, and
-    of those its favourite last, so that nothing stale comes out from behind it.
+    So are the `configured` weights. They are in an order in which to remove them: first the files
+    that a loader starts from, and of those its favourite last, so that nothing stale comes out from
+    behind it.
     """
     with os.scandir(folder) as entries:
         names = sorted(entry.name for entry in entries if not entry.is_dir())
-    usual = list(filter(set(names).__contains__, entry_points(*stem)))
+    usual = usual_starts(names, stem)
     starts = [name for name in read if is_index(name) and name in names and name not in usual]
-    starts += [name for name in names if distributed and _METADATA.fullmatch(name)]
+    starts += [name for name in names if distributed and METADATA.fullmatch(name)]
     starts += reversed(usual)
+    starts += [name for name in (configured,) if name in names and name is not None]
+    starts = list(dict.fromkeys(reversed(starts)))[::-1]
     indexes = (os.path.join(folder, name) for name in starts if is_index(name))
-    known = {*read, *(shard for index in indexes for shard in _listed_shards(index))}
+    known = {*read, *(shard for index in indexes for shard in listed_shards(index))}
     shard = re.compile(f"({_HIDDEN})?({stem.shard_pattern(BIN)}|{stem.shard_pattern(SAFETENSORS)})")
     rest = (
         name
@@ -82,7 +96,7 @@ def earlier_weights(folder: str, stem: Stem, read: Sequence[str], distributed: b
     return list(dict.fromkeys([*starts, *rest]))
 
 
-def _listed_shards(index: str) -> list[str]:
+def listed_shards(index: str) -> list[str]:
     """The weight files that an index names. A damaged one names none."""
     if not os.path.isfile(index):
         return []

@@ -12,6 +12,7 @@ import numpy as np
 
 from .._base.dtypes import WIDTHS
 from .._base.errors import UnsupportedError, printable, quote, warn
+from .._base.errors import listing as quoted
 from .._io.folders import is_index
 from .._io.remote.urls import is_url
 from .._model.vectors import padded, vector
@@ -19,6 +20,7 @@ from .._read.options import flag
 from .dcp import Distributed
 from .layout import Cost, Format, Layout, Listing, Pieces, Shard
 from .naming import Stem
+from .origin import Origin
 from .plan import Policy, checked_plan, describe_policy
 from .policies import MaxShardSize
 from .publishing import FileDestination, FolderDestination, Index
@@ -100,13 +102,28 @@ class Output:
         place = self._place
         return place.steady() if isinstance(place, FolderDestination) else nullcontext()
 
-    def follow(self, source: str, files: Sequence[str], format: str) -> bool:
+    def follow(self, origin: Origin, files: Sequence[str], format: str, member: bool) -> bool:
         """Take note of a local source, with its `Checkpoint`'s facts. Says if it replaces that."""
+        source, place = origin.path, self._place
         folder = os.path.dirname(source) if is_index(source) else source
         read = [os.path.join(folder, name) for name in files] if os.path.isdir(folder) else [source]
-        if os.path.isdir(source) and isinstance(self._place, FolderDestination):
-            self._place.succeed(read, len(files) > 1 and format not in _SHARDED)
-        return self._place.replaces(read)
+        if isinstance(place, FileDestination):
+            return place.replaces(read)
+        if os.path.isdir(source):
+            place.succeed(read, origin.plain, len(files) > 1 and format not in _SHARDED)
+        if unread := place.unread(read, member):
+            warn(
+                f"{self.label}: converting it in place deletes weights that were not read "
+                f"({quoted(unread)}); to keep those, write to another path"
+            )
+        return place.replaces(read)
+
+    def review(self, draft: Draft) -> None:
+        """Warn if the folder would not load as what is about to be written."""
+        if isinstance(self._place, FolderDestination):
+            new = [shard.file for shard in draft.shards] + list(filter(None, [draft.index_name]))
+            for doubt in self._place.doubts(new):
+                warn(f"{self.label}: {doubt}")
 
     def _possible_formats(self, name: str | None) -> list[type[Format]]:
         """The format, or where only the plan can tell, the two for whole and split tensors."""

@@ -14,10 +14,11 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from .._base.errors import listing
+from .._base.errors import listing, printable, quote
+from . import succession
 from .files import write_bytes
 from .guards import exclusive, remove, staging, uninterrupted
-from .naming import Stem, earlier_weights, hidden
+from .naming import Stem, earlier_weights, hidden, is_hidden
 
 _Step: TypeAlias = Callable[[], object]
 
@@ -92,7 +93,9 @@ class FolderDestination:
         self._path = os.path.realpath(path)
         self._is_source = source is not None and os.path.realpath(source) == self._path
         self._read: list[str] = []
-        self.stem = Stem()
+        self._kept_stem = False
+        replacing = overwrite and os.path.isdir(self._path)
+        self.stem = succession.own_stem(self._path) if replacing else Stem()
 
     def check(self) -> None:
         if not os.path.lexists(self._path):
@@ -107,15 +110,62 @@ class FolderDestination:
         in_place = self._is_source and self._overwrite and os.path.isdir(self._path)
         return exclusive(self._path) if in_place else nullcontext()
 
-    def succeed(self, read: Sequence[str], unzipped: bool) -> None:
-        """Take the place and the stem of those that lie here, of the files read from a folder."""
-        places = map(os.path.split, read)
-        self._read = [name for folder, name in places if os.path.realpath(folder) == self._path]
-        if unzipped and self._read:
+    def succeed(self, read: Sequence[str], plain: bool, unzipped: bool) -> None:
+        """Take the place and the stem of those that lie here, of the files read from a folder.
+
+        Without `overwrite`, only a source given as a `plain` path is in the way.
+        """
+        here = self._here(read)
+        if not here or not (plain or (self._overwrite and not unzipped)):
+            return
+        if unzipped:
             # Nothing tells its records from the other files there.
             raise ValueError("an unzipped checkpoint cannot be rewritten in its own folder")
-        self.stem = Stem.of(self._read)
+        self._read = here
+        if stem := Stem.of(here):
+            self.stem, self._kept_stem = stem, True
         self.check()
+
+    def _here(self, paths: Sequence[str]) -> list[str]:
+        places = map(os.path.split, paths)
+        return [name for folder, name in places if os.path.realpath(folder) == self._path]
+
+    def unread(self, read: Sequence[str], member: bool) -> list[str]:
+        """If those read are its own, the other weights that would go. Refuses a folder's rivals."""
+        if not (self.replaces(read) or (Stem.of(self._here(read)) and self._overwrite)):
+            return []
+        here, going = self._here(list(_entries(read))), self._weights()
+        names = succession.unread(self._path, going, here)
+        # Hidden shards show that an overwrite was stopped while it was removing these.
+        settled = any(map(is_hidden, going)) or (self._configured() in here and not member)
+        if self._read and not settled and succession.rivals(names, here, self.stem):
+            raise ValueError(
+                f"{printable(self._given)}: converting it in place would delete weights that were "
+                f"not read ({listing(names)}); move those away, or write to another path"
+            )
+        return names
+
+    def doubts(self, new: Sequence[str]) -> list[str]:
+        """Why the folder would not load as these files, the last of which loaders start from."""
+        if not os.path.isdir(self._path):
+            return []
+        found = []
+        if (name := self._configured()) and name != new[-1]:
+            stays = not self._overwrite and os.path.lexists(os.path.join(self._path, name))
+            fate = "will be read in place of the new weights" if stays else "will not be there"
+            found.append(
+                f"config.json has transformers_weights {quote(name)}, which {fate}; remove that key"
+            )
+        # A variant or an adapter that keeps its name is read as it was before.
+        if name or not self._kept_stem or new[-1].endswith(".metadata"):
+            found += filter(None, [succession.overshadowed(self._path, self._weights(), new)])
+        return found
+
+    def _configured(self) -> str | None:
+        """The weights that the config names, unless a variant or the like is all that changes."""
+        name = succession.configured(self._path)
+        apart = self._kept_stem and self.stem not in (Stem(), Stem.of([name or ""]))
+        return None if apart else name
 
     def replaces(self, read: Sequence[str]) -> bool:
         """Whether any of these files is among those to be replaced."""
@@ -205,7 +255,8 @@ class FolderDestination:
     def _weights(self) -> list[str]:
         """The files of the checkpoint that is there now, in the order in which to remove them."""
         distributed = self._distributed or self.stem == Stem()
-        return earlier_weights(self._path, self.stem, self._read, distributed)
+        configured = self._configured() if self._overwrite else None
+        return earlier_weights(self._path, self.stem, self._read, distributed, configured)
 
 
 def _take(steps: deque[_Step]) -> None:

@@ -70,6 +70,7 @@ def save(
     with Within(output.label), ExitStack() as stack:
         listing = _listing(backend, names, arrays, stored, wanted)
         draft = output.draft(listing, output.metadata or {}, refuse)
+        output.review(draft)
         staged = output.stage(draft, stack)
         feed = Feed(_chunks(backend, arrays, stored, draft, overflowed))
         for path, laid_out in staged:
@@ -97,6 +98,7 @@ def _as_array(name: object, value: Any) -> tuple[Array, int]:
     if dtype and dtype.kind == "quantized":
         raise TypeError(f"{quote(name)} is quantized; save its dequantize() or its int_repr()")
     try:
+        value = value.detach() if is_tensor else value
         if dtype and dtype.carrier != dtype.name:
             bits = value.view(getattr(torch, f"int{8 * dtype.width}"))
             return np.asarray(bits), CODES[dtype.name]
