@@ -2,6 +2,7 @@
 
 import dataclasses
 import gzip
+import json
 import os
 import pickle
 import re
@@ -95,7 +96,10 @@ def test_joblibs_arrays_stop_the_examination():
     assert "joblib" in result.problems[0].text
 
 
-@pytest.mark.parametrize("name", ["model.pth", "a.pkl", "pytorch_model.bin", "a.safetensors"])
+NAMED = "model.pth a.pkl pytorch_model.bin a.safetensors a.pth.tar a.pt.tar adapter_model.bin"
+
+
+@pytest.mark.parametrize("name", [*NAMED.split(), ".metadata", "sub/__0.metadata"])
 def test_a_checkpoints_name_on_something_else_is_a_finding(name, tmp_path):
     result = in_folder(tmp_path, {name: b"<html>Sign in", "b.pt": fixtures.data("tiny.pth")})
     assert [(p.place, "HTML" in p.text) for p in result.problems] == [(name, True)]
@@ -138,6 +142,83 @@ def test_a_shard_missing_from_an_archive_is_a_finding(pack, tmp_path):
     assert check([pack(files)])[0].ok
     del files["model/b.bin"]
     assert ["b.bin" in problem.text for problem in check([pack(files)])[0].problems] == [True]
+
+
+def index_of(*files):
+    return json.dumps({"weight_map": {file[0]: file for file in files}}).encode()
+
+
+_A, _SOUND = folders.saved({"a": np.ones(2)}), fixtures.data("model.safetensors")
+_MODEL, _INDEX = {"model.safetensors": _SOUND}, "pytorch_model.bin.index.json"
+_FIRST, _SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
+
+#: Folders, each with the words of its one problem, if it has one.
+DOWNLOADS = {
+    "two indexes": (
+        {"x.index.json": index_of("a.bin"), "y.index.json": index_of("b.bin"), "a.bin": _A},
+        "'b.bin' is missing",
+    ),
+    "pipeline": (
+        {"model_index.json": b"{}", f"unet/{_INDEX}": index_of("b.bin"), "vae/a.bin": _A},
+        "'b.bin' is missing",
+    ),
+    "no index": ({_FIRST: _SOUND}, "index"),
+    "no index below": (_MODEL | {f"unet/{_FIRST}": _SOUND, f"unet/{_SECOND}": _SOUND}, "index"),
+    "no metadata": (_MODEL | {"step/__0_0.distcp": _A}, "'.metadata' is missing"),
+    "page for a shard": (
+        {_INDEX: index_of("a.bin", "b.bin"), "a.bin": _A, "b.bin": b"<html>"},
+        "HTML",
+    ),
+    "page for an index": (_MODEL | {_INDEX: b"<html>"}, "index"),
+    "half of another form": (
+        _MODEL | {_INDEX: index_of("a.bin", "b.bin"), "a.bin": _A},
+        "'b.bin' is missing",
+    ),
+    "none of another model": (
+        _MODEL | {"adapter_model.bin.index.json": index_of("b.bin")},
+        "'b.bin' is missing",
+    ),
+    "none of another form": (_MODEL | {_INDEX: index_of("a.bin", "b.bin")}, None),
+    "all of an earlier save": (_MODEL | {_FIRST: _SOUND, _SECOND: _SOUND}, None),
+    "shards below their index": ({_INDEX: index_of("a/a.bin"), "a/a.bin": _A}, None),
+    "unrelated index below": (_MODEL | {"docs/search.index.json": b'{"a":1}'}, None),
+    "unrelated index beside": ({"a.pt": _A, "search.index.json": b"[1]"}, None),
+    "numbered data": (_MODEL | {"data/train-00000-of-00009.bin": b"1234"}, None),
+    "a hub's notes": (_MODEL | {".cache/model.safetensors.metadata": b"abc\n"}, None),
+}
+
+
+@pytest.mark.parametrize("name", DOWNLOADS)
+def test_a_download_is_judged_alike_however_it_is_packed(name, tmp_path, backend):
+    files, words = DOWNLOADS[name]
+    zipped = forge.zipped(files, deflate=True)
+    packed = [zipped, gzip.compress(forge.tarred(files)), forge.tarred({"inner.zip": zipped})]
+    for result in (in_folder(tmp_path, files), *(check([data])[0] for data in packed)):
+        assert [words in p.text for p in result.problems] == [True] * bool(words), result
+
+
+@pytest.mark.parametrize("odd", [b"L1 L\n0", b"Np" + b"9" * 20 + b"\n0", b"Sa\n0", b"Npa\n0"])
+@pytest.mark.parametrize("start", [b"", b"\x80\x02"])
+def test_an_odd_argument_hides_no_payload(start, odd, tmp_path):
+    data = start + odd + b"cos\ngetcwd\n)R."
+    files = {"weights.bin": data, "second.pkl": pickle.dumps(1) + data}
+    files |= {f"bytes{protocol}.pkl": pickle.dumps([data], protocol) for protocol in (2, 4)}
+    (found,) = in_folder(tmp_path, _MODEL | files).refused
+    assert (found.name, {p.split(" > ")[0] for p in found.places}) == ("os.getcwd", set(files))
+
+
+def test_words_that_start_as_numbers_do_are_no_finding(tmp_path):
+    files = {f"{word}.txt": b"car\nbus\n%b\nRoad\n" % word.encode() for word in ("Ice", "Ship")}
+    assert in_folder(tmp_path, _MODEL | files).ok
+
+
+def test_a_frame_past_the_end_of_arbitrary_data_is_ignored(tmp_path):
+    start = b"\x95" + b"\x01" * 8
+    files = {"a.dat": start + b".abc", "b.dat": start + b"N.abc", "c.dat": start * 2}
+    assert in_folder(tmp_path, files | {"d.pkl": pickle.dumps([*files.values()], 4)}).ok
+    assert "os.getcwd" in refused(in_folder(tmp_path, {"a.dat": start + b"cos\ngetcwd\n)R."}))
+    result = in_folder(tmp_path, {"a.dat": b"\x80\x04" + start * 2, "e.pkl": start + b"N.abc"})
+    assert [p.place for p in result.problems if "different ways" in p.text] == ["a.dat", "e.pkl"]
 
 
 def test_an_index_stands_for_its_shards(tmp_path):

@@ -5,7 +5,9 @@ These pickles name only modules that do not exist, and the unpicklers here impor
 
 import contextlib
 import io
+import itertools
 import pickle
+import warnings
 
 import pytest
 
@@ -49,9 +51,21 @@ ACCEPTED = [
     *(b"(0", b"(N1", b"N2", b"\x80\x00", frame(0), frame(1) + b"N", b"C\x01a\x98", b"(\x91"),
     *(b"cx\ny\n)R}b", b"cx\ny\n)}\x92", b"(cx\ny\no", b"(ix\ny\n", b"V" + b"a" * 9000 + b"\n"),
 ]
+ACCEPTED += [b"L1 L\n", b"Np" + b"9" * 20 + b"\ng" + b"9" * 20 + b"\n"]
+#: Python's unpicklers refuse these, but another may not.
+MALFORMED = [
+    b"Ione\n",
+    b"Fx\n",
+    b"Sa\n",
+    b"Np-1\n",
+    b"Npa\nga\n",
+    b"P\xff\n",
+    b"c\na\n",
+    b"c\0\na\n",
+]
 REFUSED = [
-    *(b"\xff", b"0", b"1", b"t", b"(2", b"h\x00", b"Ione\n", b"Fx\n", b"Sa\n", b"N)R", b"N(a"),
-    *(b"NN\x93", b"Np-1\n", b"N\x86", b"B\xff\xff\xff\x00", b"N."),
+    *(b"\xff", b"0", b"1", b"t", b"(2", b"h\x00", b"N)R", b"N(a", b"Npa\ngb\n"),
+    *(b"NN\x93", b"N\x86", b"B\xff\xff\xff\x00", b"N."),
 ]
 
 
@@ -61,6 +75,25 @@ def test_oddities(middle):
     wanted = met_by_python(data)
     assert ("two.b" in wanted) == (middle in ACCEPTED)
     assert set(scanned(data).globals) == wanted
+
+
+@pytest.mark.parametrize("middle", MALFORMED, ids=repr)
+def test_a_malformed_argument_is_noted_and_hides_nothing(middle):
+    scan = scanned(middle + b"ctwo\nb\n.")
+    assert (list(scan.globals), bool(scan.damage)) == (["two.b"], True)
+
+
+@pytest.mark.parametrize("opcode", [b"I", b"L", b"F", b"S", b"V", b"Np", b"Np1\ng"])
+def test_no_argument_that_python_takes_hides_a_global(opcode):
+    pieces = [b"", b"1", b" ", b"L", b"\0", b"_", b"-", b"'", b"\\", b"x", b"\x1c"]
+    taken = 0
+    for argument in map(b"".join, itertools.product(pieces, repeat=3)):
+        data = opcode + argument + b"\nctwo\nb\n."
+        with warnings.catch_warnings(action="ignore"):
+            wanted = met_by_python(data)
+        taken += bool(wanted)
+        assert wanted <= set(scanned(data).globals), data
+    assert taken
 
 
 def test_every_truncation():

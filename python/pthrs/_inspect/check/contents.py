@@ -9,7 +9,7 @@ from ..._backends.python.zip import list_records
 from ..._base.errors import FAULTS, UnsupportedError
 from ..._model.records import DEFLATED, Record
 from ..._model.table import Table
-from . import arrays, compression, literals, signatures, tars, zips
+from . import arrays, compression, literals, sets, signatures, tars, zips
 from .loader import Loader, beside_storages
 from .pickles import Scan
 from .results import Findings, inside
@@ -34,8 +34,6 @@ class Part(NamedTuple):
     expected: bool = False
     #: It is the whole of a source that was given alone, so must be one of those too.
     alone: bool = False
-    #: It lies in an archive or a pickle.
-    packed: bool = False
     #: It is a value in a pickle, so may be any data at all.
     literal: bool = False
     #: A save precedes it in the same file.
@@ -44,7 +42,7 @@ class Part(NamedTuple):
     def member(self, name: str) -> "Part":
         expected = signatures.names_a_checkpoint(name)
         place, depth = inside(self.place, name), self.depth + 1
-        return Part(place, name, depth, expected, packed=True, literal=self.literal)
+        return Part(place, name, depth, expected, literal=self.literal)
 
 
 class Examiner:
@@ -57,7 +55,6 @@ class Examiner:
         self, loader: Loader, found: Findings, work: Work, chosen: Callable[[str], bool]
     ) -> None:
         self._loader, self._found, self._work, self._chosen = loader, found, work, chosen
-        self._indexed = False
 
     @contextmanager
     def _reporting(self, part: Part) -> Iterator[None]:
@@ -133,7 +130,10 @@ class Examiner:
     # Pickles
 
     def _pickle(self, span: Span, part: Part) -> Scan:
-        scan, found = Scan(span, self._work, follows=part.follows), self._found
+        scan, found = (
+            Scan(span, self._work, follows=part.follows, strict=part.expected),
+            self._found,
+        )
         try:
             scan.run()
         finally:
@@ -152,7 +152,7 @@ class Examiner:
         for literal in scan.literals if evident or scan.end is not None else ():
             if (content := literals.content(literal, self._work)) is not None:
                 place = inside(part.place, f"bytes before {literal.end}")
-                self.file(content, Part(place, depth=part.depth + 1, packed=True, literal=True))
+                self.file(content, Part(place, depth=part.depth + 1, literal=True))
         return scan
 
     def _legacy(self, span: Span, part: Part) -> int | None:
@@ -187,19 +187,19 @@ class Examiner:
         return None if unpacked.damage else unpacked.end
 
     def _member(self, content: Span, name: str, archive: Part) -> None:
-        self._indexed |= signatures.names_others(name) and not archive.packed
         self.file(content, archive.member(name))
 
     def _together(self, span: Span, part: Part, faults: int) -> None:
-        """The loader reads an archive as a folder only if it is the whole file."""
-        if self._indexed and not (part.packed or part.follows):
-            quiet = self._found.faults > faults
-            self._loader.packed_folder(span, part.place, self._work, quiet=quiet)
+        """The checkpoints that span several members, unless one has been reported as damaged."""
+        if self._found.faults == faults and not part.literal:
+            chosen = (lambda _: True) if part.place else self._chosen
+            self._loader.packed_sets(span, part.place, self._work, chosen)
 
     def _tar(self, span: Span, part: Part) -> int:
         members, tables = tars.Members(span, self._work), list[Table]()
-        faults = self._found.faults
+        faults, sharded = self._found.faults, False
         for name, content in members:
+            sharded = sharded or sets.may_belong(name)
             # torch unpickles this member's first parts before it looks for the others.
             if name == "storages" and not tables:
                 tables = self._load(span, part, required=True)
@@ -210,7 +210,8 @@ class Examiner:
             if part.place or self._chosen(name):
                 self._member(content, name, part)
         self._merge(tables, part)
-        self._together(span, part, faults)
+        if sharded:
+            self._together(span, part, faults)
         return members.end
 
     def _zip(self, span: Span, part: Part) -> int | None:
@@ -236,14 +237,16 @@ class Examiner:
             self._found.add_problem(part.place, str(error))
             self._salvage(archive, part)
             return archive.end
-        faults = self._found.faults
+        faults, sharded = self._found.faults, False
         # The smallest come first, so that a limit leaves the least unseen.
         for record in sorted(records, key=lambda record: record.size):
             name = record.name.decode("utf-8", "replace")
+            sharded = sharded or sets.may_belong(name)
             if record.size + record.packed and (part.place or tables or self._chosen(name)):
                 self._record(archive, record, name, part, verified=bool(tables))
         self._merge(tables, part)
-        self._together(archive, part, faults)
+        if sharded and not tables:
+            self._together(archive, part, faults)
         return archive.end
 
     def _record(self, span: Span, record: Record, name: str, part: Part, verified: bool) -> None:

@@ -19,14 +19,17 @@ from ..._base.limits import Limits
 from ..._base.progress import ProgressOption
 from ..._checkpoint import new_context
 from ..._formats import folder as folders
+from ..._formats.choice import choose
 from ..._formats.locations import Location
 from ..._io.folders import Folder
 from ..._io.sources import Source
+from ..._model.table import Table
+from ..._read.context import Context
 from ..._read.options import read_options
 from . import signatures
 from .contents import Examiner, Part
 from .loader import Loader
-from .places import Below, Directory, resolve
+from .places import Directory, Watched, resolve
 from .results import CheckResult, Findings, worded
 from .spans import Span, whole
 
@@ -108,26 +111,37 @@ class _Run:
                 self._found.fail(worded(error))
 
     def _folder(self, directory: Directory) -> None:
-        folder, found = directory.folder, self._found
+        folder = directory.folder
         seen: set[str] = set()
-        sets: list[str] = []
         if not (folder.listable or directory.index_name):
             warn(f"{self._loader.label}: it has no sure listing, so files may have been missed")
-        for below, names in () if directory.index_name else self._walk(folder):
+        listings = {} if directory.index_name else dict(self._walk(folder))
+        for below, names in listings.items():
             for name in filter(self._chosen, (below + name for name in names if name[-1] != "/")):
                 seen.add(name)
                 self._entry(directory, name)
-            if below and any(map(signatures.names_others, names)):
-                sets += filter(self._chosen, [below])
-        faults = found.faults
-        for below in [*sets, ""] if self._member is None else sets:
-            opened = Below(folder, below)
-            contents = partial(folders.examine, folder=opened, index=directory.index_name)
-            self._loader.together(contents, below, quiet=bool(faults if below else found.faults))
-            # An index may name files that no listing shows.
-            for name in sorted(opened.names_opened - seen):
-                seen.add(name)
-                self._entry(directory, name)
+        # An index may name files that no listing shows.
+        for name in sorted(self._together(directory, listings) - seen):
+            self._entry(directory, name)
+
+    def _together(self, directory: Directory, listings: Mapping[str, Sequence[str]]) -> set[str]:
+        """Open each checkpoint that spans several files, and say which files that took."""
+        loader, found = self._loader, self._found
+        survey = loader.survey(directory.folder, listings)
+        sets = [files for files in survey.sets() if all(map(self._chosen, files.paths()))]
+        folder, quiet = Watched(directory.folder, survey.unrelated), bool(found.faults)
+        for files in sets:
+            parse = partial(files.parse, folder=folder)
+            loader.together(parse, files.below, quiet=quiet, required=True)
+
+        def as_loaded(context: Context) -> Table:
+            contents = folders.examine(context, folder, directory.index_name)
+            return contents.parse(loader.label, None, ())
+
+        model = choose(listings.get("", ()), loader.variant)
+        if self._member is None and not (model and ("", model.files) in sets):
+            loader.together(as_loaded, "", quiet=bool(found.faults), required=False)
+        return folder.names_opened
 
     def _walk(self, folder: Folder) -> Iterator[tuple[str, list[str]]]:
         pending = [""]

@@ -16,7 +16,7 @@ def content(literal: Literal, work: Work) -> Span | None:
         return span
     head = _as_bytes(decoded(span.read(span.start, LONGEST_ARGUMENT), literal.encoding or ""))
     if not (signatures.is_container(head) or tars.starts_one(head)):
-        (scan := Scan(of_bytes(head), work)).run()
+        (scan := Scan(of_bytes(head), work, strict=True)).run()
         ran_out = 0 < scan.opcodes.wanted <= span.size
         if not (ran_out or scan.end or scan.globals or scan.opcodes.misframed):
             return None

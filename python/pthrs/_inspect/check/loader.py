@@ -1,8 +1,9 @@
 """What the loader makes of a range: its damage, and which of its bytes are only tensors."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from ..._base.errors import (
 from ..._catalogue import Catalogue
 from ..._formats import archives, single
 from ..._formats.ragged import expanded
+from ..._io.folders import Folder, is_index
 from ..._io.sources import Source
 from ..._model.columns import Tensors
 from ..._model.records import DEFLATED, Record
@@ -29,10 +31,12 @@ from ..._read.context import Context
 from ..._read.options import ReadOptions
 from ..._read.verifying import verify
 from .results import Findings, inside, worded
+from .sets import Survey
 from .spans import Span, Work
 
 # In these, a record that is a storage is never unpickled as well.
 _WITH_STORAGES = ("zip", "torchscript", "package")
+_DAMAGE = (CorruptCheckpointError, UnsupportedError, LimitError, OSError)
 _STORAGE_ENDINGS = np.frombuffer(b"0123456789e", np.uint8)  # of a number, or of `.storage`
 
 
@@ -41,8 +45,8 @@ class Loader:
 
     def __init__(self, asked: Context, options: ReadOptions, found: Findings) -> None:
         self.label, self.backend, self.limits = asked.label, asked.backend, asked.limits
-        self._variant, self._options, self._found = asked.variant, options, found
-        self._file = asked
+        self.variant, self._options, self._found = asked.variant, options, found
+        self._file = self._sets = asked
         #: What the source is instead of a checkpoint.
         self.refusal: str | None = None
         #: The programs or pickles that the source lets one choose by `member`.
@@ -57,7 +61,7 @@ class Loader:
 
     def begin(self, size: int) -> Work:
         """Start on a file, whose checkpoints all share one `max_memory`."""
-        self._file = self._context(size)
+        self._file, self._sets = self._context(size), self._context(size)
         return Work(self.limits, size)
 
     def examine(
@@ -99,51 +103,80 @@ class Loader:
                     self._found.fail(str(error))
         return tables
 
+    def survey(self, folder: Folder, listings: Mapping[str, Sequence[str]]) -> Survey:
+        return Survey(folder, listings, self._context, self.variant)
+
     def together(
-        self,
-        examine: Callable[[Context], single.Contents],
-        place: str,
-        size: int = 0,
-        *,
-        quiet: bool,
+        self, parse: Callable[[Context], Table], place: str, *, quiet: bool, required: bool
     ) -> None:
         """What only a folder's files together can show, such as a missing shard.
 
-        It is `quiet` where a damaged file has been reported already.
+        It is `quiet` where a damaged file has been reported already. That they are no one
+        checkpoint is a finding only if they are `required` to be, or an index says that they are.
         """
-        found = self._found
+        with closing(self._context()) as context:
+            self._together(context, parse, place, quiet=quiet, required=required)
+
+    def _together(
+        self,
+        context: Context,
+        parse: Callable[[Context], Table],
+        place: str,
+        *,
+        quiet: bool = False,
+        required: bool = False,
+    ) -> None:
+        found, context.variant = self._found, self.variant
         # The warnings would be of weights left out, and none are.
-        unwarned = warnings.catch_warnings(action="ignore", category=CheckpointWarning)
-        with closing(self._context(size)) as context, unwarned:
-            context.variant = None if place else self._variant
+        with warnings.catch_warnings(action="ignore", category=CheckpointWarning):
             try:
-                table = examine(context).parse(self.label, None, ())
+                table = parse(context)
                 found.opened = True
                 # Sound shards have been verified one by one.
                 sharded = table.format in ("huggingface", "safetensors")
                 if not quiet and (not sharded or table.columns().tensors.special.any()):
                     self.verify(context, table, place, Work(self.limits, context.size))
                 found.add_missed(table.globals(), place)
-            except (CorruptCheckpointError, UnsupportedError, LimitError, OSError) as error:
-                if not quiet:
+            except (CheckpointError, OSError) as error:
+                if not (
+                    required or isinstance(error, _DAMAGE) or any(map(is_index, context.files))
+                ):
+                    self.refusal = str(error)  # It has no weights, or several sets.
+                elif not quiet:
                     found.add_problem(place, worded(error))
-            except CheckpointError as error:  # It has no weights, or several sets.
-                self.refusal = self.refusal if place else str(error)
             except KeyError as error:  # It lacks the variant.
                 found.fail(error.args[0].removeprefix(f"{self.label}: "))
 
-    def packed_folder(self, span: Span, place: str, work: Work, *, quiet: bool) -> None:
-        """`together`, for the files of an archive."""
-
-        def examine(context: Context) -> single.Contents:
+    def packed_sets(
+        self, span: Span, place: str, work: Work, chosen: Callable[[str], bool]
+    ) -> None:
+        """`together`, for each set of files in an archive, up to the first that is broken."""
+        faults = self._found.faults
+        with closing(self._sets.sibling()) as context:
             contents = single.examine(context, *span)
-            return (
-                archives.examine(context, contents, contents.packed)
-                if contents.packed
-                else contents
-            )
-
-        self.together(examine, place, work.size, quiet=quiet)
+            if (packed := contents.packed) is None:
+                return
+            folder = archives.ArchiveFolder(context, packed.records)
+            listings, pending = {}, [""]
+            while pending:
+                below = pending.pop()
+                listings[below] = names = folder.names(below)
+                work.step(len(names) * (1 + len(below) // 64))
+                pending += [below + name for name in names if name.endswith("/")]
+            for files in Survey(folder, listings, self._sets.sibling, self.variant).sets():
+                if all(map(chosen, files.paths())):
+                    where = inside(place, files.below) if files.below else place
+                    self._together(
+                        context, partial(files.parse, folder=folder), where, required=True
+                    )
+                if self._found.faults > faults:
+                    return
+            # Each archive in a file may have its members read again, and by several indexes.
+            again = filter(None, map(packed.records.get, context.files))
+            work.searched.spend(sum(record.size for record in again))
+            if self.variant is not None and not place:
+                whole = archives.examine(context, contents, packed)
+                self._together(context, lambda _: whole.parse(self.label, None, ()), place)
 
     def verify(self, context: Context, table: Table, place: str, work: Work) -> None:
         records = table.records()

@@ -63,12 +63,15 @@ class Opcodes:
         wanted: The position that was needed, if the data ended before it.
         misframed: An opcode disagrees with its frame, so unpicklers differ on what follows.
         unpaid: The steps since the last read, which are not yet charged.
+
+    Unless `strict`, a frame that runs past the end is ignored. An unpickler either stops at it or
+    reads straight on, and in arbitrary bytes nearly every frame is such.
     """
 
-    def __init__(self, span: Span, work: Work, *, skimming: bool) -> None:
+    def __init__(self, span: Span, work: Work, *, skimming: bool, strict: bool) -> None:
         self._span, self._work, self._skimming = span, work, skimming
         self.position, self.wanted, self.misframed = span.start, 0, False
-        self.unpaid = 0
+        self.unpaid, self._strict = 0, strict
 
     def __iter__(self) -> Iterator[tuple[str, bytes | Span]]:
         span, work, skim = self._span, self._work, self._skimming and _dull_run()
@@ -107,6 +110,8 @@ class Opcodes:
                 self.misframed = True
             if name == "FRAME":
                 frame_end = self.position + int.from_bytes(data[at - 8 : at], "little")
+                if frame_end > span.end and not self._strict:
+                    frame_end = 0
             elif name == "STOP" and self.position < min(frame_end, span.end):
                 self.misframed = True
             yield name, argument

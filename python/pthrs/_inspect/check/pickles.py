@@ -2,6 +2,7 @@
 
 The loader's machine will not do: it refuses oddities that `pickle.load` accepts, and whatever
 followed one would go unseen. This follows only the stack, and of its values only the text.
+Unpicklers differ in which numbers, memo indices and strings they take, so it stops at none.
 """
 
 import pickletools
@@ -22,6 +23,8 @@ _SHORTEST_TAR = 512
 _STEPS_FOR_A_PICKLE, _STEPS_FOR_A_GLOBAL = 32, 64
 # A value that a global made or may have made, and so could be anything.
 _FOREIGN = object()
+# A value so malformed that it is more likely a line of text.
+_DOUBTFUL = object()
 _NAME = re.compile(r"[\w.<>-]+")
 _NUMBER = re.compile(rb"(?i)[\s+-]*([0-9][0-9a-fxo_]*L?\s*)?")
 _FLOAT = re.compile(rb"(?i)[\s\d_.e+-]*+(inf|infinity|nan)?\s*")
@@ -63,26 +66,31 @@ class Scan:
     Attributes:
         signed: It starts by declaring its protocol.
         end: The position after it, if it ends.
-        damage: Why it does not.
+        damage: Why it does not, or else the first malformed argument.
+
+    It is `strict` about frames if it is signed, or if the caller says so.
     """
 
-    def __init__(self, span: Span, work: Work, *, follows: bool = False) -> None:
+    def __init__(
+        self, span: Span, work: Work, *, follows: bool = False, strict: bool = False
+    ) -> None:
         self._span, self._work, self._follows = span, work, follows
         self._head = span.read(span.start, 2)
         self.signed = self._head in signatures.PROTOCOLS
         self.end: int | None = None
-        self.damage: str | None = None
+        self._strict = strict or self.signed
         self._start(skimming=False)
 
     def _start(self, *, skimming: bool) -> None:
-        self.opcodes = Opcodes(self._span, self._work, skimming=skimming)
+        self.opcodes = Opcodes(self._span, self._work, skimming=skimming, strict=self._strict)
+        self.damage: str | None = None
         self.globals: dict[str, None] = {}
         self.literals: list[Literal] = []
         self._stack: list[Any] = []
         self._below: list[list[Any]] = []
-        self._memo: dict[int, Any] = {}
+        self._memo: dict[int | bytes, Any] = {}
         self._module = ""
-        self._called = self._changed = False
+        self._called = self._changed = self._odd_memo = False
 
     def run(self) -> None:
         """Fill in the attributes. After a `LimitError` they hold what was met before it."""
@@ -93,9 +101,13 @@ class Scan:
         try:
             self._follow(_SKIMMED_FROM if self._head in signatures.PROTOCOLS[:2] else None)
         except Damage as damage:
-            after = self.opcodes.position - self._span.start
-            self.damage = f"the pickle is damaged after byte {after}: {damage}"
+            self.damage = None
+            self._note(str(damage))
         self._work.step(self.opcodes.unpaid)
+
+    def _note(self, damage: str) -> None:
+        after = self.opcodes.position - self._span.start
+        self.damage = self.damage or f"the pickle is damaged after byte {after}: {damage}"
 
     def _follow(self, skim_from: int | None) -> None:
         """Follow the stack. A long pickle of torch's own protocol is skimmed, if it can be."""
@@ -189,33 +201,42 @@ class Scan:
 
     def _call(self, name: str, _: Any) -> None:
         marked, count, _ = _EFFECTS[name]
-        if (self._take_marked() if marked else self._take(count))[:1] != [_FOREIGN]:
+        taken = self._take_marked() if marked else self._take(count)
+        if taken[:1] != [_FOREIGN]:
             raise Damage("something that is not a class or a function is called")
-        self._called = True
+        # The arguments have to be a sequence, so this is weaker evidence of a pickle.
+        if not marked and taken[1] is _DOUBTFUL:
+            self._changed = True
+        else:
+            self._called = True
         self._stack.append(_FOREIGN)
 
     def _persistent(self, name: str, argument: bytes | Span) -> None:
         if name == "BINPERSID":
             self._take(1)
         elif not start_of(argument).isascii():
-            raise Damage("a persistent id is not ASCII")
+            self._note("a persistent id is not ASCII")
         self._stack.append(_FOREIGN)
 
     # The memo
 
-    def _index(self, name: str, argument: Any) -> int:
+    def _index(self, name: str, argument: Any) -> int | bytes:
         if name not in ("GET", "PUT"):
             return int.from_bytes(argument, "little")
         digits = start_of(argument).partition(b"\0")[0]
         if len(digits) == LONGEST_ARGUMENT and _NUMBER.fullmatch(digits):
             self.opcodes.misframed = True
-        try:
-            # Large numbers could be chosen to collide in the memo.
-            if 0 <= (index := int(digits)) < 1 << 63:
-                return index
-        except ValueError:
-            pass
-        raise Damage("a memo index is malformed")
+        key = digits
+        with suppress(ValueError):
+            key = b"%d" % int(digits)
+        # Unpicklers differ on which spellings are the same index.
+        self._odd_memo |= key != argument
+        # Large numbers could be chosen to collide in the memo, as bytes cannot.
+        if key.isdigit() and len(key) < 19:
+            return int(key)
+        self._work.memory.spend(len(key))
+        self._note("a memo index is malformed")
+        return key
 
     def _put(self, name: str, argument: Any) -> None:
         index = len(self._memo) if name == "MEMOIZE" else self._index(name, argument)
@@ -225,17 +246,17 @@ class Scan:
     def _get(self, name: str, argument: Any) -> None:
         # One unpickler keeps its memo from a pickle to the next.
         if (index := self._index(name, argument)) not in self._memo and not self._follows:
-            raise Damage(f"memo entry {index} was never stored")
-        self._stack.append(self._memo.get(index, _FOREIGN))
+            raise Damage("a memo entry was never stored")
+        self._stack.append(_FOREIGN if self._odd_memo else self._memo.get(index, _FOREIGN))
 
     # Literals
 
     def _number(self, name: str, argument: bytes | Span) -> None:
         digits = start_of(argument).partition(b"\0")[0]
         shape = _FLOAT if name == "FLOAT" else _NUMBER
-        if len(digits) < LONGEST_ARGUMENT and not shape.fullmatch(digits):
-            raise Damage("a number is malformed")
-        self._stack.append(None)
+        if malformed := len(digits) < LONGEST_ARGUMENT and not shape.fullmatch(digits):
+            self._note("a number is malformed")
+        self._stack.append(_DOUBTFUL if malformed else None)
 
     def _bytes(self, name: str, argument: bytes | Span) -> None:
         self._keep(argument, None)
@@ -245,7 +266,9 @@ class Scan:
         encoding = _TEXT[name]
         if name == "STRING":
             if start_of(argument)[:1] not in (b"'", b'"'):
-                raise Damage("a string lacks its quotes")
+                self._note("a string lacks its quotes")
+                self._stack.append(_DOUBTFUL)
+                return
             if isinstance(argument, Span):
                 argument = argument.part(argument.start + 1, argument.end - 1)
             else:
@@ -281,10 +304,12 @@ class Scan:
     def _first_line(self, name: str, argument: bytes | Span) -> None:
         self._module = start_of(argument).decode("utf-8", "replace")
         if not self._module or "\0" in self._module:
-            raise Damage("a module's name is malformed")
+            self._module = ""
+            self._note("a module's name is malformed")
 
     def _global(self, name: str, argument: bytes | Span) -> None:
-        self._name(_joined(self._module, start_of(argument).decode("utf-8", "replace")))
+        if self._module:
+            self._name(_joined(self._module, start_of(argument).decode("utf-8", "replace")))
         if name == "INST":
             self._take_marked()
             self._called = True
@@ -294,7 +319,7 @@ class Scan:
         parts = self._take(2)
         if None in parts:
             raise Damage("a global's name is not text")
-        self._name(COMPUTED if _FOREIGN in parts else _joined(*parts))
+        self._name(COMPUTED if _FOREIGN in parts or _DOUBTFUL in parts else _joined(*parts))
         self._stack.append(_FOREIGN)
 
     def _extension(self, name: str, argument: Any) -> None:

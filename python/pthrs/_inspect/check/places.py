@@ -1,7 +1,7 @@
 """From what a caller passes as a source to the file or the folder that it is."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,23 +23,23 @@ class Directory(NamedTuple):
     path: str | None = None
 
 
-class Below(Folder):
-    """A folder or one of its subfolders, noting which files are opened."""
+class Watched(Folder):
+    """A folder that notes which files are opened, and does not list those that are `hidden`."""
 
-    def __init__(self, folder: Folder, prefix: str) -> None:
-        self._folder, self._prefix = folder, prefix
+    def __init__(self, folder: Folder, hidden: Collection[str]) -> None:
+        self._folder, self._hidden = folder, hidden
         self.listable = folder.listable
         self.names_opened: set[str] = set()
 
     def names(self, below: str = "") -> list[str]:
-        return self._folder.names(self._prefix + below)
+        return [name for name in self._folder.names(below) if below + name not in self._hidden]
 
     def look(self, below: str, expected: Sequence[str]) -> list[str]:
-        return self._folder.look(self._prefix + below, expected)
+        return [n for n in self._folder.look(below, expected) if below + n not in self._hidden]
 
     def open(self, name: str) -> Source:
-        source = self._folder.open(self._prefix + name)
-        self.names_opened.add(self._prefix + name)
+        source = self._folder.open(name)
+        self.names_opened.add(name)
         return source
 
 

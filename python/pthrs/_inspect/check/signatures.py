@@ -2,8 +2,6 @@
 
 import re
 
-from ..._io.folders import is_index
-
 PROTOCOLS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 ZIP = b"PK\x03\x04"
 NPY = b"\x93NUMPY"
@@ -28,7 +26,8 @@ _OPAQUE = {
 }
 _CONTAINERS = (ZIP, NPY, *_OPAQUE)
 _NAMED = re.compile(
-    r"(?i)(\.(pkl|pickle|dill|joblib|pt|pth|pt2|ckpt|safetensors|npy|npz)|pytorch_model[^/]*\.bin)"
+    r"(?i)(\.(pkl|pickle|dill|joblib|pth?(\.tar)?|pt2|ckpt|safetensors|npy|npz)"
+    r"|(pytorch|adapter)_model[^/]*\.bin|(\A|[/\\])(__\d+)?\.metadata)"
     r"(\.(gz|bz2|xz))?\Z"
 )
 
@@ -49,8 +48,3 @@ def names_a_checkpoint(name: str) -> bool:
     """Whether a file of this name ought to be a pickle, a checkpoint or an array."""
     # macOS keeps a file's attributes under its name, behind this prefix.
     return not name.rpartition("/")[2].startswith("._") and bool(_NAMED.search(name[-255:]))
-
-
-def names_others(name: str) -> bool:
-    """Whether a file of this name says which files beside it make up a checkpoint."""
-    return is_index(name[-255:]) or name.endswith(".metadata")

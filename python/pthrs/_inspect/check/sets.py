@@ -1,0 +1,131 @@
+"""The checkpoints that span several files, of a folder or of an archive."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from ..._base.errors import CheckpointError
+from ..._formats import dcp, huggingface, indexed, weight_names
+from ..._formats.choice import choose
+from ..._formats.saved_offsets import rank_of
+from ..._formats.shards import Shards
+from ..._io.folders import Folder, is_index
+from ..._model.table import Table
+from ..._read.context import Context
+
+_DISTRIBUTED = re.compile(r"(__\d+)?\.metadata|.*\.distcp")
+_OF_WEIGHTS = re.compile(r"\.(safetensors|bin|pth?|ckpt)\.")
+_SEARCHED = 1 << 20
+
+
+class FileSet(NamedTuple):
+    """An index, a distributed checkpoint's files, or shards that no index names."""
+
+    below: str
+    files: Sequence[str]
+
+    def paths(self) -> list[str]:
+        return [self.below + file for file in self.files]
+
+    def parse(self, context: Context, folder: Folder) -> Table:
+        shards = Shards(context, folder, self.below)
+        if _DISTRIBUTED.fullmatch(self.files[0]):
+            return dcp.parse(shards, dcp.metadata_files(self.files), ())
+        return huggingface.parse(shards, self.files, ())
+
+
+def may_belong(path: str) -> bool:
+    """Whether a file of this name may be part of a set."""
+    name = path[-255:].replace("\\", "/").rpartition("/")[2]
+    if name.startswith("._"):
+        return False
+    return is_index(name) or bool(_DISTRIBUTED.fullmatch(name)) or _is_shard(name)
+
+
+def _is_shard(name: str) -> bool:
+    """Data sets number their files too, so a mere `.bin` or `.pt` is none."""
+    if weight_names.NUMBERED.search(name) is None or not weight_names.may_be_weights(name):
+        return False
+    return name.endswith(".safetensors") or weight_names.form_of(name) is not None
+
+
+class Survey:
+    """Every set among these listings, each by its subfolder.
+
+    Attributes:
+        unrelated: The files that only have the name of an index, as `search.index.json` does.
+    """
+
+    def __init__(
+        self,
+        folder: Folder,
+        listings: Mapping[str, Sequence[str]],
+        new_context: Callable[[], Context],
+        variant: str | None,
+    ) -> None:
+        self._folder, self._new_context, self._variant = folder, new_context, variant
+        self._listings = listings
+        self._present = {below + name for below, names in listings.items() for name in names}
+        self._indexed: set[str] = set()
+        self.unrelated: set[str] = set()
+
+    def sets(self) -> Iterator[FileSet]:
+        """A folder must be listed before its subfolders, where its indexes may name shards."""
+        for below, names in self._listings.items():
+            if own := [name for name in names if name[-1] != "/" and may_belong(name)]:
+                yield from (FileSet(below, files) for files in self._sets_in(below, names, own))
+
+    def _sets_in(self, below: str, names: Sequence[str], own: list[str]) -> Iterator[Sequence[str]]:
+        indexes = [name for name in own if is_index(name) and self._is_of_weights(below, name)]
+        self.unrelated |= {below + name for name in set(filter(is_index, own)) - set(indexes)}
+        model = choose(names, self._variant) or choose(names)
+
+        def is_spare(name: str) -> bool:
+            """Whether it is another form of the model that would be loaded."""
+            if not (model and model.form and (form := weight_names.form_of(name))):
+                return False
+            return form.library == model.form.library and name not in model.files
+
+        for index in indexes:
+            shards = self._shards_of(below, index)
+            self._indexed |= shards or set()
+            # Downloads often take every JSON file but one form of the weights.
+            if shards is None or not (is_spare(index) and shards.isdisjoint(self._present)):
+                yield [index]
+        if any(map(_DISTRIBUTED.fullmatch, own)):
+            hidden = [name for name in names if name.startswith(".pthrs-")]
+            if saved := choose([*filter(_DISTRIBUTED.fullmatch, own), *hidden]):
+                yield saved.files
+        loose = [n for n in own if _is_shard(n) and not is_index(n)]
+        loose = [name for name in loose if below + name not in self._indexed]
+        if ranks := [name for name in loose if rank_of(name) is not None]:
+            yield ranks
+        for total, files in _series([name for name in loose if rank_of(name) is None]):
+            if len(files) < total or (weight_names.form_of(files[0]) and not is_spare(files[0])):
+                yield files
+
+    def _is_of_weights(self, below: str, index: str) -> bool:
+        with suppress(OSError, CheckpointError):
+            return bool(_OF_WEIGHTS.search(index)) or (
+                b'"weight_map"' in self._folder.head(below + index, _SEARCHED)
+            )
+        return True
+
+    def _shards_of(self, below: str, index: str) -> set[str] | None:
+        with closing(self._new_context()) as context:
+            try:
+                files = indexed.weight_map(Shards(context, self._folder, below), index)
+            except (OSError, CheckpointError):  # which opening the set will report
+                return None
+        return {below + file for file in set(files.values())}
+
+
+def _series(shards: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    """Those that differ only in their number, with how many there should be."""
+    found: dict[tuple[int, str, str], list[str]] = {}
+    for name in shards:
+        if match := weight_names.NUMBERED.search(name):
+            key = int(match[2]), name[: match.start()], name[match.end() :]
+            found.setdefault(key, []).append(name)
+    return ((key[0], files) for key, files in found.items())
