@@ -180,6 +180,13 @@ DOWNLOADS = {
     ),
     "none of another form": (_MODEL | {_INDEX: index_of("a.bin", "b.bin")}, None),
     "all of an earlier save": (_MODEL | {_FIRST: _SOUND, _SECOND: _SOUND}, None),
+    "a shard that the index omits": (
+        {
+            _INDEX: json.dumps({"weight_map": {"a": "pytorch_model-1-of-2.bin"}}).encode(),
+            **{f"pytorch_model-{number}-of-2.bin": _A for number in (1, 2)},
+        },
+        None,
+    ),
     "shards below their index": ({_INDEX: index_of("a/a.bin"), "a/a.bin": _A}, None),
     "unrelated index below": (_MODEL | {"docs/search.index.json": b'{"a":1}'}, None),
     "unrelated index beside": ({"a.pt": _A, "search.index.json": b"[1]"}, None),
@@ -209,6 +216,7 @@ def test_an_odd_argument_hides_no_payload(start, odd, tmp_path):
 
 def test_words_that_start_as_numbers_do_are_no_finding(tmp_path):
     files = {f"{word}.txt": b"car\nbus\n%b\nRoad\n" % word.encode() for word in ("Ice", "Ship")}
+    files["noise"] = b"P\xff\nSa\n\x93)R\xff"
     assert in_folder(tmp_path, _MODEL | files).ok
 
 

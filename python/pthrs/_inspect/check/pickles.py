@@ -202,10 +202,10 @@ class Scan:
     def _call(self, name: str, _: Any) -> None:
         marked, count, _ = _EFFECTS[name]
         taken = self._take_marked() if marked else self._take(count)
-        if taken[:1] != [_FOREIGN]:
+        if taken[:1] not in ([_FOREIGN], [_DOUBTFUL]):
             raise Damage("something that is not a class or a function is called")
-        # The arguments have to be a sequence, so this is weaker evidence of a pickle.
-        if not marked and taken[1] is _DOUBTFUL:
+        # Lines of text do this, so it is weaker evidence of a pickle.
+        if not marked and _DOUBTFUL in taken:
             self._changed = True
         else:
             self._called = True
@@ -216,6 +216,8 @@ class Scan:
             self._take(1)
         elif not start_of(argument).isascii():
             self._note("a persistent id is not ASCII")
+            self._stack.append(_DOUBTFUL)
+            return
         self._stack.append(_FOREIGN)
 
     # The memo
@@ -319,7 +321,9 @@ class Scan:
         parts = self._take(2)
         if None in parts:
             raise Damage("a global's name is not text")
-        self._name(COMPUTED if _FOREIGN in parts or _DOUBTFUL in parts else _joined(*parts))
+        # No unpickler that has this opcode makes text of a malformed argument.
+        if _DOUBTFUL not in parts:
+            self._name(COMPUTED if _FOREIGN in parts else _joined(*parts))
         self._stack.append(_FOREIGN)
 
     def _extension(self, name: str, argument: Any) -> None:

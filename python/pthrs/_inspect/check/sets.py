@@ -97,13 +97,17 @@ class Survey:
             hidden = [name for name in names if name.startswith(".pthrs-")]
             if saved := choose([*filter(_DISTRIBUTED.fullmatch, own), *hidden]):
                 yield saved.files
-        loose = [n for n in own if _is_shard(n) and not is_index(n)]
-        loose = [name for name in loose if below + name not in self._indexed]
-        if ranks := [name for name in loose if rank_of(name) is not None]:
+        numbered = [name for name in own if _is_shard(name) and not is_index(name)]
+        ranks = [name for name in numbered if rank_of(name) is not None]
+        if ranks and self._lack_index(below, ranks):
             yield ranks
-        for total, files in _series([name for name in loose if rank_of(name) is None]):
-            if len(files) < total or (weight_names.form_of(files[0]) and not is_spare(files[0])):
+        for total, files in _series([name for name in numbered if rank_of(name) is None]):
+            needs_index = weight_names.form_of(files[0]) and not is_spare(files[0])
+            if (needs_index or len(files) < total) and self._lack_index(below, files):
                 yield files
+
+    def _lack_index(self, below: str, files: Sequence[str]) -> bool:
+        return self._indexed.isdisjoint(below + file for file in files)
 
     def _is_of_weights(self, below: str, index: str) -> bool:
         with suppress(OSError, CheckpointError):
