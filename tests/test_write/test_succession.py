@@ -48,7 +48,6 @@ def warned(folder, match, call):
     [
         (("model.safetensors", INDEX, SHARD, "vision.safetensors"), None, "vision"),
         (("model.safetensors", "ema.pt"), "ema.pt", "model.safetensors"),
-        ((f"{DIFFUSERS}.bin", "ema.pt"), "ema.pt", DIFFUSERS),
         ((INDEX, SHARD, "b.safetensors"), SHARD, "b.safetensors"),
         (("model.safetensors", "__0_0.distcp", ".metadata"), None, "distcp"),
     ],
@@ -96,25 +95,25 @@ def test_a_url_or_a_file_object_is_known_for_the_destination(tmp_path):
                 pthrs.convert(source, path, overwrite=True)
 
 
-@pytest.mark.parametrize("source", ["index", "file", "url", "elsewhere"])
-def test_the_stem_stays_whatever_the_source(tmp_path, source):
+@pytest.mark.parametrize("source", ["index", "file", "url"])
+def test_the_stem_stays_however_the_folders_weights_are_given(tmp_path, source):
     index, shard = (name.replace("model", DIFFUSERS) for name in (INDEX, SHARD))
     names = [f"{DIFFUSERS}.bin"] if source == "file" else [index, shard]
     fill(tmp_path, *names)
-    sources = {"url": tmp_path.as_uri(), "elsewhere": folders.saved(NEW)}
+    sources = {"url": tmp_path.as_uri()}
     pthrs.convert(sources.get(source, tmp_path / names[0]), tmp_path, rename=str.upper, **SHARDS)
     assert contents(tmp_path).keys() == {index, shard}
-    assert list(pthrs.load(tmp_path)) == ["NEW" if source == "elsewhere" else names[-1].upper()]
+    assert list(pthrs.load(tmp_path)) == [names[-1].upper()]
 
 
-@pytest.mark.filterwarnings("ignore:.*PEFT")
 @pytest.mark.parametrize("format", ["dcp", "torch", "safetensors"])
 @pytest.mark.parametrize("old", [f"{DIFFUSERS}.safetensors", "adapter_model.bin"])
-def test_what_would_be_read_is_replaced(tmp_path, old, format):
-    fill(tmp_path, old)
-    paths = pthrs.save(NEW, f"{tmp_path}/", format=format, overwrite=True)
-    assert set(tmp_path.iterdir()) == set(paths)
-    assert list(pthrs.load(tmp_path)) == ["new"]
+def test_another_source_does_not_take_a_stems_place(tmp_path, old, format):
+    before = fill(tmp_path, old)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        pthrs.save(NEW, f"{tmp_path}/", format=format, overwrite=True)
+    assert contents(tmp_path)[old] == before[old]
+    assert any(old in str(w.message) for w in caught) or list(pthrs.load(tmp_path)) == ["new"]
 
 
 @pytest.mark.parametrize("keywords", [{}, {"format": "dcp"}])

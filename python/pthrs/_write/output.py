@@ -109,6 +109,7 @@ class Output:
         read = [os.path.join(folder, name) for name in files] if os.path.isdir(folder) else [source]
         if isinstance(place, FileDestination):
             return place.replaces(read)
+        place.keep_stem(read)
         if os.path.isdir(source):
             place.succeed(read, origin.plain, len(files) > 1 and format not in _SHARDED)
         if unread := place.unread(read, member):

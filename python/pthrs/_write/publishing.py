@@ -94,8 +94,7 @@ class FolderDestination:
         self._is_source = source is not None and os.path.realpath(source) == self._path
         self._read: list[str] = []
         self._kept_stem = False
-        replacing = overwrite and os.path.isdir(self._path)
-        self.stem = succession.own_stem(self._path) if replacing else Stem()
+        self.stem = Stem()
 
     def check(self) -> None:
         if not os.path.lexists(self._path):
@@ -109,6 +108,11 @@ class FolderDestination:
         """If it is the source too, keep other writers from it, so that it opens as one save."""
         in_place = self._is_source and self._overwrite and os.path.isdir(self._path)
         return exclusive(self._path) if in_place else nullcontext()
+
+    def keep_stem(self, read: Sequence[str]) -> None:
+        """If these are the folder's own weights. Another model must not take an adapter's place."""
+        if self._overwrite and (stem := Stem.of(self._here(read))):
+            self.stem = stem if stem == succession.own_stem(self._path) else self.stem
 
     def succeed(self, read: Sequence[str], plain: bool, unzipped: bool) -> None:
         """Take the place and the stem of those that lie here, of the files read from a folder.
