@@ -93,7 +93,12 @@ def loaded(source, **keywords):
         ("model.safetensors.index.json", ["pytorch_model.bin", "1_Pooling/config.json"]),
         ("model.safetensors", ["data.pkl", "set/data.pkl"]),
         ("diffusion_pytorch_model.fp16.safetensors", ["diffusion_pytorch_model.fp16.bin"]),
-        ("model.safetensors.index.fp16.json", ["model.fp16-00001-of-00001.bin"]),
+        ("model.safetensors.index.fp16.json", ["pytorch_model.fp16-00001-of-00001.bin"]),
+        ("model.safetensors", ["model.non_ema.safetensors", "pytorch_model.bf16.bin"]),
+        ("model.safetensors", ["rust_model.ot", "tf_model.h5", "original/consolidated.00.pth"]),
+        ("model.safetensors", ["onnx/a.bin", "openvino/openvino_model.bin", "coreml/a/weight.bin"]),
+        ("model.safetensors", ["random_states_0.pkl", "sampler_1.bin", "state/optimizer.pt"]),
+        ("model.fp16.safetensors", [*TRAINER, "sampler.bin", "checkpoint-5/model.safetensors"]),
         ("adapter_model.bin", TRAINER),
     ],
 )
@@ -109,7 +114,10 @@ def test_the_names_of_a_library_are_chosen_in_silence(everywhere, chosen, others
     [
         ("run/checkpoint-5/model.safetensors", ["__MACOSX/run/a.bin", "data.pkl"]),
         ("lora.safetensors", [*TRAINER, "data.pkl"]),
+        ("lora.safetensors", ["checkpoint-5/lora.safetensors"]),
         ("best.pt", ["optimizer.pt"]),
+        ("best.pt", [".cache/x.pt", "a/.b/c/x.pt", "optimizer/0.pt"]),
+        ("run/best.pth.tar", ["run/optimizer.pth.tar"]),
         ("weights", ["optimizer.pt", "config.json"]),
     ],
 )
@@ -131,15 +139,76 @@ def test_lone_weights_may_have_any_name_and_place(everywhere, chosen, others):
         ("pytorch_model.bin", "2_Dense/pytorch_model.bin", "2_Dense/"),
         ("model.safetensors", "2_Asym/query/model.safetensors", "2_Asym/query/"),
         ("best.pt", "vae/model.safetensors", "vae/"),
+        ("model.safetensors.index.json", "model.mtp.safetensors", None),
+        ("model.safetensors", "model.ckpt", None),
+        ("model.safetensors", "sampler_head.safetensors", None),
+        ("model.safetensors", "vae/model.pt", None),
+        ("model.safetensors", "speech/encoder/weights.bin", None),
+        ("model.safetensors", "head.weights", None),
+        ("a/model.safetensors", "b/c/d/head", None),
+        ("a/model.safetensors", "head", None),
+        ("args.pt", "checkpoint-1/model.safetensors", "checkpoint-1/"),
     ],
 )
 def test_weights_left_out_are_named_and_can_be_asked_for(everywhere, chosen, other, named):
-    unrelated = {"vocabulary.bin": b"no weights"} if "model" in chosen else {}
+    unrelated = {"vocabulary.bin": b"no weights"} if chosen.startswith("model") else {}
+    unrelated |= {"notes": b"no weights", "data/a.pkl": forge.dumps([1])}
     for source in everywhere(files(chosen, other) | unrelated):
         arrays, _, (warning,) = loaded(source)
         assert_same(arrays, A)
         assert f"weights in {named or other!r}; pass one as member=" in warning
         assert_same(pthrs.load(source, member=named or other), B)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "other"),
+    [("G.pth", "D.pkl"), ("G.pth", "D.pth.tar"), ("G.pth", "D.pt.xz"), ("a.safetensors", "b/c.pt")],
+)
+def test_torch_files_beside_loose_weights_are_named(tmp_path, chosen, other):
+    data = lzma.compress(folders.saved(B)) if other.endswith("xz") else folders.saved(B)
+    arrays, _, (warning,) = loaded(on_disk(files(chosen) | {other: data}, tmp_path))
+    assert_same(arrays, A)
+    assert f"weights in {other!r};" in warning
+    assert_same(pthrs.load(tmp_path, member=other), B)
+
+
+@pytest.mark.parametrize("model", ["model.ckpt", "model.pt", "best.pth.tar"])
+@pytest.mark.parametrize("variant", ["vae", "ema"])
+def test_a_variant_does_not_pass_for_the_checkpoint_beside_it(tmp_path, model, variant):
+    entries = files(model, other := f"model.{variant}.safetensors")
+    with pytest.raises(pthrs.CheckpointError, match="ambiguous"):
+        pthrs.open(on_disk(entries, tmp_path))
+    with pytest.warns(pthrs.CheckpointWarning, match=f"weights in '{other}';"):
+        assert_same(pthrs.load(forge.zipped(entries)), A)
+    with pytest.warns(pthrs.CheckpointWarning, match=f"weights in '{model}';"):
+        assert_same(pthrs.load(tmp_path, variant=variant), B)
+
+
+def test_a_pth_tar_makes_its_subfolder_a_rival(everywhere):
+    for source in everywhere(files("a/G.pth", "b/D.pth.tar")):
+        with pytest.raises(pthrs.CheckpointError, match=r"member=.*'b/"):
+            pthrs.open(source)
+
+
+@pytest.mark.parametrize("chosen", ["model.safetensors", "vae/model.safetensors"])
+@pytest.mark.parametrize("linked", ["model.safetensors", "deeper/weights.bin"])
+def test_links_that_lead_to_other_weights_are_named(tmp_path, chosen, linked):
+    folder = on_disk(files(chosen), tmp_path / "model")
+    targets = {
+        "unet": on_disk(content(linked, B), tmp_path / "other"),
+        "data": on_disk({"tokens.bin": b"no weights"}, tmp_path / "data"),
+        "latest": on_disk(content(linked, B), tmp_path / "checkpoint-5"),
+        "same": (folder / chosen).parent,
+        "alias": folder / chosen,
+        "up": tmp_path,
+        "loop": folder / "loop",
+    }
+    for name, target in targets.items():
+        (folder / name).symlink_to(target, target_is_directory=True)
+    arrays, _, (warning,) = loaded(folder)
+    assert_same(arrays, A)
+    assert warning.endswith("the weights behind 'unet'; open a link to a folder by its own path")
+    assert_same(pthrs.load(folder / "unet"), B)
 
 
 def test_a_shard_that_the_index_omits_is_noticed_with_no_listing(everywhere, tmp_path):

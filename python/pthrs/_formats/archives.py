@@ -1,7 +1,7 @@
 """A ZIP or TAR that is not itself a checkpoint, read as the folder that it was made of."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 
@@ -14,6 +14,7 @@ from .._read.context import Context
 from . import weight_names
 from .choice import Choice, Search
 from .folder import View
+from .left_out import Chosen
 from .single import Contents, Packed, duplicate
 
 
@@ -34,6 +35,10 @@ class ArchiveFolder(Folder):
             # "0" is the character after the slash.
             at = bisect_left(paths, f"{below}{name}0", at + 1) if slash else at + 1
         return names
+
+    def identity(self, name: str) -> Hashable:
+        record = self._records.get(name)
+        return (record.source, record.start) if record else name
 
     def head(self, name: str, length: int) -> bytes:
         return self._context.head(self._records[name], length) if name in self._records else b""
@@ -127,7 +132,9 @@ def _paths(below: str, choice: Choice) -> list[str]:
 
 def _is_model(name: str) -> bool:
     """Whether an entry is neither a trainer's state nor hidden."""
-    return not weight_names.is_companion(name.rpartition("/")[2])
+    *folders, file = _path(name).split("/")
+    hidden = any(weight_names.is_never_weights(f"{step}/") for step in folders if step != "..")
+    return not (hidden or weight_names.is_companion(file))
 
 
 def _is_named(choice: Choice) -> bool:
@@ -145,11 +152,8 @@ def _has_weights(found: Search, checkpoints: Sequence[str]) -> bool:
 
 def _left_out(view: View, found: Search, path: str) -> list[str]:
     """The models beside the one checkpoint of a bundle."""
-    left = []
-    for below, choice in found.places.items():
-        if choice.kind == "library":
-            left += view.left_out(below, choice, set(choice.files))
-        elif choice.kind == "loose":
-            others = view.left_out(below, choice, {path.removeprefix(below)})
-            left += [name for name in others if name.endswith((".safetensors", "/"))]
-    return left
+    folder, slash, name = path.rpartition("/")
+    choice = found.places.get(folder + slash)
+    if choice is None or choice.kind != "library":
+        choice = Choice("loose", [name])
+    return view.left_out("", Chosen(folder + slash, choice, {name}))[0]

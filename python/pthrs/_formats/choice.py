@@ -14,8 +14,7 @@ from .weight_names import Form
 Lister: TypeAlias = Callable[[str], Sequence[str]]
 
 # Each listing of a distant folder is a request, and a local one may hold a data set.
-_MOST_LISTINGS = 200
-_DEEPEST_BESIDE = 2
+MOST_LISTINGS = 200
 
 
 class Choice(NamedTuple):
@@ -47,21 +46,35 @@ def choose(names: Sequence[str], variant: str | None = None) -> Choice | None:
         # An overwrite that was stopped leaves hidden shards, and perhaps the old ranks' metadata.
         stopped = ".metadata" in own and any(re.match(r"\.pthrs-\w{16}-__", n) for n in names)
         return Choice("distributed", [".metadata"] if stopped else own)
-    if _is_unzipped(present) or (".data/" in present and not loose):  # which a package has
+    if is_unzipped(present) or (".data/" in present and not loose):  # which a package has
         return Choice("unzipped")
     variants = weight_names.variants_in(loose)
-    if len(variants) == 1:
+    tars = [name for name in names if weight_names.is_torch_tar(name)]
+    if len(variants) == 1 and _is_alone(variants[0], loose + tars):
         return _library_model(present, variants[0])
     if "model_index.json" in present and any(name.endswith("/") for name in names):
         return Choice("pipeline", loose)
     if variants:  # None of them comes first, though only some may have an index.
-        return Choice("loose", loose)
+        indexes = [name for name in loose if name.endswith(".index.json") and len(variants) == 1]
+        return Choice("loose", indexes or loose + tars)
     if any(rank_of(name) is not None for name in loose):
         loose = [name for name in loose if name.endswith(".safetensors") or is_index(name)]
-    return Choice("loose", list(filter(is_index, loose)) or loose) if loose else None
+    files = list(filter(is_index, loose)) or loose or tars
+    return Choice("loose", files) if files else None
 
 
-def _is_unzipped(names: Collection[str]) -> bool:
+def _is_alone(variant: str, files: Sequence[str]) -> bool:
+    """Whether a variant has no rival, as `model.vae.safetensors` has in `model.ckpt`."""
+    own = {f for f in files if (form := weight_names.own_form(f)) and form.variant == variant}
+    others = [file for file in files if not (file in own or weight_names.is_companion(file))]
+    return not others or (any(map(is_index, own)) and all(map(_is_shard, others)))
+
+
+def _is_shard(name: str) -> bool:
+    return weight_names.NUMBERED.search(name) is not None
+
+
+def is_unzipped(names: Collection[str]) -> bool:
     """Any pickle may be called `data.pkl`, so it takes another of torch's records too."""
     others = "version", "byteorder", ".data/"
     return "archive_format" in names or ("data.pkl" in names and any(n in names for n in others))
@@ -77,24 +90,23 @@ def _library_model(present: Collection[str], variant: str | None) -> Choice | No
     return Choice("library", list(found), next(iter(found.values()))) if found else None
 
 
-def _subfolders(below: str, names: Sequence[str], skip: Callable[[str], bool]) -> list[str]:
+def subfolders(below: str, names: Sequence[str], skip: Callable[[str], bool]) -> list[str]:
     return [below + name for name in names if name.endswith("/") and not skip(name)]
 
 
-def _holders(
-    lister: Lister, first: list[str], skip: Callable[[str], bool], deepest: int
-) -> tuple[dict[str, Choice], list[str]]:
-    """The outermost of these folders and theirs that hold anything, and those not looked in."""
-    found, pending = {}, deque((below, 1) for below in first)
-    for _ in range(_MOST_LISTINGS):
+def _holders(lister: Lister, top: str) -> tuple[dict[str, Choice], list[str]]:
+    """The outermost subfolders that hold anything, and those not looked in."""
+    skip = weight_names.is_never_weights
+    found, pending = {}, deque(subfolders(top, lister(top), skip))
+    for _ in range(MOST_LISTINGS):
         if not pending:
             break
-        below, depth = pending.popleft()
+        below = pending.popleft()
         if choice := choose(names := lister(below)):
             found[below] = choice
-        elif depth < deepest:
-            pending.extend((inner, depth + 1) for inner in _subfolders(below, names, skip))
-    return found, [below for below, _ in pending]
+        else:
+            pending.extend(subfolders(below, names, skip))
+    return found, list(pending)
 
 
 class Search(NamedTuple):
@@ -110,47 +122,15 @@ class Search(NamedTuple):
 
 def search(lister: Lister, below: str = "") -> Search:
     """The folder itself, if it holds weights, and else the subfolders that do."""
-
-    def inside(folder: str) -> tuple[dict[str, Choice], list[str]]:
-        skip = weight_names.is_never_weights
-        return _holders(lister, _subfolders(folder, lister(folder), skip), skip, _MOST_LISTINGS)
-
     own = choose(lister(below))
-    places, unseen = ({below: own}, []) if own else inside(below)
+    places, unseen = ({below: own}, []) if own else _holders(lister, below)
     if not (places or unseen):
-        near = [below, *_subfolders(below, lister(below), weight_names.is_never_weights)]
+        near = [below, *subfolders(below, lister(below), weight_names.is_never_weights)]
         bare = [folder for folder in near if "data.pkl" in lister(folder)]
         places = dict.fromkeys([below] if below in bare else bare, Choice("unzipped"))
     found = Search(places, bool(places and unseen))
     if (place := found.settled()) and place[1].kind == "pipeline":
-        if components := inside(place[0])[0]:
+        if components := _holders(lister, place[0])[0]:
             return Search(components, partial=True)
         return Search({place[0]: Choice("loose", place[1].files)} if place[1].files else {})
     return found
-
-
-def files_left_out(names: Sequence[str], choice: Choice, read: Collection[str]) -> list[str]:
-    """The files that may hold weights and were not read, less other forms of what was."""
-
-    def is_alternative(name: str) -> bool:
-        form = weight_names.form_of(name)
-        return bool(form and choice.form and form[0] == choice.form[0] and form != choice.form)
-
-    others = [n for n in names if weight_names.may_be_weights(n) and n not in read]
-    if choice.kind == "distributed":  # beside which trainers keep what they like
-        return [n for n in others if n.endswith(".safetensors") or weight_names.variants_in([n])]
-    found = [n for n in others if not (weight_names.is_companion(n) or is_alternative(n))]
-    found += [n for n in names if n.endswith((".pt.tar", ".pth.tar")) and n not in read]
-    if choice.kind == "library":
-        found += [name for name in names if re.fullmatch(r"(__0)?\.metadata", name)]
-        found += ["data.pkl"] * ("data.pkl" in names and _is_unzipped(names))
-    return found
-
-
-def models_beside(lister: Lister, below: str, read: Collection[str]) -> list[str]:
-    """The subfolders with models of their own, of which nothing was read."""
-    skip = weight_names.is_companion
-    used = {below + name.partition("/")[0] + "/" for name in read if "/" in name}
-    first = [name for name in _subfolders(below, lister(below), skip) if name not in used]
-    found = _holders(lister, first, skip, _DEEPEST_BESIDE)[0]
-    return [place for place, choice in found.items() if choice.is_model()]

@@ -11,16 +11,15 @@ from .._io.folders import Folder, confined, is_index
 from .._model.table import Table
 from .._read.context import Context
 from . import choice as rule
-from . import dcp, huggingface, unzipped, weight_names
+from . import dcp, huggingface, left_out, unzipped, weight_names
 from .choice import Choice, Search
+from .left_out import MOST_PROBED, Chosen, starts_as_checkpoint
 from .shards import Shards
-from .signatures import HEAD, is_checkpoint
 from .single import Contents
 
 #: What to look for where a folder cannot be listed.
 USUAL_NAMES = [*weight_names.usual_names(), dcp.METADATA, dcp.rank_metadata(0)]
 _USUAL_VARIANT = "fp16"
-_MOST_PROBED = 32
 _LONGEST_CONFIG = 1 << 20
 
 
@@ -117,7 +116,7 @@ class View:
         if place := found.settled():
             below, choice = place
             if choice.kind != "unzipped":
-                return Contents(partial(self._open, below, choice), {})
+                return Contents(partial(self._open, top, below, choice), {})
             if contents := unzipped.examine(self._context, self._folder, below):
                 return contents
         elif found.places:
@@ -127,17 +126,12 @@ class View:
             )
         names = self.listed(top)
         files = [n for n in names if not (n.endswith("/") or weight_names.is_companion(n))]
-        if len(files) <= _MOST_PROBED:
-            files = [name for name in files if self._is_checkpoint(top + name)]
+        if len(files) <= MOST_PROBED:
+            files = [name for name in files if starts_as_checkpoint(self._folder, top + name)]
             if files:
-                return Contents(partial(self._open, top, Choice("loose", files)), {})
+                return Contents(partial(self._open, top, top, Choice("loose", files)), {})
         holding = f"it holds {listing(names)}" if names else "it is empty"
         raise NotACheckpointError(f"not a checkpoint: it is a folder with no weights; {holding}")
-
-    def _is_checkpoint(self, name: str) -> bool:
-        with suppress(OSError, CheckpointError):
-            return is_checkpoint(self._folder.head(name, HEAD))
-        return False
 
     def _open_file(self, shards: Shards, name: str, roots: Sequence[str]) -> Table:
         if name in (dcp.METADATA, dcp.rank_metadata(0)):
@@ -151,10 +145,10 @@ class View:
         return table
 
     def _unlisted_shards(self, shards: Shards) -> list[str]:
-        names = weight_names.skipped_numbers(shards.files, _MOST_PROBED)
-        return [name for name in names if self._is_checkpoint(shards.below + name)]
+        names = weight_names.skipped_numbers(shards.files, MOST_PROBED)
+        return [name for name in names if starts_as_checkpoint(self._folder, shards.below + name)]
 
-    def _open(self, below: str, choice: Choice, roots: Sequence[str]) -> Table:
+    def _open(self, top: str, below: str, choice: Choice, roots: Sequence[str]) -> Table:
         context, names = self._context, self.listed(below)
         if context.variant is None:
             choice = self._configured(below, choice) or choice
@@ -167,7 +161,9 @@ class View:
             table = dcp.parse(shards, dcp.metadata_files(choice.files), roots)
         else:
             table = huggingface.parse(shards, choice.files, roots)
-        self.warn(self.left_out(below, choice, set(shards.files), self._unlisted_shards(shards)))
+        files, links = self.left_out(top, Chosen(below, choice, set(shards.files), context.variant))
+        unlisted = [below + name for name in self._unlisted_shards(shards)]
+        self.warn(list(dict.fromkeys(unlisted + files)), links)
         return table
 
     def _configured(self, below: str, choice: Choice) -> Choice | None:
@@ -195,23 +191,15 @@ class View:
             return not self._folder.listable and name in self._folder.look(below, [name])
         return False
 
-    def left_out(
-        self, below: str, choice: Choice, read: set[str], known: Sequence[str] = ()
-    ) -> list[str]:
-        """The weights beside those that were read, some of which are `known` already."""
-        files = [n for n in rule.files_left_out(self.listed(below), choice, read) if n not in known]
-        if (variant := self._context.variant) and choice.kind == "loose":
-            plain = {name.replace(f".{variant}", "") for name in read}
-            files = [name for name in files if name not in plain]
-        # Anything may be called `.bin`.
-        doubtful = [name for name in files if name.endswith((".bin", ".ckpt"))][:_MOST_PROBED]
-        other = {name for name in doubtful if not self._is_checkpoint(below + name)}
-        files = [below + name for name in (*known, *files) if name not in other]
-        return files + rule.models_beside(self.listed, below, read)
+    def left_out(self, top: str, chosen: Chosen) -> tuple[list[str], list[str]]:
+        return left_out.weights(self._folder, self.listed, top, chosen)
 
-    def warn(self, left_out: Sequence[str]) -> None:
-        if left_out:
+    def warn(self, members: Sequence[str], links: Sequence[str] = ()) -> None:
+        parts = [f"in {listing(members)}; pass one as member= to read it"] if members else []
+        if links:
+            parts.append(f"behind {listing(links)}; open a link to a folder by its own path")
+        if parts:
             errors.warn(
                 f"{self._context.label}: read {quote(self._context.files[0])}, and left out the "
-                f"weights in {listing(left_out)}; pass one as member= to read it"
+                f"weights {'. It also left out those '.join(parts)}"
             )

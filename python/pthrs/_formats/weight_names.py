@@ -31,8 +31,22 @@ _NOT_WEIGHTS = re.compile(
 )
 # What else trainers and exporters put beside a model: state, earlier saves and other formats.
 _BESIDE = re.compile(
-    r"(rank.{0,20}-)?(optimizer|scheduler|sampler|dl_state_dict|user_content|trainer_state)[\w-]*\."
+    r"(rank.{0,20}-)?(optimizer|scheduler|dl_state_dict|user_content|trainer_state)[\w-]*\."
+    r"|(sampler|random_states)(_\d+)?\."
     r"|pytorch_model_fsdp[_./]|(checkpoint-\d+|global_step\d+|original|onnx|openvino|coreml)/"
+)
+
+# The variants that are the same model: precisions, and with or without a moving average.
+_SAME_MODEL = re.compile(
+    r"([_-]?((b?f|fp|b?float|int|nf)\d{1,2}|e\dm\d(fn)?|half|(non?[_-]?)?ema(_only)?)){1,4}", re.I
+)
+# Files that are not torch's, or that export the model beside them, as `rust_model.ot` does.
+_OTHER_FILES = re.compile(
+    r"\.(jsonl?|txt|md|rst|ya?ml|toml|cfg|ini|xml|html|[ct]sv|log|lock|py|sh|ipynb|jinja|png|jpe?g"
+    r"|gif|webp|svg|pdf|wav|mp[34]|flac|np[yz]|parquet|arrow|vocab|spm|tiktoken|ot|h5|msgpack"
+    r"|onnx(_data)?|tflite|gguf|mlmodel|distcp)\Z"
+    r"|^((licen[cs]e|notice|readme|tokenizer\.model|spiece\.model)\Z|events\.out\.)",
+    re.I,
 )
 
 
@@ -50,6 +64,22 @@ def form_of(name: str) -> Form | None:
     # Some shards are called `model.safetensors-00001-of-00002.safetensors`.
     variants = (v for v in match.group(2, 3, 5, 6) if v and v not in _SUFFIXES)
     return Form(_STEMS[match[1]], match[4], next(variants, None))
+
+
+def own_form(name: str) -> Form | None:
+    """The form of a name that its library would give, as it would not `model.ckpt`."""
+    form = form_of(name)
+    plain = form and f"{re.split('[.-]', name)[0]}.{form.suffix}"
+    return form if form and plain in LIBRARIES[form.library] else None
+
+
+def is_alternative(name: str, chosen: Form, *, asked: bool) -> bool:
+    """Whether a file holds the chosen model in another format or variant."""
+    form = own_form(name)
+    if form is None or form.library != chosen.library or form == chosen:
+        return False
+    variants = [form.variant] if asked else [form.variant, chosen.variant]
+    return form.variant == chosen.variant or all(map(_SAME_MODEL.fullmatch, filter(None, variants)))
 
 
 def entry_points(library: str, variant: str | None) -> dict[str, Form]:
@@ -97,6 +127,29 @@ def is_never_weights(name: str) -> bool:
 
 def may_be_weights(name: str) -> bool:
     return (is_index(name) or name.endswith(_WEIGHTS)) and not is_never_weights(name)
+
+
+def is_torch_tar(name: str) -> bool:
+    """PyTorch's examples call their checkpoints so, though they are not TARs."""
+    return name.endswith((".pt.tar", ".pth.tar")) and not is_never_weights(name)
+
+
+def says_weights(path: str) -> bool:
+    """Whether a path needs no look at its content, or is compressed and would show nothing."""
+    pattern = (
+        r"(/|\.metadata|\.(safetensors|pth?|pth?\.tar)|\.(safetensors|pth?|ckpt)\.(gz|bz2|xz))\Z"
+    )
+    return is_index(path) or re.search(pattern, path) is not None
+
+
+def is_worth_a_look(name: str) -> bool:
+    """Whether a file may hold weights that would be missed."""
+    if name.endswith("/") or is_companion(name):
+        return False
+    if may_be_weights(name):
+        return True
+    # A shard's index stands for it.
+    return not (_OTHER_FILES.search(name) or NUMBERED.search(name))
 
 
 def is_companion(name: str) -> bool:

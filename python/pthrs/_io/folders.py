@@ -3,8 +3,8 @@
 import errno
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from .._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, quote
@@ -81,6 +81,17 @@ class Folder:
         """As `names`, asking for each of the `expected` ones where there is no listing."""
         return self.names(below)
 
+    def identity(self, name: str) -> Hashable:
+        """What the names of one file have in common."""
+        return name
+
+    def links(self, below: str, avoided: str) -> Iterator[tuple[str, str, "Folder"]]:
+        """The links to folders in `below`: the name of each, its target's name, and its target.
+
+        Those that lead to the subfolder `avoided`, or to one that holds it, are omitted.
+        """
+        return iter(())
+
     def open(self, name: str) -> Source:
         """A file's bytes. Raises `FileNotFoundError` if there is no such file."""
         raise NotImplementedError
@@ -125,6 +136,18 @@ class LocalFolder(Folder):
             return sorted(
                 e.name + ("/" if e.is_dir(follow_symlinks=False) else "") for e in entries
             )
+
+    def identity(self, name: str) -> Hashable:
+        return os.path.realpath(os.path.join(self._path, name))
+
+    def links(self, below: str, avoided: str) -> Iterator[tuple[str, str, Folder]]:
+        paths = []
+        with suppress(OSError), os.scandir(os.path.join(self._path, below)) as entries:
+            paths = sorted(e.path for e in entries if e.is_symlink() and os.path.isdir(e.path))
+        for path in paths:
+            target, own = map(os.path.realpath, (path, os.path.join(self._path, avoided)))
+            if not os.path.join(own, "").startswith(os.path.join(target, "")):
+                yield os.path.basename(path), os.path.basename(target), LocalFolder(target)
 
     def check_in_place(self, name: str, source: Source) -> None:
         try:
