@@ -85,6 +85,8 @@ def expected(sets, member=None, variant=None):
     if len({s.family for s in hubs}) != 1 or any(s.kind in ("dcp", "offsets") for s in here):
         return None
     lone = variant is None and len({s.variant for s in hubs}) == 1
+    if lone and hubs[0].variant and len(hubs) < len(here):
+        return None
     fitting = [s for s in hubs if lone or s.variant == variant]
     return min(fitting, key=lambda s: s.preference, default=None)
 
@@ -108,7 +110,9 @@ def check_sound(sets, choice, result, warnings):
     # An index beside one file of its own format may be stale, or the file may be.
     doubled = len({(s.below, s.variant, s.preference // 2) for s in sets}) < len(sets)
     assert others or doubled or not warnings, warnings
-    if any(s.kind == "hub" or next(iter(s.files)).endswith(".safetensors") for s in others):
+    if chosen.kind == "dcp":  # Torch files beside one are taken for a trainer's state.
+        others = [s for s in others if s.kind == "hub" or min(s.files).endswith(".safetensors")]
+    if others:
         assert warnings, f"{[list(s.files) for s in others]} are left out in silence"
 
 
