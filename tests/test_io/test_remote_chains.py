@@ -198,7 +198,9 @@ def test_file_urls_are_decoded_unless_the_file_has_that_very_name(tmp_path):
         (tmp_path / name).mkdir()
         pack(tmp_path / name, "zip", {"m": (data := folders.saved({"w": np.array([value])}))})
         (tmp_path / name / "pytorch_model.bin").write_bytes(data)
+        # Hidden, or the folder would warn of it as other weights.
+        (tmp_path / name / "all.zip").rename(tmp_path / name / ".all.zip")
         encoded = (tmp_path / name).as_uri()
         for url in (encoded, f"file://{tmp_path / name}", encoded.replace("//", "//localhost")):
-            for form in ("{}", "{}/pytorch_model.bin", "zip://m::{}/all.zip"):
+            for form in ("{}", "{}/pytorch_model.bin", "zip://m::{}/.all.zip"):
                 assert pthrs.load(form.format(url))["w"] == value
