@@ -26,6 +26,7 @@ WRITE = ["format", "policy", "metadata", "overwrite"]
 
 
 def unpickled(name):
+    pytest.importorskip("numpy._core", reason="NumPy 1.26.0 cannot unpickle NumPy 2's arrays")
     return pickle.loads((FOLDER / name).read_bytes())
 
 
