@@ -219,6 +219,19 @@ def test_tasks_read_what_only_opening_the_checkpoint_gives(tmp_path, backend, ki
     assert max(executor.traffic) < 8000
 
 
+def test_an_interrupt_during_submit_stops_the_task_too(tmp_path):
+    tasks = []
+
+    class Interrupted(ThreadPoolExecutor):
+        def submit(self, function, task):
+            tasks.append(task)
+            raise KeyboardInterrupt
+
+    with Interrupted(1) as executor, pytest.raises(KeyboardInterrupt):
+        pthrs.convert(forge.checkpoint(forge.tensor([1.0])), tmp_path / "a.pt", executor=executor)
+    assert [task.stop.is_set() for task in tasks] == [True]
+
+
 @serving.linux_only
 @pytest.mark.parametrize("how", ["inflating", "on threads"])
 def test_ctrl_c_stops_a_conversion_part_way(tmp_path, backend, how):

@@ -6,8 +6,10 @@ import os
 import pickle
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed, wait
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from itertools import count, pairwise
+from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias
 
 from .. import _backends
@@ -67,9 +69,11 @@ def _sender(checkpoint: BaseCheckpoint[Any]) -> Callable[[Work], bytes]:
 class _Task:
     """One shard. It is a plain class so that no executor looks inside it, and safe to repeat."""
 
-    def __init__(self, work: Work | bytes, staged: Staged, *settings: Any) -> None:
+    def __init__(
+        self, work: Work | bytes, staged: Staged, stop: threading.Event, *settings: Any
+    ) -> None:
         self.work, self.staged, self.settings = work, staged, settings
-        self.stop = threading.Event() if isinstance(work, Work) else None
+        self.stop = stop if isinstance(work, Work) else None
 
 
 def write_shard(task: _Task) -> _Outcome:
@@ -81,6 +85,13 @@ def write_shard(task: _Task) -> _Outcome:
     reader = Reader(_backends.choose(backend), work, threads)
     infinite = write_shards(reader, task.staged, narrowed, thorough, stop=task.stop)
     return reader.faults, reader.failures, infinite
+
+
+def _next_from(finished: SimpleQueue[Future[_Outcome]]) -> Future[_Outcome]:
+    # A wait with no end would sleep through a Ctrl-C that came just before it.
+    while True:
+        with suppress(Empty):
+            return finished.get(timeout=0.05)
 
 
 def write_on(
@@ -96,15 +107,18 @@ def write_on(
     """As `write_shards`. A task carries its part of the work, and no tensor data passes through."""
     send = None if isinstance(executor, ThreadPoolExecutor) else _sender(checkpoint)
     settings = checkpoint._keywords["backend"], reader.threads, thorough
-    futures: dict[Future[_Outcome], tuple[threading.Event | None, int, int]] = {}
+    futures: dict[Future[_Outcome], tuple[int, int]] = {}
     infinite: list[int] = []
+    # One for all, so that it reaches a task whose `submit` was interrupted too.
+    stop, finished = threading.Event(), SimpleQueue[Future[_Outcome]]()
     try:
         for shard, (first, last) in zip(staged, pairwise(bounds), strict=True):
-            work = reader.work.part(first, last)
-            task = _Task(send(work) if send else work, [shard], narrowed[first:last], *settings)
-            futures[executor.submit(write_shard, task)] = task.stop, first, work.plan.nbytes().sum()
-        for future in as_completed(futures):
-            (faults, failures, found), (_, first, nbytes) = future.result(), futures[future]
+            work, own = reader.work.part(first, last), narrowed[first:last]
+            task = _Task(send(work) if send else work, [shard], stop, own, *settings)
+            futures[future := executor.submit(write_shard, task)] = first, work.plan.nbytes().sum()
+            future.add_done_callback(finished.put)
+        for future in map(_next_from, [finished] * len(futures)):
+            (faults, failures, found), (first, nbytes) = future.result(), futures[future]
             # Only the first task to read a storage checks it.
             reader.blame(failures)
             reader.faults.update((first + at, error) for at, error in faults.items())
@@ -114,8 +128,7 @@ def write_on(
             progress.advance(int(nbytes))
     finally:
         running = [future for future in futures if not future.done() and not future.cancel()]
-        for stop in filter(None, (futures[future][0] for future in running)):
-            stop.set()
+        stop.set()
         wait(running)
     for path, layout in staged:
         if os.path.getsize(path) != layout.size:
