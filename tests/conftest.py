@@ -11,6 +11,7 @@ BACKENDS = ("rust", "python")
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=BACKENDS, help="default: both")
     parser.addoption("--opt-in", action="store_true", help="also run the tests marked opt_in")
+    parser.addoption("--libraries", action="store_true", help="also run those marked libraries")
     parser.addoption(
         "--require-external",
         action="store_true",
@@ -28,6 +29,13 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "external" in item.fixturenames:
             item.add_marker(pytest.mark.external)
+        if "library" in item.fixturenames:
+            item.add_marker(pytest.mark.libraries)
+            # Their deprecations are not ours to fail on.
+            for action in ("ignore", "error::pthrs.CheckpointWarning"):
+                item.add_marker(pytest.mark.filterwarnings(action))
+            if not config.option.libraries:
+                item.add_marker(pytest.mark.skip(reason="run by scripts/test-libraries"))
         if item.get_closest_marker("opt_in") and not config.option.opt_in:
             item.add_marker(pytest.mark.skip(reason="needs --opt-in"))
 
@@ -63,3 +71,9 @@ def external(request):
 @pytest.fixture(scope="session")
 def torch(external):
     return external.module("torch")
+
+
+@pytest.fixture(scope="session")
+def library():
+    """Imports a package for the tests of scripts/test-libraries, which fail if it is missing."""
+    return importlib.import_module
