@@ -7,6 +7,8 @@ import mutations
 import numpy as np
 from harness import BACKENDS, LIMITS, attempt, pthrs
 
+from support import graphs
+
 
 def catalogue(data, **keywords):
     with pthrs.open(data, root="auto", **keywords) as checkpoint:
@@ -27,6 +29,7 @@ CALLS = [
     functools.partial(pthrs.load_object, errors="skip", dtype="stored", mmap=True),
     catalogue,
     slices,
+    graphs.transcript,
 ]
 
 

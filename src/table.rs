@@ -8,7 +8,7 @@ use crate::memory::{Growing, Watch, collected, filled};
 use crate::names::{self, Names};
 use crate::pickle::{Item, Value};
 use crate::tensor::Tensor;
-use crate::torch::{Graph, Interpreter, Meaning};
+use crate::torch::{Graph, Interpreter, Meaning, Reached};
 
 pub(crate) struct Table {
     pub format: &'static str,
@@ -88,5 +88,11 @@ impl Table {
         indices
             .try_extend(named.filter(|&at| !std::mem::replace(&mut saved[at as usize], true)))?;
         Ok((indices, count))
+    }
+
+    /// All that the pickles left in their results, or made and threw away.
+    pub fn reached(&self) -> Result<Reached> {
+        let effects = self.graph.arena.effects.iter().copied();
+        Reached::from(&self.graph, collected(effects.chain([self.root, self.constants]))?)
     }
 }

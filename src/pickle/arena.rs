@@ -5,7 +5,7 @@ use std::ops::Range;
 use num_bigint::BigInt;
 
 use crate::Result;
-use crate::memory::{Growing, append};
+use crate::memory::{Growing, append, copied};
 
 /// A small value, or a handle to one in an arena. Equal handles are the same object.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -75,15 +75,45 @@ pub(crate) struct Call {
     changes: Option<Box<Changes>>,
 }
 
-/// What the pickle went on to do to a call's result.
+/// What few calls have: another opcode than REDUCE, and what the pickle did to the result.
 #[derive(Debug, Default)]
 pub(crate) struct Changes {
+    pub opcode: Option<u8>,
     pub items: Vec<Value>,
     pub entries: Vec<Value>,
-    pub state: Value,
+    /// How many of `entries`, from the first, are keyword arguments instead.
+    pub keywords: usize,
+    /// What each BUILD gave it.
+    pub states: Vec<Value>,
 }
 
 impl Call {
+    /// The opcode that made it: OBJ for INST too, and BINPERSID for PERSID.
+    pub fn opcode(&self) -> u8 {
+        let usual = if self.function == Value::None { b'Q' } else { b'R' };
+        self.changes.as_ref().and_then(|changes| changes.opcode).unwrap_or(usual)
+    }
+
+    pub fn keywords(&self) -> usize {
+        self.changes.as_ref().map_or(0, |changes| changes.keywords)
+    }
+
+    pub fn states(&self) -> &[Value] {
+        self.changes.as_ref().map_or(&[], |changes| &changes.states)
+    }
+
+    /// A call of another function, with the same done to it.
+    pub fn restated(&self, function: Value, args: Value) -> Result<Self> {
+        let changes = Changes {
+            opcode: Some(self.opcode()),
+            items: copied(self.items())?,
+            entries: copied(self.entries())?,
+            keywords: self.keywords(),
+            states: copied(self.states())?,
+        };
+        Ok(Self { function, args, changes: Some(Box::new(changes)) })
+    }
+
     pub fn items(&self) -> &[Value] {
         self.changes.as_ref().map_or(&[], |changes| &changes.items)
     }
@@ -93,7 +123,7 @@ impl Call {
     }
 
     pub fn state(&self) -> Value {
-        self.changes.as_ref().map_or(Value::None, |changes| changes.state)
+        self.states().last().copied().unwrap_or_default()
     }
 
     pub fn changes(&mut self) -> &mut Changes {
@@ -108,6 +138,10 @@ pub(crate) struct Arena {
     pub calls: Vec<Call>,
     pub globals: Vec<[Value; 2]>,
     pub heap: Vec<u8>,
+    /// The calls whose results were popped.
+    pub effects: Vec<Value>,
+    /// The highest declared.
+    pub protocol: u8,
     tuples: Vec<Value>,
 }
 

@@ -138,7 +138,8 @@ impl Machine<'_, '_> {
                 b'c' => self.named_by_lines()?,           // GLOBAL
                 0x93 => self.pop_pair().and_then(|pair| self.named(pair))?, // STACK_GLOBAL
                 0x82..=0x84 => self.extension(1 << (opcode - 0x82))?, // EXT1, EXT2, EXT4
-                b'R' | 0x81 => self.pop_pair().and_then(|pair| self.call(pair))?, // REDUCE, NEWOBJ
+                b'R' => self.pop_pair().and_then(|pair| self.call(pair))?, // REDUCE
+                0x81 => self.pop_pair().and_then(|pair| self.object(pair, opcode))?, // NEWOBJ
                 0x92 => self.call_with_keywords()?,       // NEWOBJ_EX
                 b'i' | b'o' => self.instance(opcode == b'i')?, // INST, OBJ
                 b'P' => self.text_line().and_then(|id| self.persistent(id))?, // PERSID
@@ -160,7 +161,7 @@ impl Machine<'_, '_> {
             0x80 => self.protocol(),                                         // PROTO
             0x95 => self.cursor.number(8).and_then(|n| self.cursor.need(n)), // FRAME
             b'(' => self.mark(),                                             // MARK
-            b'0' if self.stack.len() > self.floor => self.pop().map(drop),   // POP
+            b'0' if self.stack.len() > self.floor => self.discard(),         // POP
             b'0' | b'1' => self.marked().map(|at| self.stack.truncate(at)),  // POP_MARK
             b'p' => self.memo_index().and_then(|i| self.put(i)),             // PUT
             b'q' => self.cursor.number(1).and_then(|i| self.put(i)),         // BINPUT
@@ -186,7 +187,10 @@ impl Machine<'_, '_> {
 
     fn protocol(&mut self) -> Result<()> {
         match self.cursor.number(1)? {
-            0..=5 => Ok(()),
+            version @ 0..=5 => {
+                self.arena.protocol = self.arena.protocol.max(version as u8);
+                Ok(())
+            }
             version => Err(unsupported!("pickle protocol {version} is unknown")),
         }
     }
@@ -223,6 +227,11 @@ impl Machine<'_, '_> {
         let value = self.top()?;
         self.stack.pop();
         Ok(value)
+    }
+
+    fn discard(&mut self) -> Result<()> {
+        let value = self.pop()?;
+        if matches!(value, Value::Call(_)) { self.arena.effects.try_push(value) } else { Ok(()) }
     }
 
     #[inline(always)]
@@ -394,13 +403,23 @@ impl Machine<'_, '_> {
         self.arena.call(function, args)
     }
 
+    fn object(&mut self, pair: [Value; 2], opcode: u8) -> Result<Value> {
+        let call = self.call(pair)?;
+        if let Value::Call(index) = call {
+            self.arena.calls[index as usize].changes().opcode = Some(opcode);
+        }
+        Ok(call)
+    }
+
     fn call_with_keywords(&mut self) -> Result<Value> {
         let (keywords, pair) = (self.pop()?, self.pop_pair()?);
-        let call = self.call(pair)?;
+        let call = self.object(pair, 0x92)?;
         if let (Item::Dict(entries), Value::Call(index)) = (self.arena.get(keywords), call) {
             self.meter.opcodes.spend(entries.len() as u64)?;
             self.meter.hold(entries.len() as u64 * cost::OPCODE)?;
-            self.arena.calls[index as usize].changes().entries = copied(entries)?;
+            let entries = copied(entries)?;
+            let changes = self.arena.calls[index as usize].changes();
+            (changes.keywords, changes.entries) = (entries.len(), entries);
         }
         Ok(call)
     }
@@ -410,7 +429,7 @@ impl Machine<'_, '_> {
         let at = self.marked()?;
         let args = self.tuple(self.stack.len().min(at + usize::from(!named_inline)))?;
         let class = named.or_else(|| self.stack.drain(at..).next());
-        self.call([class.unwrap_or_default(), args])
+        self.object([class.unwrap_or_default(), args], b'o')
     }
 
     #[inline(always)]
@@ -424,7 +443,6 @@ impl Machine<'_, '_> {
         let Value::Call(index) = self.top()? else {
             return Err(self.fault("state is given to something that is not an object"));
         };
-        self.arena.calls[index as usize].changes().state = state;
-        Ok(())
+        self.arena.calls[index as usize].changes().states.try_push(state)
     }
 }

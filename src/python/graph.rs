@@ -1,9 +1,9 @@
-//! A graph as Python's inert nodes, with each call replaced by what it stands for.
+//! A graph as Python's inert nodes. A call is replaced by what it stands for, unless it is kept.
 
 use foldhash::HashMap;
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyDict, PyInt, PyList, PyTuple};
+use pyo3::{IntoPyObjectExt, intern};
 use smallvec::SmallVec;
 
 use super::calls::call;
@@ -25,6 +25,8 @@ struct Exporter<'a, 'py> {
     nodes: Bound<'py, PyModule>,
     /// What stands for each saved tensor.
     leaves: &'a [Option<Object<'py>>],
+    /// Which calls stay as they were saved.
+    kept: &'a [bool],
     /// The arena's nodes, and then all else that has been made.
     numbered: Vec<Option<Object<'py>>>,
     others: HashMap<Meaning, Object<'py>>,
@@ -37,9 +39,10 @@ struct Exporter<'a, 'py> {
 pub(super) fn export<'py>(
     py: Python<'py>,
     graph: &Graph,
-    roots: [Value; 2],
+    roots: &[Value],
     leaves: &[Option<Object<'py>>],
-) -> PyResult<[Object<'py>; 2]> {
+    kept: &[bool],
+) -> PyResult<Bound<'py, PyList>> {
     let (nodes, numbered) =
         (py.import("pthrs._model.nodes")?, filled(graph.arena.nodes.len(), None)?);
     let (others, unfilled) = Default::default();
@@ -47,13 +50,14 @@ pub(super) fn export<'py>(
         graph,
         nodes,
         leaves,
+        kept,
         numbered,
         others,
         unfilled,
         count: 0,
         watch: Watch::new(),
     };
-    let roots = [exporter.object(roots[0])?, exporter.object(roots[1])?];
+    let roots = exporter.list(roots)?;
     while let Some((value, shell)) = exporter.unfilled.pop() {
         exporter.fill(value, &shell)?;
     }
@@ -75,8 +79,24 @@ impl<'py> Exporter<'_, 'py> {
         self.made(meaning).cloned().ok_or_else(malformed)
     }
 
+    /// What is exported in a value's place.
+    #[inline]
+    fn shown(&self, value: Value) -> Meaning {
+        if let Value::Call(index) = value
+            && self.kept.get(index as usize) == Some(&true)
+            && !self.graph.is_stand_in(index)
+        {
+            return Meaning::Value(value);
+        }
+        self.graph.meaning(value)
+    }
+
     fn object(&mut self, value: Value) -> PyResult<Object<'py>> {
-        let (graph, wanted) = (self.graph, self.graph.meaning(value));
+        self.node(self.shown(value))
+    }
+
+    fn node(&mut self, wanted: Meaning) -> PyResult<Object<'py>> {
+        let graph = self.graph;
         // A tuple is made after its items. It can hold only older tuples, so this ends.
         let mut pending = SmallVec::<[_; 4]>::from_slice(&[(wanted, 0)]);
         while let Some((meaning, next)) = pending.pop() {
@@ -87,7 +107,7 @@ impl<'py> Exporter<'_, 'py> {
                 if let Meaning::Value(value) = meaning { graph.arena.items(value) } else { &[] };
             if let Some(&item) = items.get(next) {
                 pending.try_reserve(2).map_err(|_| Error::out_of_memory())?;
-                pending.extend([(meaning, next + 1), (graph.meaning(item), 0)]);
+                pending.extend([(meaning, next + 1), (self.shown(item), 0)]);
             } else if let Meaning::Value(Value::Node(index)) = meaning {
                 self.numbered[index as usize] = Some(self.make(meaning)?);
             } else {
@@ -112,7 +132,7 @@ impl<'py> Exporter<'_, 'py> {
         let value = match meaning {
             Meaning::Value(value) => value,
             // One that is only called, or passed to what is, is no part of the structure.
-            Meaning::Tensor(_) => return py.get_type::<PyAny>().call0(),
+            Meaning::Tensor(_) => return self.nodes.getattr(intern!(py, "Unread"))?.call0(),
             Meaning::Sparse(index) => {
                 let sparse = &graph.sparse[index as usize];
                 let parts =
@@ -154,29 +174,47 @@ impl<'py> Exporter<'_, 'py> {
                 );
             }
             Item::Tuple(items) => {
-                let items = list(py, items.iter().map(|&item| self.known(graph.meaning(item))))?;
+                let items = list(py, items.iter().map(|&item| self.known(self.shown(item))))?;
                 return Ok(items.as_sequence().to_tuple()?.into_any());
             }
             Item::List(_) => PyList::empty(py).into_any(),
-            Item::Dict(_) => call(&self.nodes.getattr("Dict")?, (py.None(),))?,
+            Item::Dict(_) => call(&self.nodes.getattr(intern!(py, "Dict"))?, (py.None(),))?,
             Item::Set { frozen, .. } => call(&self.nodes.getattr("Set")?, (py.None(), frozen))?,
-            Item::Call(_) => call(&self.nodes.getattr("Call")?, (py.None(), py.None()))?,
+            Item::Call(saved) => call(
+                &self.nodes.getattr(intern!(py, "Call"))?,
+                (py.None(), py.None(), saved.opcode()),
+            )?,
         };
         self.unfilled.try_push((value, shell.clone()))?;
         Ok(shell)
     }
 
     fn fill(&mut self, value: Value, shell: &Object<'py>) -> PyResult<()> {
+        let py = shell.py();
         match self.graph.arena.get(value) {
-            Item::List(items) => shell.call_method1("extend", (self.list(items)?,)).map(drop),
-            Item::Dict(entries) => shell.setattr("entries", self.list(entries)?),
+            Item::List(items) => {
+                shell.call_method1(intern!(py, "extend"), (self.list(items)?,)).map(drop)
+            }
+            Item::Dict(entries) => shell.setattr(intern!(py, "entries"), self.list(entries)?),
             Item::Set { items, .. } => shell.setattr("items", self.list(items)?),
             Item::Call(call) => {
-                shell.setattr("function", self.object(call.function)?)?;
-                shell.setattr("args", self.object(call.args)?)?;
-                shell.setattr("items", self.list(call.items())?)?;
-                shell.setattr("entries", self.list(call.entries())?)?;
-                shell.setattr("state", self.object(call.state())?)
+                shell.setattr(intern!(py, "function"), self.object(call.function)?)?;
+                shell.setattr(intern!(py, "args"), self.object(call.args)?)?;
+                let lists = [
+                    (intern!(py, "items"), call.items()),
+                    (intern!(py, "entries"), call.entries()),
+                    (intern!(py, "states"), call.states()),
+                ];
+                for (name, values) in lists.into_iter().filter(|(_, values)| !values.is_empty()) {
+                    shell.setattr(name, self.list(values)?)?;
+                }
+                if call.keywords() > 0 {
+                    shell.setattr("keywords", call.keywords())?;
+                }
+                match self.graph.meaning(value) {
+                    Meaning::Value(meant) if meant == value => Ok(()),
+                    meaning => shell.setattr(intern!(py, "_meaning"), (self.node(meaning)?,)),
+                }
             }
             _ => Ok(()),
         }

@@ -18,6 +18,7 @@ use crate::memory::{Growing, Watch, collected, filled};
 use crate::names::Note;
 use crate::record::Record;
 use crate::tensor::{Device, Encoding, Problem, View};
+use crate::torch::Reached;
 use crate::{Result, container, formats, table};
 
 type Object<'py> = PyResult<Bound<'py, PyAny>>;
@@ -295,12 +296,39 @@ impl Table {
     }
 
     /// The saved object and the constants, as `pthrs._model.nodes`, with one of `leaves` standing
-    /// for each saved tensor.
-    fn graph<'py>(&self, leaves: &Bound<'py, PyList>) -> PyResult<[Bound<'py, PyAny>; 2]> {
+    /// for each saved tensor. With `forms`, the calls that make objects or lie in them are kept.
+    fn graph<'py>(&self, leaves: &Bound<'py, PyList>, forms: bool) -> PyResult<Bound<'py, PyList>> {
+        let (graph, roots) = (&self.0.graph, [self.0.root, self.0.constants]);
+        let kept = if forms { Reached::from_objects(graph)? } else { Reached::default() };
         let mut by_index = collected(self.0.graph.tensors.iter().map(|_| None))?;
         for (&index, leaf) in self.saved()?.0.iter().zip(leaves) {
             by_index[index as usize] = Some(leaf);
         }
-        graph::export(leaves.py(), &self.0.graph, [self.0.root, self.0.constants], &by_index)
+        graph::export(leaves.py(), graph, &roots, &by_index, &kept.calls)
+    }
+
+    /// The saved object, the constants and the effects, with every call kept. Then a leaf for each
+    /// tensor and storage, their columns, each one's index and whether it is a storage, how many
+    /// are the table's own, and the protocol.
+    fn lossless<'py>(&self, py: Python<'py>) -> Object<'py> {
+        let (graph, Reached { calls, mut tensors }) = (&self.0.graph, self.0.reached()?);
+        let own = &self.saved()?.0;
+        own.iter().for_each(|&index| tensors[index as usize] = false);
+        let others = (0..).zip(tensors).filter_map(|(index, reached)| reached.then_some(index));
+        let indices = collected(own.iter().copied().chain(others))?;
+        let leaves = list(py, indices.iter().map(|_| py.get_type::<PyAny>().call0()))?;
+        let mut by_index = filled(graph.tensors.len(), None)?;
+        indices.iter().zip(&leaves).for_each(|(&at, leaf)| by_index[at as usize] = Some(leaf));
+        let facts = arrays::matrix(py, (2, indices.len()), |cells| {
+            for (at, &index) in indices.iter().enumerate() {
+                cells[at] = index.into();
+                cells[indices.len() + at] = graph.tensor(index).is_storage.into();
+            }
+        })?;
+        let effects = graph.arena.effects.iter().copied();
+        let roots = collected([self.0.root, self.0.constants].into_iter().chain(effects))?;
+        let roots = graph::export(py, graph, &roots, &by_index, &calls)?;
+        let columns = columns::of_tensors(py, &self.0, &indices)?;
+        (roots, leaves, columns, facts, own.len(), graph.arena.protocol).into_bound_py_any(py)
     }
 }

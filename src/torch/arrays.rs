@@ -165,8 +165,10 @@ pub(super) fn masked(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
             words.standing_for(array)?,
         ]);
     }
-    words.call_mut(args).changes().entries = entries;
-    Ok(args.inert())
+    let masked = words.restated_with(args, words.call(args).function, words.call(args).args)?;
+    let changes = words.call_mut(&masked).changes();
+    (changes.entries, changes.keywords) = (entries, 0);
+    Ok(masked.inert())
 }
 
 pub(super) fn from_buffer(words: &mut Interpreter, args: &Args) -> Result<Meaning> {

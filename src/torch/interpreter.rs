@@ -174,16 +174,30 @@ impl Interpreter<'_> {
         &mut self.graph.arena.calls[args.call as usize]
     }
 
-    /// Make the call one of another function, with other arguments.
-    pub(super) fn redirect(
+    /// A call for this one to stand for: of another function, but with the same done to it.
+    pub(super) fn restated(
         &mut self,
         args: &Args,
         function: Value,
         arguments: &[Value],
-    ) -> Result<Meaning> {
-        self.call_mut(args).args = self.graph.arena.tuple(arguments)?;
-        self.call_mut(args).function = function;
-        Ok(args.inert())
+    ) -> Result<Args> {
+        let tuple = self.graph.arena.tuple(arguments)?;
+        let other = Args::new(self.graph.arena.calls.len() as u32, arguments);
+        let call = self.call(args).restated(function, tuple)?;
+        self.graph.meanings.try_push(Some(other.inert()))?;
+        self.graph.arena.calls.try_push(call).map(|()| other)
+    }
+
+    /// As `restated`, with a tuple that is already made.
+    pub(super) fn restated_with(
+        &mut self,
+        args: &Args,
+        function: Value,
+        tuple: Value,
+    ) -> Result<Args> {
+        let other = self.restated(args, function, &[])?;
+        self.call_mut(&other).args = tuple;
+        Ok(self.args(other.call))
     }
 
     pub(super) fn qualified(&mut self, value: Value) -> Result<String> {

@@ -3,11 +3,13 @@
 mod arrays;
 mod interpreter;
 pub(crate) mod layout;
+mod reach;
 mod storages;
 mod tensors;
 mod vocabulary;
 
 pub(crate) use interpreter::Interpreter;
+pub(crate) use reach::Reached;
 pub(crate) use storages::{Storage, class_dtype, storage_dtype, storage_key, window};
 pub(crate) use tensors::strided_v1;
 
@@ -54,6 +56,12 @@ impl Graph {
         let known =
             if let Value::Call(index) = value { self.meanings[index as usize] } else { None };
         known.unwrap_or(Meaning::Value(value))
+    }
+
+    /// Whether a call is no pickle's, and was made only to have a meaning.
+    pub fn is_stand_in(&self, call: u32) -> bool {
+        let saved = &self.arena.calls[call as usize];
+        saved.function == Value::None && self.arena.items(saved.args).is_empty()
     }
 
     /// The item that a value stands for, unless that is a tensor.

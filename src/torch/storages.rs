@@ -130,9 +130,7 @@ pub(super) fn persistent(words: &mut Interpreter, args: &Args) -> Result<Meaning
             if words.label(tag) == Some(b"reduce_package")
                 && matches!(words.item(tuple), Item::Tuple(_)) =>
         {
-            let call = words.call_mut(args);
-            (call.function, call.args) = (function, tuple);
-            Ok(args.inert())
+            Ok(words.restated_with(args, function, tuple)?.inert())
         }
         Item::Tuple(&[class @ Value::Global(_), _, _]) => Ok(Meaning::Value(class)),
         Item::Tuple(_) => Ok(args.inert()),

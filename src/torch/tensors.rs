@@ -143,8 +143,10 @@ pub(super) fn from_type(words: &mut Interpreter, args: &Args) -> Result<Meaning>
     let inner = Args::new(args.call, arguments);
     match words.value(args[0]).map(|function| words.word(function))? {
         Word::WrapperSubclass => {
-            words.call_mut(args).changes().state = args[3];
-            wrapper(words, &Args::new(args.call, &[args[1]]))
+            let wrapper = words.restated(args, args[1], &[])?;
+            let state = Some(args[3]).filter(|&state| state != Value::None);
+            words.call_mut(&wrapper).changes().states = state.into_iter().collect();
+            Ok(wrapper.inert())
         }
         Word::FromType => Err(malformed("a plain tensor")),
         word => word.make_tensor(words, &inner).and_then(|made| attributed(words, made, args[3])),
@@ -153,7 +155,7 @@ pub(super) fn from_type(words: &mut Interpreter, args: &Args) -> Result<Meaning>
 
 pub(super) fn wrapper(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
     expect(args.len >= 1, "a class")?;
-    words.redirect(args, args[0], &[])
+    Ok(words.restated(args, args[0], &[])?.inert())
 }
 
 /// A tensor or array saved from a device with no storages, to be cast to its dtype.

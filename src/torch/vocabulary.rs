@@ -117,8 +117,9 @@ pub(super) fn interpret(words: &mut Interpreter, call: u32) -> Result<Meaning> {
     } else {
         let mut word = callee(words, &args)?;
         if let Word::Constructor(handler) = word {
-            as_value(words, &args, handler)?;
-            args = words.args(call);
+            if let Meaning::Value(Value::Call(restated)) = as_value(words, &args, handler)? {
+                args = words.args(restated);
+            }
             word = callee(words, &args)?;
         }
         if let Word::Plain(handler) = word {
@@ -208,7 +209,7 @@ fn new_object(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
     check_class(words, args[0])?;
     words.meter.steps(args.len as u64 - 1)?;
     let rest = copied(&words.graph.arena.items(words.call(args).args)[1..])?;
-    words.redirect(args, args[0], &rest)
+    Ok(words.restated(args, args[0], &rest)?.inert())
 }
 
 /// Protocols 0 and 1 pass an object's built-in part after its class and its base.
@@ -216,7 +217,7 @@ fn reconstructor(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
     expect(args.len == 3, "a class, a base and a value")?;
     let part = words.value(args[2])?;
     check_class(words, args[0])?;
-    words.redirect(args, args[0], &[])?;
+    let args = &words.restated(args, args[0], &[])?;
     match words.item(part) {
         Item::None => {}
         Item::Tuple(_) => words.call_mut(args).args = part,
@@ -230,7 +231,7 @@ fn reconstructor(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
             append(&mut items, words.call(args).items())?;
             words.call_mut(args).changes().items = items;
         }
-        _ => return words.redirect(args, args[0], &[part]),
+        _ => words.call_mut(args).args = words.graph.arena.tuple(&[part])?,
     }
     Ok(args.inert())
 }

@@ -107,19 +107,28 @@ class _Parsed:
         self._source, self._native, self._heap = source, native, BufferSource(native.heap())
 
     def columns(self) -> Columns:
-        (data, text, devices), (indices,), (slots, partial) = self._native.columns()
+        fields, (indices,), (slots, partial) = self._native.columns()
+        return Columns(self._completed(fields, indices), slots, partial > 0)
+
+    def _completed(self, fields: Fields, indices: Array) -> Tensors:
+        data, text, devices = fields
         tensors = _tensors(data, [self._source, self._heap], text, ["", *devices])
         if len(marked := tensors.special.nonzero()[0]):
             tensors.specials = specials = list(map(self._tensor, indices[marked].tolist()))
             tensors.special[marked] = range(1, len(marked) + 1)
             tensors.dtype[marked] = [0 if t.problem else CODES[t.value_dtype()] for t in specials]
-        return Columns(tensors, slots, partial > 0)
+        return tensors
 
     def graph(self, values: Callable[[Array], list[Any]] | None = None) -> Graph:
         slots = np.arange(self._native.saved_count())
         leaves = values(slots) if values else list(starmap(object, repeat((), len(slots))))
-        root, constants = self._native.graph(leaves)
+        root, constants = self._native.graph(leaves, values is not None)
         return Graph(root, constants, *(([], slots[:0]) if values else (leaves, slots)))
+
+    def lossless(self) -> Fields:
+        roots, leaves, fields, (indices, storages), named, protocol = self._native.lossless()
+        tensors, slots = self._completed(fields, indices), np.arange(len(leaves))
+        return *roots[:2], leaves, slots, tensors, storages > 0, named, roots[2:], protocol
 
     def notes(self) -> list[Note]:
         held = cache(lambda start, end: self._native.heap()[start:end].data)
@@ -152,7 +161,8 @@ def _parse(
     native = function(source, *args, _bounds(parsing))
     parsed, (format, *facts) = _Parsed(source, native), native.summary()
     made = cache(native.names), cache(parsed.columns), parsed.graph, native.globals, parsed.notes
-    return Table(format, len(native), *made, Table._field_defaults["records"], *facts)
+    table = Table(format, len(native), *made, Table._field_defaults["records"], *facts)
+    return table._replace(lossless=parsed.lossless)
 
 
 class _Archive:

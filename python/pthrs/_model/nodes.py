@@ -7,11 +7,15 @@ hostile file cannot make building one slow or deep.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 from .records import Shape
 
 Node: TypeAlias = Any
+
+#: The opcodes that make a call. INST and OBJ do the same, and so do both kinds of persistent id.
+REDUCE, NEWOBJ, NEWOBJ_EX, INST, PERSISTENT = b"R\x81\x92oQ"
 
 _RENAMED_MODULES = {
     "__builtin__": "builtins",
@@ -78,20 +82,36 @@ class Sparse(NamedTuple):
 class Call:
     """A call that was not made, and all that the pickle did to its result.
 
-    A persistent id has `None` for its `function` and the id as its only argument. `meaning` is
-    the node that a known call stands for, and otherwise the call itself.
+    A persistent id has `None` for its `function` and the id as its only argument.
+
+    Attributes:
+        items, entries: What was appended to it, and the keys and values set on it, in turn.
+        keywords: How many of `entries`, from the first, are keyword arguments instead.
+        states: What each BUILD gave it. `state` is the last, or `None`.
+        meaning: The node that a known call stands for, and otherwise the call itself. One that
+            only says which class an object has stands for a call of that class.
     """
 
-    __slots__ = ("_meaning", "args", "entries", "function", "items", "state")
+    __slots__ = ("_meaning", "args", "entries", "function", "items", "keywords", "opcode", "states")
 
-    def __init__(self, function: Node, args: tuple[Node, ...]) -> None:
+    def __init__(self, function: Node, args: tuple[Node, ...], opcode: int = REDUCE) -> None:
         self.function = function
         self.args = args
+        self.opcode = opcode
         self.items: list[Node] = []
         self.entries: list[Node] = []
-        self.state: Node = None
+        self.keywords = 0
+        self.states: list[Node] = []
         # Boxed, since a call can stand for None and must not refer to itself.
         self._meaning: tuple[Node] | None = None
+
+    @property
+    def state(self) -> Node:
+        return self.states[-1] if self.states else None
+
+    @state.setter
+    def state(self, node: Node) -> None:
+        self.states = [] if node is None else [node]
 
     @property
     def meaning(self) -> Node:
@@ -100,6 +120,12 @@ class Call:
     @meaning.setter
     def meaning(self, node: Node) -> None:
         self._meaning = None if node is self else (node,)
+
+
+class Unread:
+    """A leaf that has no slot, being no part of the saved structure: a storage, for one."""
+
+    __slots__ = ()
 
 
 def meaning(node: Node) -> Node:
@@ -123,3 +149,18 @@ def children(node: Node) -> Sequence[Node]:
     if type(node) is Call:
         return [node.args, node.items, node.entries, node.state]
     return [part for _, part in node.parts] if type(node) is Sparse else ()
+
+
+def reachable(tops: Sequence[Node]) -> Iterator[Node]:
+    """Every node that these lead to, once: through each call as it was saved, and its meaning."""
+    seen: set[int] = set()
+    pending = list(tops)
+    while pending:
+        if id(node := pending.pop()) not in seen:
+            seen.add(id(node))
+            yield node
+            if type(node) is Call:
+                pending += node.meaning, node.function, node.args
+                pending += chain(node.items, node.entries, node.states)
+            else:
+                pending += children(node)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from itertools import chain, repeat, starmap
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -86,6 +86,8 @@ class Table(NamedTuple):
     metadata: Mapping[str, str] = {}
     #: The harmless ways in which a safetensors file breaks its format's rules.
     lapses: Sequence[str] = ()
+    #: The fields of its `Lossless` graph, if it comes from one pickle.
+    lossless: Callable[[], tuple[Any, ...]] | None = None
 
     def tensor(self, row: int) -> Tensor:
         tensors, slots, partial = self.columns()

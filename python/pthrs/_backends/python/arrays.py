@@ -109,7 +109,9 @@ def _masked(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
         layout = _ordered(words.sizes(state[1]), state[3])
         words.hold(2 * Cost.CALL)
         data = _numbers(words, state[4], dtype, big_endian, *layout)
-        call.entries = ["data", data, "mask", _numbers(words, state[5], "bool", False, *layout)]
+        mask = _numbers(words, state[5], "bool", False, *layout)
+        call = words.restated(call, call.function, call.args)
+        call.entries, call.keywords = ["data", data, "mask", mask], 0
     return call
 
 

@@ -84,6 +84,7 @@ class Interpreter:
         self._identities = itertools.count()
         self._done: set[int] = set()
         self._open: list[Call] = []
+        self._restated: list[Call] = []
         self._calls = 0
         self._memo: dict[int, Any] = {}
 
@@ -114,6 +115,16 @@ class Interpreter:
         new, self._calls = self.arena.calls[self._calls :], len(self.arena.calls)
         for call in new:
             self.resolve(call)
+
+    def restated(self, call: Call, function: Node, args: tuple[Node, ...]) -> Call:
+        """A call for this one to stand for: of another function, but with the same done to it."""
+        other = Call(function, args, call.opcode)
+        other.items, other.entries, other.states = call.items, call.entries, call.states
+        other.keywords = call.keywords
+        # It stands for itself, and is kept so that no other call gets its id.
+        self._done.add(id(other))
+        self._restated.append(other)
+        return other
 
     def widen(self, axes: int) -> None:
         """Note a tensor's axes. A table has room in every column for the most that any has."""

@@ -10,6 +10,7 @@ from typing import NoReturn
 from ..._base.errors import CorruptCheckpointError, UnsupportedError
 from ..._base.limits import Budget, Cost
 from ..._io.sources import Source
+from ..._model import nodes
 from ..._model.nodes import Call, Dict, Global, Node, OldText, Set
 
 _FIRST_READ = 512
@@ -87,6 +88,9 @@ class Arena:
         self.opcodes, self.memory = opcodes, memory
         self.calls: list[Call] = []
         self.globals: list[Global] = []
+        #: The calls whose results were popped.
+        self.effects: list[Call] = []
+        self.protocol = 0
 
     def load(self, cursor: Cursor) -> Node:
         """Run one pickle, and leave the cursor after it."""
@@ -150,10 +154,10 @@ class _Machine:
         return items
 
     def discard(self) -> None:
-        if len(self.stack) > self.floor():
-            self.stack.pop()
-        else:
+        if len(self.stack) <= self.floor():
             self.pop_marked()
+        elif type(node := self.stack.pop()) is Call:
+            self.arena.effects.append(node)
 
     def memo_index(self) -> int:
         index = self.integer(self.line())
@@ -264,34 +268,38 @@ class _Machine:
     def extension(self, width: int) -> Global:
         return self.named("copyreg", f"extension_{self.cursor.number(width)}")
 
-    def call(self, function: Node, args: Node, keywords: Node = None) -> Call:
+    def call(self, opcode: int, function: Node, args: Node, keywords: Node = None) -> Call:
         if type(function) not in (Global, Call):
             self.fail("something that is not a class or a function is called")
         # TorchScript once passed an enum's value bare.
-        call = self.record(Call(function, args if type(args) is tuple else (args,)))
+        call = self.record(Call(function, args if type(args) is tuple else (args,), opcode))
         if type(keywords) is Dict:
             self.arena.opcodes.spend(len(keywords.entries))
             self.arena.memory.spend(len(keywords.entries) * Cost.OPCODE)
-            call.entries.extend(keywords.entries)
+            call.entries, call.keywords = keywords.entries.copy(), len(keywords.entries)
         return call
 
     def record(self, call: Call) -> Call:
         self.arena.calls.append(call)
         return call
 
+    def persistent(self, key: Node) -> Call:
+        return self.record(Call(None, (key,), nodes.PERSISTENT))
+
     def instance(self) -> Call:
         items = self.pop_marked()
-        return self.call(items[0] if items else None, tuple(items[1:]))
+        return self.call(nodes.INST, items[0] if items else None, tuple(items[1:]))
 
     def build(self) -> None:
         state = self.pop()
         if type(self.top()) is not Call:
             self.fail("state is given to something that is not an object")
-        self.top().state = state
+        self.top().states.append(state)
 
     def protocol(self) -> None:
         if (version := self.cursor.number(1)) > 5:
             raise UnsupportedError(f"pickle protocol {version} is unknown")
+        self.arena.protocol = max(self.arena.protocol, version)
 
     def out_of_band(self) -> NoReturn:
         raise UnsupportedError("the pickle keeps its buffers out of band, so not in this file")
@@ -342,13 +350,13 @@ _VALUES: dict[bytes, Callable[[_Machine], Node]] = {
     b"\x82": lambda m: m.extension(1),  # EXT1
     b"\x83": lambda m: m.extension(2),  # EXT2
     b"\x84": lambda m: m.extension(4),  # EXT4
-    b"R": lambda m: m.call(*m.pop_several(2)),  # REDUCE
-    b"\x81": lambda m: m.call(*m.pop_several(2)),  # NEWOBJ
-    b"\x92": lambda m: m.call(*m.pop_several(3)),  # NEWOBJ_EX
-    b"i": lambda m: m.call(m.named_by_lines(), tuple(m.pop_marked())),  # INST
+    b"R": lambda m: m.call(nodes.REDUCE, *m.pop_several(2)),  # REDUCE
+    b"\x81": lambda m: m.call(nodes.NEWOBJ, *m.pop_several(2)),  # NEWOBJ
+    b"\x92": lambda m: m.call(nodes.NEWOBJ_EX, *m.pop_several(3)),  # NEWOBJ_EX
+    b"i": lambda m: m.call(nodes.INST, m.named_by_lines(), tuple(m.pop_marked())),  # INST
     b"o": _Machine.instance,  # OBJ
-    b"P": lambda m: m.record(Call(None, (m.text(m.line()),))),  # PERSID
-    b"Q": lambda m: m.record(Call(None, (m.pop(),))),  # BINPERSID
+    b"P": lambda m: m.persistent(m.text(m.line())),  # PERSID
+    b"Q": lambda m: m.persistent(m.pop()),  # BINPERSID
     b"\x97": _Machine.out_of_band,  # NEXT_BUFFER
 }
 

@@ -4,13 +4,29 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, count
 from operator import attrgetter
 from typing import NamedTuple
 
 from ..._base.limits import Budget
-from ..._model.nodes import Call, Dict, Global, Node, OldText, Set, Sparse, children, meaning, pairs
+from ..._model.columns import tabulated
+from ..._model.nodes import (
+    Call,
+    Dict,
+    Global,
+    Node,
+    OldText,
+    Set,
+    Sparse,
+    children,
+    meaning,
+    pairs,
+    reachable,
+)
 from ..._model.records import Tensor
 from ..._model.table import Note, Table, of_objects, settle
+from ..._model.vectors import vector
 from .interpreter import Interpreter, qualified
 from .walk import Attribute, Fork, Leaf, name_leaves
 
@@ -244,7 +260,28 @@ def tabulate(format: str, graph: Saved, words: Interpreter) -> Table:
     leaves = [(t, t) for t in sorted(_tensors_in(graph), key=attrgetter("identity"))]
     table = of_objects(format, rows, lambda: graph, leaves)
     table = table._replace(globals=lambda: mentioned, notes=named.notes.copy)
-    return table._replace(root=named.root, rivals=named.rivals)
+    slotted = chain((tensor for tensor, _ in leaves), rows.values())
+    known = {tensor.identity: tensor for tensor in slotted}
+    facts = words.storages, words.arena.effects, words.arena.protocol
+    lossless = partial(_lossless, graph, known, *facts)
+    return table._replace(root=named.root, rivals=named.rivals, lossless=lossless)
+
+
+def _lossless(
+    saved: Saved,
+    known: dict[Hashable, Tensor],
+    storages: set[object],
+    effects: list[Call],
+    protocol: int,
+) -> tuple[object, ...]:
+    """The fields of a `Lossless`, whose first slots are for the `known` tensors, by identity."""
+    leaves = [node for node in reachable([*saved, *effects]) if type(node) is Tensor]
+    leaves.sort(key=attrgetter("identity"))
+    every = known | {leaf.identity: leaf for leaf in leaves}
+    positions = dict(zip(every, count()))
+    slots = vector(positions[leaf.identity] for leaf in leaves)
+    tensors, whole = tabulated(list(every.values())), vector(key in storages for key in every) > 0
+    return *saved, leaves, slots, tensors, whole, len(known), effects, protocol
 
 
 def _tensors_in(graph: Saved) -> Iterator[Tensor]:

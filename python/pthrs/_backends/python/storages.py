@@ -113,8 +113,8 @@ def persistent(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
         if len(value) == 4 and text_of(value[0]) == "module":
             return words.resolve(value[1])
         if len(value) == 4 and text_of(value[0]) == "reduce_package" and type(value[3]) is tuple:
-            call.function, call.args = value[2], value[3]
-        elif len(value) == 3 and type(value[0]) is Global:
+            return words.restated(call, value[2], value[3])
+        if len(value) == 3 and type(value[0]) is Global:
             return value[0]
     elif words.keyed:
         key = storage_key(value)

@@ -131,8 +131,9 @@ def _from_type(words: Interpreter, call: Call, args: Args) -> Node:
     expect(len(args) == 4 and type(args[2]) is tuple, "a function, a class, arguments and state")
     function, kind, arguments, state = args
     if qualified(words.resolve(function)) == "torch._utils._rebuild_wrapper_subclass":
-        call.state = state
-        return _wrapper(words, call, (kind,))
+        wrapper = _wrapper(words, call, (kind,))
+        wrapper.state = state
+        return wrapper
     handler = words.tensor_handler(function)
     if handler is None:
         return call
@@ -142,8 +143,7 @@ def _from_type(words: Interpreter, call: Call, args: Args) -> Node:
 
 def _wrapper(words: Interpreter, call: Call, args: Args) -> Node:
     expect(len(args) >= 1, "a class")
-    call.function, call.args = args[0], ()
-    return call
+    return words.restated(call, args[0], ())
 
 
 def _on_device(words: Interpreter, call: Call, args: Args) -> Node:

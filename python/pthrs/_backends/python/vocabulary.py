@@ -54,17 +54,16 @@ def _load_type(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
 
 
 def _with_class(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
-    """Make the call one of the class that is its first argument."""
+    """A call of the class that is its first argument."""
     expect(len(args) >= 1 and type(words.resolve(args[0])) in (Global, Call), "a class")
-    call.function, call.args = args[0], tuple(words.copy(args[1:]))
-    return call
+    return words.restated(call, args[0], tuple(words.copy(args[1:])))
 
 
 def _reconstructor(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
     """Protocols 0 and 1 pass an object's built-in part after its class and its base."""
     expect(len(args) == 3, "a class, a base and a value")
     part = words.resolve(args[2])
-    _with_class(words, call, args[:1])
+    call = _with_class(words, call, args[:1])
     if type(part) is Dict:
         call.entries = words.copy(part.entries) + call.entries
     elif type(part) is list:
@@ -117,7 +116,7 @@ class Vocabulary(Interpreter):
         if call.function is None:
             return self._as_tensor(storages.persistent, call)
         if constructor := _CONSTRUCTORS.get(qualified(self.resolve(call.function))):
-            self._as_value(constructor, call)
+            call = self._as_value(constructor, call)
         if handler := self.tensor_handler(call.function):
             return self._as_tensor(handler, call)
         if handler := _VALUES.get(qualified(self.resolve(call.function))):

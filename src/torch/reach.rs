@@ -1,0 +1,63 @@
+//! What some values lead to: through each call as it was saved, and through its meaning.
+
+use super::{Graph, Meaning};
+use crate::Result;
+use crate::memory::{Growing, Watch, append, collected, filled};
+use crate::pickle::{Item, Value};
+
+/// Whether each of a graph's calls and tensors was reached. With no flags, none was.
+#[derive(Default)]
+pub(crate) struct Reached {
+    pub calls: Vec<bool>,
+    pub tensors: Vec<bool>,
+}
+
+impl Reached {
+    /// All that lies in objects, which are the calls that stand for no tensor or plain value.
+    pub fn from_objects(graph: &Graph) -> Result<Self> {
+        let calls = (0..graph.arena.calls.len() as u32).map(Value::Call);
+        let objects = collected(
+            calls.filter(|&call| matches!(graph.meaning(call), Meaning::Value(Value::Call(_)))),
+        )?;
+        if objects.is_empty() { Ok(Self::default()) } else { Self::from(graph, objects) }
+    }
+
+    pub fn from(graph: &Graph, mut pending: Vec<Value>) -> Result<Self> {
+        let (arena, watch) = (&graph.arena, Watch::new());
+        let mut nodes = filled(arena.nodes.len(), false)?;
+        let mut calls = filled(arena.calls.len(), false)?;
+        let mut tensors = filled(graph.tensors.len(), false)?;
+        while let Some(value) = pending.pop() {
+            let seen = match value {
+                Value::Node(at) => &mut nodes[at as usize],
+                Value::Call(at) => &mut calls[at as usize],
+                _ => continue,
+            };
+            if std::mem::replace(seen, true) {
+                continue;
+            }
+            watch.check()?;
+            match arena.get(value) {
+                Item::Tuple(items)
+                | Item::List(items)
+                | Item::Dict(items)
+                | Item::Set { items, .. } => append(&mut pending, items)?,
+                Item::Call(call) => {
+                    for part in
+                        [&[call.function, call.args], call.items(), call.entries(), call.states()]
+                    {
+                        append(&mut pending, part)?;
+                    }
+                    match graph.meaning(value) {
+                        Meaning::Value(meant) => pending.try_push(meant)?,
+                        Meaning::Tensor(at) => tensors[at as usize] = true,
+                        // Its parts are among its arguments.
+                        Meaning::Sparse(_) => {}
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(Self { calls, tensors })
+    }
+}
