@@ -50,12 +50,13 @@ def load(
 
     Args:
         source: A path, a URL, a bytes-like object or a binary file object.
-        names: A list of names, one glob pattern or a predicate. By default, all.
+        names: A list of names or glob patterns, one pattern, or a predicate. By default, all.
         exclude: The same forms, removed from the selection.
         rename: A mapping or a callable from old name to new, applied last.
         root, member, variant, limits, backend, storage_options: As for `open`.
         dtype: `None` keeps dtypes that NumPy has and widens the rest; `"float32"`, `"float64"`,
             `"float16"` or `"bfloat16"` converts floating tensors; `"stored"` converts nothing.
+            In a mapping from patterns to those, the first that matches a name decides.
         cast: `"all"` applies `dtype` to integers and booleans too.
         mmap: Give read-only views of the file where the stored bytes are the result.
         verify: `"auto"` checks the CRC of each storage copied in full, `True` also of those

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typing
 from collections.abc import Iterator, Mapping
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, Self, TypeVar
 
 from . import _backends, _loading
@@ -21,7 +21,7 @@ from ._model.slices import Index
 from ._read.buffers import ABSENT, Buffers, as_array
 from ._read.context import Context
 from ._read.options import Cast, Errors, ReadOptions, Verify, read_options
-from ._selection import Names, Rename, renamed, select
+from ._selection import Names, Rename, renamed, require, rule_of, select
 
 T = TypeVar("T")
 
@@ -141,6 +141,9 @@ class BaseCheckpoint(Mapping[str, T]):
         """
         options = self._options(**locals())._replace(skip=False)
         self._catalogue.require(name)
+        if options.patterns:
+            rule = rule_of(name, self._catalogue.rows, options.patterns)
+            options = options.with_dtype(options.by_rule()[rule])
         whole = index is None and out is None and not (options.mmap or progress)
         if whole and (found := self._prepared(options).read(name, options.threads)) is not None:
             return typing.cast(T, found)
@@ -173,12 +176,14 @@ class BaseCheckpoint(Mapping[str, T]):
             if not isinstance(given, Mapping | None):
                 kind = type(given).__name__
                 raise TypeError(f"{keyword} must map names to values, not be a {kind}")
-        self._select(index.keys() if index else None)
-        buffered = self._select(out.keys()) if out is not None else None
-        chosen = buffered if names is None and buffered is not None else self._select(names)
-        if out and names is not None and (unfilled := sorted(out.keys() - chosen)):
+        if index or out:
+            require(self.source, self._catalogue.rows, chain(index or (), out or ()))
+        names = list(out) if names is None and out is not None else names
+        # It is gone through twice.
+        names = list(names) if isinstance(names, Iterator) else names
+        chosen = self._select(names, exclude)
+        if out and (unfilled := sorted(out.keys() - self._select(names))):
             raise ValueError(f"out has buffers that names does not select: {listing(unfilled)}")
-        chosen = chosen if exclude is None else self._select(chosen, exclude)
         return self._load(options, chosen, rename, index, out)
 
     def stream(

@@ -1,6 +1,6 @@
 """The work behind a checkpoint's reading methods."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import cache
 from itertools import compress, count, islice, pairwise, repeat
@@ -24,8 +24,30 @@ from ._read.buffers import Buffers
 from ._read.options import ReadOptions
 from ._read.reader import in_rounds
 from ._read.request import Request
+from ._selection import rule_of, rules_of
 
 _AHEAD_BYTES, _AHEAD_ARRAYS = 512 << 10, 256
+
+
+def name_rules(catalogue: Catalogue, options: ReadOptions, names: Iterable[str]) -> Array | None:
+    """The rule for the dtype of each name, with a warning of the patterns that match nothing."""
+    if not options.patterns:
+        return None
+    return rules_of(catalogue.label, catalogue.rows, names, options.patterns)
+
+
+def slot_rules(catalogue: Catalogue, options: ReadOptions, label: str | None) -> Array | None:
+    """The rule for the dtype of each slot: the first pattern that matches any of its names.
+
+    Without a name it counts as named `""`, which `*` matches. `label` is as for `rules_of`.
+    """
+    if not options.patterns:
+        return None
+    tensors, slots, _ = catalogue.columns(names := catalogue.names())
+    rules = np.full(len(tensors), rule_of("", catalogue.rows, options.patterns))
+    rules[slots] = len(options.patterns)
+    np.minimum.at(rules, slots, rules_of(label, catalogue.rows, names, options.patterns))
+    return rules
 
 
 def load(
@@ -38,7 +60,9 @@ def load(
 ) -> tuple[list[Any], bool]:
     """The tensors with these names, and whether `None` stands for any that is left out."""
     context, (tensors, slots, partial) = catalogue.context, catalogue.columns(names)
-    request = Request(context, options, tensors, slots, names.__getitem__, index=index, out=out)
+    rules = name_rules(catalogue, options, names)
+    wanted = tensors, slots, names.__getitem__
+    request = Request(context, options, *wanted, index=index, out=out, rules=rules)
     results, omitted = request.load(), request.omissions.valueless or request.omissions.skipped
     warn_of_file(catalogue)
     warn_of_parts(catalogue, names, partial)
@@ -58,7 +82,7 @@ class Lookups:
         context, each = catalogue.context, tensors.take(slots)
         # Each is a call of its own: it is held to the limit, and has its CRC checked, by itself.
         each.record[:] = np.arange(len(each))
-        target = planner.targets(options.dtype, options.cast, options.raw)[each.dtype]
+        target = planner.targets(options, each.dtype)
         size = each.shape.prod(axis=0, dtype=float) * WIDTHS[target]
         size += each.size * (each.method == DEFLATED)
         ready = (size <= min(context.max_bytes, INT64_MAX // (2 * len(each) + 1))) & ~partial
@@ -113,7 +137,10 @@ def stream(
     files = firsts(tensors.file[leading], tensors.source[leading])
     order = np.lexsort((tensors.offset[leading], tensors.start[leading], files))
     wanted = tensors, slots[order], lambda at: names[order[at]]
-    request = Request(context, options, *wanted, deliveries=lambda plan: in_rounds(plan.nbytes()))
+    rules = name_rules(catalogue, options, map(names.__getitem__, order))
+    request = Request(
+        context, options, *wanted, deliveries=lambda plan: in_rounds(plan.nbytes()), rules=rules
+    )
     # Tied names follow one another.
     ranked, bounds = request.outputs.argsort(kind="stable"), in_rounds(request.nbytes)
     outputs, positions = request.outputs[ranked], order[request.asked[ranked]]
@@ -150,6 +177,7 @@ def structure(catalogue: Catalogue, options: ReadOptions | None) -> Any:
 
     context, table = catalogue.context, catalogue.table
     tensors, nested = table.columns().tensors, table.components
+    rules = slot_rules(catalogue, options, context.label) if options else None
 
     @cache
     def names() -> dict[int, str]:
@@ -166,7 +194,8 @@ def structure(catalogue: Catalogue, options: ReadOptions | None) -> Any:
         found: list[Any] = [None] * len(slots)
         if options is not None:
             wanted = tensors, slots, lambda at: names().get(int(slots[at]), "<unnamed>")
-            found = (request := Request(context, options, *wanted)).load()
+            own = None if rules is None else rules[slots]
+            found = (request := Request(context, options, *wanted, rules=own)).load()
             request.omissions.warn(context.label)
             if len(slots) < len(tensors):
                 warn_of_attributes(catalogue, slots)

@@ -24,6 +24,8 @@ BIASES = ["layers.0.bias", "layers.1.bias"]
         ({"names": []}, []),
         ({"names": "*.bias"}, BIASES),
         ({"names": "layers.[!0].b?as"}, BIASES[1:]),
+        ({"names": ["lm_*", BIASES[1], "*.bias"]}, ["lm_head.weight", *BIASES[::-1]]),
+        ({"exclude": ["embed.*", "l*.weight"]}, BIASES),
         ({"names": "lm_head.weight"}, ["lm_head.weight"]),
         ({"names": lambda name: "bias" in name}, BIASES),
         ({"names": lambda name: False}, []),
@@ -39,6 +41,23 @@ def test_selection(keywords, names):
 def test_a_name_that_looks_like_a_pattern_is_taken_as_it_is():
     data = forge.checkpoint({"w[0]": forge.tensor(1), "w0": forge.tensor(2)})
     assert list(pthrs.load(data, names="w[0]")) == ["w[0]"]
+    assert list(pthrs.load(data, names=["w[0]", "w?"])) == ["w[0]", "w0"]
+
+
+def test_one_error_lists_every_miss():
+    absent = [f"absent{n}" for n in range(30)]
+    with pytest.raises(KeyError) as caught:
+        pthrs.load(MODEL, names=["embed.wieght", "*.bias", *absent], exclude=["lm_haed.*"])
+    asked, nearest = str(caught.value).split("nearest")
+    assert all(f"'{name}'" in asked for name in ["embed.wieght", "lm_haed.*", *absent])
+    assert "*.bias" not in asked
+    assert "'embed.weight'" in nearest
+    assert "'lm_head.weight'" in nearest
+
+
+def test_the_keys_of_index_and_out_are_not_patterns():
+    with pthrs.open(MODEL) as checkpoint, pytest.raises(KeyError, match=r"'\*\.bias' or 'lm_\*'"):
+        checkpoint.load(index={"*.bias": 0}, out={"lm_*": bytearray(4)})
 
 
 @pytest.mark.parametrize("keyword", ["names", "exclude"])
@@ -85,4 +104,4 @@ def test_patterns_matched_together_agree_with_fnmatch():
     patterns = ["".join(rng.choices("aab..*?[]!", k=rng.randint(0, 6))) for _ in range(1500)]
     for pattern, found in zip(patterns, globbed(names, patterns), strict=True):
         wanted = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
-        assert sorted(found) == sorted(wanted), pattern
+        assert found == wanted, pattern

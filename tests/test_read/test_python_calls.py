@@ -14,6 +14,7 @@ from support import folders, forge
 from support.servers import HttpServer
 
 FEW, MANY = 50, 1050
+BY_PATTERN = {"*1": "float64", "w2*": "float16"}
 
 
 def arrays(count):
@@ -93,7 +94,7 @@ def into_columns(source, shapes):
 
 
 def converted(source, _):
-    pthrs.convert(source, source.with_suffix(".safetensors"), dtype="float16", overwrite=True)
+    pthrs.convert(source, source.with_suffix(".safetensors"), dtype=BY_PATTERN, overwrite=True)
 
 
 #: Each way, and the calls that its own form needs for each tensor.
@@ -101,6 +102,8 @@ WAYS = {
     "load": (lambda source, _: pthrs.load(source), 0),
     "selected": (lambda source, shapes: pthrs.load(source, names=list(shapes)[::-1]), 0),
     "widened": (lambda source, _: pthrs.load(source, dtype="float64"), 0),
+    "by pattern": (lambda source, _: pthrs.load(source, dtype=BY_PATTERN), 0),
+    "patterns": (lambda source, _: pthrs.load(source, names=["*1", "w*"], exclude=["*7"]), 0),
     "mapped": (lambda source, _: pthrs.load(source, mmap=True), 0),
     "sliced": (sliced, 0),
     "buffers": (into_buffers, 0),

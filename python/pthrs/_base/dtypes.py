@@ -84,6 +84,7 @@ IN_NUMPY = np.array([d.carrier == n or d.kind in ("bits", "quantized") for n, d 
 
 #: The dtypes that any real number can be converted to.
 FLOAT_TARGETS = ("float32", "float64", "float16", "bfloat16")
+SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 #: The dtype of a tensor too damaged to declare one.
 UNKNOWN = "unknown"
@@ -113,16 +114,21 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def requested(dtype: object) -> str | None:
-    """A caller's `dtype` argument, as `None`, `"stored"` or one of `FLOAT_TARGETS`."""
+    """One dtype that a caller asks for, as `None`, `"stored"` or one of `FLOAT_TARGETS`."""
     if dtype is None or (isinstance(dtype, str) and dtype in ("stored", *FLOAT_TARGETS)):
         return dtype
-    try:
-        described = np.dtype(dtype)  # type: ignore[call-overload]
-    except (TypeError, ValueError, SyntaxError):
-        pass
+    if isinstance(dtype, str) and dtype in SHORT_NAMES:
+        return SHORT_NAMES[dtype]
+    if type(dtype).__module__ == "torch":
+        name = str(dtype).removeprefix("torch.")
     else:
-        if described.name in FLOAT_TARGETS and described.isnative:
-            return str(described.name)
+        try:
+            described = np.dtype(dtype)  # type: ignore[call-overload]
+            name = described.name if described.isnative else UNKNOWN
+        except (TypeError, ValueError, SyntaxError):
+            name = UNKNOWN
+    if name in FLOAT_TARGETS:
+        return name
     raise ValueError(
         f"dtype must be None, 'stored', 'float32', 'float64', 'float16' or 'bfloat16', "
         f"not {dtype!r}"

@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import zip_longest
 from types import FrameType
 from typing import TypeAlias
 
@@ -101,8 +102,7 @@ def warn(message: str) -> None:
     warnings.warn(message, CheckpointWarning, stacklevel=level)
 
 
-def missing(what: str, wanted: str, available: Collection[str]) -> KeyError:
-    """The error for a name that is not there, with the nearest ones that are."""
+def _nearest(wanted: str, available: Collection[str]) -> list[str]:
     import difflib
     import heapq
 
@@ -112,6 +112,14 @@ def missing(what: str, wanted: str, available: Collection[str]) -> KeyError:
         (name for name in available if len(name) <= _LONGEST_COMPARED),
         key=lambda name: len(steps.intersection(name.split("."))),
     )
-    if nearest := difflib.get_close_matches(wanted[:_LONGEST_COMPARED], pool, _SUGGESTIONS, 0.5):
-        return KeyError(f"{what}; the nearest names are {listing(nearest)}")
+    return difflib.get_close_matches(wanted[:_LONGEST_COMPARED], pool, _SUGGESTIONS, 0.5)
+
+
+def missing(what: str, wanted: str | Sequence[str], available: Collection[str]) -> KeyError:
+    """The error for names that are not there, with the nearest ones that are."""
+    each = [wanted] if isinstance(wanted, str) else wanted[:_NAMES_LISTED]
+    # The best for each comes before the second best for any.
+    ranked = zip_longest(*(_nearest(name, available) for name in each))
+    if nearest := dict.fromkeys(name for rank in ranked for name in rank if name is not None):
+        return KeyError(f"{what}; the nearest names are {listing([*nearest][:_NAMES_LISTED])}")
     return KeyError(f"{what}; there {f'are {listing(available)}' if available else 'are none'}")

@@ -31,14 +31,7 @@ def configure(parser: ArgumentParser) -> None:
         "destination", metavar="DESTINATION", help="a file, or a folder: for shards, or ending in /"
     )
     add("--format", choices=("torch", "safetensors", "dcp"), help="default: from the suffix")
-    add(
-        "--dtype",
-        choices=("float64", "float32", "float16", "bfloat16"),
-        metavar="DTYPE",
-        help="convert floating tensors to %(choices)s",
-    )
-    text = "all applies --dtype to integers and booleans too"
-    add("--cast", choices=("floats", "all"), default="floats", help=text)
+    options.add_dtype(parser)
     text = "text for a safetensors header; may be repeated"
     add("--metadata", type=options.pair, action="append", metavar="KEY=VALUE", help=text)
     text = "skip leaves out the tensors that cannot be read, with a warning"
@@ -80,7 +73,7 @@ def run(args: Namespace, screen: Screen) -> Report:
             source,
             args.destination,
             names=names,
-            dtype=args.dtype,
+            dtype=options.dtype(args),
             cast=args.cast,
             errors=args.errors,
             threads=args.threads,

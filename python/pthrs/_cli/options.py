@@ -9,7 +9,8 @@ from typing import Any
 
 import pthrs
 
-from .._selection import globbed
+from .._base.dtypes import FLOAT_TARGETS, SHORT_NAMES
+from .._selection import select
 
 SOURCE_HELP = "a file, a folder, a URL, or - for standard input"
 
@@ -85,6 +86,38 @@ def add_selection(parser: ArgumentParser) -> None:
         group.add_argument(flag, action=_Patterns, default=[], metavar="PATTERN", help=text)
 
 
+def _dtype_rule(text: str) -> tuple[str | None, str]:
+    pattern, equals, name = text.rpartition("=")
+    if name not in (known := (*FLOAT_TARGETS, *SHORT_NAMES, "stored")):
+        raise ArgumentTypeError(f"invalid choice: {name!r} (choose from {', '.join(known)})")
+    return pattern if equals else None, name
+
+
+def add_dtype(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        type=_dtype_rule,
+        action="append",
+        default=[],
+        metavar="[PATTERN=]DTYPE",
+        help=f"convert floating tensors to {', '.join(FLOAT_TARGETS)} (or bf16, fp16, fp32), or "
+        "keep them as stored; may be repeated, and the first pattern that matches decides",
+    )
+    text = "all applies --dtype to integers and booleans too"
+    parser.add_argument("--cast", choices=("floats", "all"), default="floats", help=text)
+
+
+def dtype(args: Namespace) -> str | dict[str, str] | None:
+    """The `dtype` keyword. A dtype with no pattern is for the tensors that none matches."""
+    rest, by_pattern = dict(args.dtype).get(None), dict[str, str]()
+    for pattern, name in args.dtype:
+        if pattern is not None:
+            by_pattern.setdefault(pattern, name)
+    if by_pattern and rest:
+        by_pattern.setdefault("*", rest)
+    return by_pattern or rest
+
+
 def add_opening(parser: ArgumentParser, *, root: bool = True, threads: bool = True) -> None:
     add = parser.add_argument_group("opening a checkpoint").add_argument
     parser.set_defaults(root=None)
@@ -141,13 +174,5 @@ def warn_of_file(checkpoint: pthrs.Checkpoint) -> None:
 def selected(args: Namespace, *checkpoints: pthrs.Checkpoint) -> list[str]:
     """The names that `--names` and `--exclude` leave in any of the checkpoints, in saved order."""
     names = dict.fromkeys(name for checkpoint in checkpoints for name in checkpoint)
-
-    def matching(patterns: Sequence[str]) -> set[str]:
-        found: set[str] = set()
-        for pattern, matches in zip(patterns, globbed(names, patterns), strict=True):
-            # With no match, the lookup raises the error that suggests the nearest names.
-            found.update(matches or [checkpoints[0].tensors[pattern].name])
-        return found
-
-    kept, dropped = matching(args.names) if args.names else names, matching(args.exclude)
-    return [name for name in names if name in kept and name not in dropped]
+    chosen = set(select(checkpoints[0].source, names, args.names or None, args.exclude))
+    return list(filter(chosen.__contains__, names))

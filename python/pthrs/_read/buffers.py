@@ -55,10 +55,11 @@ class Buffers(NamedTuple):
         arrays = list(map(self.arrays.__getitem__, chosen.tolist()))
         return Buffers(arrays, self.dtype[chosen], self.layout[:, chosen])
 
-    def targets(
-        self, ndim: Array, shape: Array, stored: Array, wanted: str | None, name: Namer
-    ) -> Array:
-        """The dtype to convert each result to, so that it fills its buffer; or -1."""
+    def targets(self, ndim: Array, shape: Array, stored: Array, bits: Array, name: Namer) -> Array:
+        """The dtype to convert each result to, so that it fills its buffer; or -1.
+
+        `bits` marks those that are asked for as they are stored.
+        """
         given, (sizes, strides) = self.dtype != _NONE, _axes(self.layout)
         axes = min(len(shape), len(sizes))
 
@@ -78,10 +79,11 @@ class Buffers(NamedTuple):
         if np.count_nonzero((strides != dense_strides(sizes) * WIDTHS[self.dtype]) & (sizes > 1)):
             tangled = _overlap_themselves(sizes, strides, WIDTHS[self.dtype])
             refuse(tangled, ValueError, lambda _: "has elements that share memory")
-        pairs, targets = stored * len(NAMES) + self.dtype, np.full(len(given), _NONE)
+        pairs, targets = (stored * len(NAMES) + self.dtype) * 2 + bits, np.full(len(given), _NONE)
         for pair in dict.fromkeys(pairs[given].tolist()):
-            own, (old, new) = given & (pairs == pair), divmod(pair, len(NAMES))
-            targets[own] = CODES[_target(name(int(own.argmax())), NAMES[old], NAMES[new], wanted)]
+            own, (old, new) = given & (pairs == pair), divmod(pair // 2, len(NAMES))
+            first = int(own.argmax())
+            targets[own] = CODES[_target(name(first), NAMES[old], NAMES[new], bits[first])]
         return targets
 
     def check_disjoint(self, backend: Backend, sources: list[Array], name: Namer) -> None:
@@ -106,9 +108,9 @@ def _axes(layout: Array) -> Sequence[Array]:
     return layout[3:middle], layout[middle:]
 
 
-def _target(name: str, stored: str, dtype: str, wanted: str | None) -> str:
+def _target(name: str, stored: str, dtype: str, as_stored: bool) -> str:
     what = f"out for {quote(name)} has dtype {dtype}"
-    if wanted == "stored" or DTYPES[stored].kind == "bits":
+    if as_stored or DTYPES[stored].kind == "bits":
         target = result_dtype(stored, "stored", "floats")
         if dtype != target and dtype != f"uint{8 * DTYPES[target].width}":
             raise TypeError(f"{what}, which cannot hold the bits of {stored}")

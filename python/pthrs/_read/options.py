@@ -1,8 +1,10 @@
 """The keywords of the reading calls, checked once."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from .._base import dtypes
 from .._base.dtypes import Array
@@ -20,6 +22,7 @@ Wrap: TypeAlias = Callable[[str, list[Array], list[Any]], list[Any]]
 
 
 class ReadOptions(NamedTuple):
+    #: For the tensors that none of `patterns` matches.
     dtype: str | None
     cast: str
     mmap: bool
@@ -32,6 +35,23 @@ class ReadOptions(NamedTuple):
     raw: bool = False
     #: With it, mappings are copy-on-write and only of layouts that torch has.
     wrap: Wrap | None = None
+    #: The keys and the values of a `dtype` that is a mapping. A tensor's rule is the position of
+    #: the first pattern that matches its name, or their number if none does.
+    patterns: tuple[str, ...] = ()
+    pattern_dtypes: tuple[str | None, ...] = ()
+
+    def by_rule(self) -> list[str | None]:
+        """The dtype asked for under each rule."""
+        return [*(dtype or self.dtype for dtype in self.pattern_dtypes), self.dtype]
+
+    def keeps_stored(self, rules: Array | None, count: int) -> Array:
+        """Which of some tensors are asked for as they are stored."""
+        stored = np.array([dtype == "stored" for dtype in self.by_rule()])
+        return stored.repeat(count) if rules is None else stored[rules]
+
+    def with_dtype(self, dtype: str | None) -> "ReadOptions":
+        """The same options, with one dtype for all tensors."""
+        return self._replace(dtype=dtype, patterns=(), pattern_dtypes=())
 
 
 def _one_of(name: str, value: object, *allowed: object) -> None:
@@ -67,5 +87,11 @@ def read_options(
         raise TypeError(f"progress must be True or a callable, not {progress!r}")
     checks = None if verify == "auto" else bool(verify)
     threads = default_threads() if threads is None else min(operator.index(threads), _MOST)
-    dtype, mmap = dtypes.requested(dtype), flag("mmap", mmap)
-    return ReadOptions(dtype, cast, mmap, checks, errors == "skip", threads, progress)
+    others = cast, flag("mmap", mmap), checks, errors == "skip", threads, progress
+    if not isinstance(dtype, Mapping):
+        return ReadOptions(dtypes.requested(dtype), *others)
+    for pattern in dtype:
+        if not isinstance(pattern, str):
+            raise TypeError(f"the keys of dtype must be names or patterns, not {pattern!r}")
+    wanted = tuple(map(dtypes.requested, dtype.values()))
+    return ReadOptions(None, *others, patterns=tuple(dtype), pattern_dtypes=wanted)

@@ -15,7 +15,7 @@ from .._model.columns import Tensors
 from .._model.plan import UNCHECKED, Parts, Plan
 from .._model.records import DEFLATED, INT64_MAX, STORED
 from .._model.slices import Boxes
-from .._model.vectors import grouped, rises, vector
+from .._model.vectors import firsts, grouped, rises, vector
 from .checks import checks
 from .computed import can_convert
 from .context import Context
@@ -46,10 +46,24 @@ class Work(NamedTuple):
 
 
 @cache
-def targets(dtype: str | None, cast: str, raw: bool) -> Array:
+def _targets(dtype: str | None, cast: str, raw: bool) -> Array:
     """For each stored dtype's code, that of the result."""
     pairs = ((stored, dtypes.result_dtype(stored, dtype, cast)) for stored in NAMES)
     return vector(CODES[old if raw and dtype not in ("stored", new) else new] for old, new in pairs)
+
+
+def targets(options: ReadOptions, stored: Array, rules: Array | None = None) -> Array:
+    """The codes of the results' dtypes. Options with patterns need each tensor's rule."""
+    if not options.patterns:
+        return np.asarray(_targets(options.dtype, options.cast, options.raw)[stored])
+    assert rules is not None
+    table = np.array([_targets(dtype, options.cast, options.raw) for dtype in options.by_rule()])
+    return np.asarray(table[rules, stored])
+
+
+def tied(ties: Array | None, target: Array) -> Array:
+    """For each tensor, the first that is tied to it and has the same dtype in the result."""
+    return np.arange(len(target)) if ties is None else firsts(ties, target)
 
 
 def charge(budget: Budget, counts: Array, widths: Array | int = 1) -> None:
@@ -68,14 +82,16 @@ def plan(
     out: tuple[Given, Array] | None = None,
     deliveries: Deliveries | None = None,
     budget: Budget | None = None,
+    rules: Array | None = None,
 ) -> Work:
     """The work that gives an output for each slot, none of whose tensors has a problem.
 
     Each is whole or one of `boxes`. `out` has buffers for some, and their dtypes' codes or -1.
+    `rules` says which of the options' patterns decides each one's dtype.
     """
     budget = budget or context.output_budget()
     rows = tensors if len(slots) == len(tensors) and rises(slots) else tensors.take(slots)
-    target, given = targets(options.dtype, options.cast, options.raw)[rows.dtype], None
+    target, given = targets(options, rows.dtype, rules), None
     if options.raw and tensors.specials:
         settle_quantized(rows, boxes, target)
     kinds: list[Any] = [None] * len(NAMES)

@@ -17,7 +17,7 @@ from .._model.vectors import firsts, grouped
 from .buffers import ABSENT, Buffers
 from .context import Context
 from .options import ReadOptions
-from .planner import Deliveries, plan
+from .planner import Deliveries, plan, targets
 from .reader import Reader
 
 
@@ -60,8 +60,8 @@ class Omissions:
 class Request:
     """Plans all that a call asks for, so that a limit or a bad argument refuses before any work.
 
-    `index` and `out` have an entry for each slot. Without `chunks`, which are boxes that must each
-    have an output, tied tensors share one.
+    `index`, `out` and `rules` have an entry for each slot. Without `chunks`, which are boxes that
+    must each have an output, tied tensors share one if their results have the same dtype.
 
     Attributes:
         asked, outputs: The positions of the tensors that have no problem, and the output of each.
@@ -81,6 +81,7 @@ class Request:
         chunks: Boxes | None = None,
         deliveries: Deliveries | None = None,
         budget: Budget | None = None,
+        rules: Array | None = None,
     ) -> None:
         backend, boxes = context.backend, chunks
         self.omissions, self._options, self._name = Omissions(options.skip), options, name
@@ -89,6 +90,7 @@ class Request:
         if len(asked) < len(slots):
             slots, out = slots[asked], out and out.take(asked)
             index = index and list(map(index.__getitem__, asked.tolist()))
+            rules = None if rules is None else rules[asked]
 
         def named(at: int) -> str:
             return name(int(chosen[at]))
@@ -98,19 +100,25 @@ class Request:
         self.outputs = np.arange(len(slots))
         if chunks is None and len(slots) > 1 and (ties := tensors.ties(slots)) is not None:
             keys = [*(boxes or ()), *(out[1:] if out else ())]
+            if rules is not None:
+                target = targets(options, tensors.dtype[slots], rules)
+                # A buffer's own dtype overrules the pattern's.
+                keys.append(np.where(out.dtype < 0, target, -1) if out else target)
             ties = firsts(ties, *(key for key in keys if key is not None)) if keys else ties
             first = np.flatnonzero(ties == self.outputs)
             self.outputs, slots, chosen = first.searchsorted(ties), slots[first], asked[first]
             boxes, out = boxes and boxes.take(first), out and out.take(first)
+            rules = None if rules is None else rules[first]
         given = None
         if out:
             ndim = boxes.ndim if boxes else tensors.ndim[slots]
             shape = boxes.arranged(boxes.shape, 1) if boxes else tensors.shape[:, slots]
-            targets = out.targets(ndim, shape, tensors.dtype[slots], options.dtype, named)
+            bits = options.keeps_stored(rules, len(slots))
+            codes = out.targets(ndim, shape, tensors.dtype[slots], bits, named)
             out.check_disjoint(backend, context.memory(), named)
-            given = [None if array is ABSENT else array for array in out.arrays], targets
+            given = [None if array is ABSENT else array for array in out.arrays], codes
         self._buffered = given[1] >= 0 if given else np.zeros(len(slots), bool)
-        work = plan(context, options, tensors, slots, boxes, given, deliveries, budget)
+        work = plan(context, options, tensors, slots, boxes, given, deliveries, budget, rules)
         self.reader = Reader(backend, work, options.threads)
         self.count, self.nbytes = len(slots), work.plan.nbytes()
         if not options.skip:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from functools import cache, partial
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,14 @@ from .._base.progress import Progress, ProgressOption
 from .._checkpoint import BaseCheckpoint, Checkpoint, opening
 from .._formats.locations import Location
 from .._io.folders import is_index
+from .._loading import name_rules
 from .._model.records import INT64_MAX, Tensor
 from .._model.slices import Boxes, chunked
 from .._model.table import SHARDING_INFO
 from .._model.vectors import dense_strides
 from .._notices import warn_of_file, warn_of_notes
 from .._read.options import Cast, Errors, ReadOptions, Verify, read_options
-from .._read.planner import Work, plan, targets
+from .._read.planner import Work, plan, targets, tied
 from .._read.reader import Reader
 from .._read.request import Omissions
 from .._selection import Names, Rename, renamed
@@ -82,6 +82,7 @@ def convert(
             threads, progress: As for `load`.
         destination, format, policy, overwrite: As for `save`.
         dtype: By default, tensors keep their stored dtypes. Quantized ones need a floating one.
+            A mapping's patterns are matched before `rename`.
         metadata: Text for each safetensors header. By default, the source's.
         verify: Unless `False`, the CRC of every storage read from is checked.
         errors: `"skip"` leaves out, with a warning, what is damaged or cannot be written.
@@ -147,21 +148,23 @@ class _Conversion:
         self._omissions, catalogue = Omissions(options.skip), source._catalogue
         tensors, slots, parts = catalogue.columns(old)
         self._tensors, self._slots, self._kept = tensors, slots, np.ones(len(old), bool)
+        self._rules = name_rules(catalogue, options, old)
+        as_stored = options.keeps_stored(self._rules, len(old))
         doubtful = (tensors.special[slots] > 0) | parts | catalogue.table.skip_data
         for key in np.flatnonzero(doubtful).tolist():
-            if error := self._objection(old[key], catalogue.tensor(old[key])):
+            if error := self._objection(old[key], catalogue.tensor(old[key]), as_stored[key]):
                 self._leave_out(key, error)
-        dtype = targets(options.dtype, options.cast, True)[tensors.dtype[slots]]
+        dtype = targets(options, tensors.dtype[slots], self._rules)
         keys, ties, ndim = np.arange(len(old)), tensors.ties(slots), tensors.ndim[slots]
-        columns = dtype, ndim, tensors.shape[:, slots], keys if ties is None else ties, keys
+        columns = dtype, ndim, tensors.shape[:, slots], tied(ties, dtype), keys
         self._listing = layout.Listing(new, *columns, lambda key: tensors.origin(slots[key]))
         if catalogue.table.format == "dcp":
             paths = cache(partial(saved_paths, catalogue, slots.tolist(), new))
             self._listing = self._listing._replace(paths=paths)
         self._narrowed = narrows(tensors.dtype[slots], dtype)
-        self._overflowed: list[str] = []
+        self._overflowed = np.zeros(len(old), bool)
 
-    def _objection(self, name: str, tensor: Tensor) -> CheckpointError | None:
+    def _objection(self, name: str, tensor: Tensor, as_stored: bool) -> CheckpointError | None:
         """Why a tensor cannot be read, or why its copy would only look right."""
         if tensor.problem and tensor.problem.kind != "valueless":
             return tensor.problem.error()
@@ -178,7 +181,7 @@ class _Conversion:
             return UnsupportedError(f"{why}; errors='skip' leaves such tensors out")
         # A bare storage of a quantized dtype has no scale to lose.
         scaled = tensor.quantization is not None or tensor.view is None
-        if self._options.dtype == "stored" and scaled and DTYPES[tensor.dtype].kind == "quantized":
+        if as_stored and scaled and DTYPES[tensor.dtype].kind == "quantized":
             raise UnsupportedError(
                 f"tensor {quote(name)}: it is quantized, and its integers alone would lose "
                 "their scale; pass a dtype such as 'float32' to write its values"
@@ -219,7 +222,8 @@ class _Conversion:
         ends = np.cumsum([0, *(len(shard.stored.tensor) for shard in draft.shards)])
         bounds: list[int] = owners.searchsorted(ends).tolist()
         wanted = tensors, slots[owners], boxes, None, (lambda _: bounds) if apart else None
-        return plan(context, self._options, *wanted), keys[owners], boxes, bounds
+        rules = None if self._rules is None else self._rules[keys[owners]]
+        return plan(context, self._options, *wanted, rules=rules), keys[owners], boxes, bounds
 
     def write(
         self, draft: Draft, staging: ExitStack, executor: Executor | None
@@ -253,15 +257,12 @@ class _Conversion:
     def _find_overflow(self, keys: Array, boxes: Boxes) -> None:
         """Read again the boxes that came out with infinities, to see which had none before."""
         context, ties = self._checkpoint._context, self._listing.tie
-        options = self._options._replace(dtype="float64", verify=False)
+        options = self._options.with_dtype("float64")._replace(verify=False)
         budget = Budget("max_bytes", INT64_MAX, "")
         work = plan(context, options, self._tensors, self._slots[keys], boxes, budget=budget)
-        found = overflowing(Reader(context.backend, work, options.threads), self._dtype)
-        self._overflowed = list(compress(self._old, np.isin(ties, ties[keys[found]]) & self._kept))
-
-    @property
-    def _dtype(self) -> str:
-        return self._options.dtype or "stored"
+        reader = Reader(context.backend, work, options.threads)
+        found = overflowing(reader, self._listing.dtype[keys])
+        self._overflowed = np.isin(ties, ties[keys[found]]) & self._kept
 
     def warn_of_losses(self, draft: Draft, origin: Origin, listed: bool) -> None:
         """Say what the source has that the output, which will replace it, has not."""
@@ -287,4 +288,4 @@ class _Conversion:
             warn_of_file(catalogue)
         warn_of_notes(catalogue, self._old)
         self._omissions.warn(catalogue.label)
-        warn_of_overflow(catalogue.label, self._dtype, self._overflowed)
+        warn_of_overflow(catalogue.label, self._old, self._listing.dtype, self._overflowed)

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._base.dtypes import NAMES, Array
 from .._base.progress import Progress
-from .._model.vectors import unpadded
+from .._model.vectors import grouped, unpadded
 from .._read.reader import Reader, in_rounds
 from .._read.streaming import Abandoned, read_ahead
 from .files import Feed, write_file
@@ -48,8 +48,8 @@ def write_shards(
         reader.run(first, last, progress, 0, list(views))
         if reader.faults and not thorough:
             raise Abandoned
-        if len(watched := np.flatnonzero(narrowed[first:last])):
-            found = with_infinities(buffer, starts, watched, NAMES[codes[0, watched[0]]])
+        for code, watched in grouped(codes[0], np.flatnonzero(narrowed[first:last])):
+            found = with_infinities(buffer, starts, watched, NAMES[code])
             infinite.extend((first + found).tolist())
         return buffer[: starts[-1]]
 

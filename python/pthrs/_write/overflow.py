@@ -4,7 +4,7 @@ What is about to be written is searched for infinities. Only where it has any is
 at again, to tell those that were saved from those that are new.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
 
@@ -13,11 +13,13 @@ import numpy as np
 from .._base.dtypes import CODES, DTYPES, NAMES, Array
 from .._base.errors import listing, warn
 from .._base.progress import Progress
+from .._model.vectors import grouped
 from .._read.reader import Reader, in_rounds
 
 #: The bits of each narrow dtype's infinity, and the least magnitude that rounds to it.
 _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000}
 _TOO_LARGE = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": 2.0**128 - 2.0**103}
+_LIMITS = np.array([_TOO_LARGE.get(name, np.inf) for name in NAMES])
 #: The dtypes that hold such magnitudes.
 _WIDER = {
     "float32": ["float64"],
@@ -82,23 +84,24 @@ def too_large(values: Array, dtype: str) -> Array:
     return result
 
 
-def overflowing(reader: Reader, dtype: str) -> Array:
-    """Which of a reader's outputs, all float64 and none empty, this dtype would overflow on."""
+def overflowing(reader: Reader, targets: Array) -> Array:
+    """Which of a reader's outputs, all float64 and none empty, overflow in their dtypes."""
     sizes, found = reader.work.plan.nbytes(), []
     for first, last in pairwise(in_rounds(sizes)):
         arrays = reader.run(first, last, Progress(None, 0, ""), 0)
         values = np.concatenate(arrays, axis=None) if last - first > 1 else arrays[0].reshape(-1)
         starts = (sizes[first:last].cumsum() - sizes[first:last]) // values.itemsize
-        found.append(np.logical_or.reduceat(too_large(values, dtype), starts))
+        np.abs(values, out=values)
+        values[~np.isfinite(values)] = 0
+        found.append(np.maximum.reduceat(values, starts) >= _LIMITS[targets[first:last]])
     for error in reader.faults.values():
         raise error
     return np.concatenate(found)
 
 
-def warn_of_overflow(label: str, dtype: str, names: Iterable[str]) -> None:
-    if names := list(names):
+def warn_of_overflow(label: str, names: Sequence[str], targets: Array, overflowed: Array) -> None:
+    """One warning for each dtype. There is a dtype's code and a flag for each name."""
+    for code, own in grouped(targets, np.flatnonzero(overflowed)):
+        dtype, which = NAMES[code], listing(map(names.__getitem__, own.tolist()))
         advice = "dtype='bfloat16' has more range" if dtype == "float16" else "keep a wider dtype"
-        warn(
-            f"{label}: finite values too large for {dtype} became infinite in {listing(names)}; "
-            + advice
-        )
+        warn(f"{label}: finite values too large for {dtype} became infinite in {which}; {advice}")

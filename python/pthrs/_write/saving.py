@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +13,14 @@ import numpy as np
 
 from .. import _backends
 from .._backends.protocol import Backend
-from .._base import dtypes
 from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS, Array, carrier
 from .._base.errors import UnsupportedError, Within, prefixed, quote
 from .._model.slices import chunked
 from .._model.vectors import firsts, padded, vector
 from .._read import computed
-from .._read.planner import targets
+from .._read.options import read_options
+from .._read.planner import targets, tied
+from .._selection import rules_of
 from . import layout
 from .files import Feed, write_file
 from .layout import Listing
@@ -45,7 +45,8 @@ def save(
         tensors: Arrays or CPU torch tensors by name. Names for the same one stay tied in a torch
             file.
         destination: A file or, with a `policy`, `format="dcp"` or a final slash, a folder.
-        dtype: `"float32"`, `"float64"`, `"float16"` or `"bfloat16"` converts floating arrays.
+        dtype: `"float32"`, `"float64"`, `"float16"` or `"bfloat16"` converts floating arrays. In a
+            mapping from patterns to those, the first that matches a name decides.
         format: `"torch"`, `"safetensors"` or `"dcp"`. By default from the suffix; for a folder,
             safetensors, or a distributed checkpoint if the policy splits tensors.
         policy: Decides the shards: `MaxShardSize`, `ShardByDevice` or your own.
@@ -58,7 +59,8 @@ def save(
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}")
-    wanted, backend = dtypes.requested(dtype) or "stored", _backends.choose(None)
+    options, backend = read_options(dtype=dtype, threads=1), _backends.choose(None)
+    options = options._replace(dtype=options.dtype or "stored", raw=True)
     output = Output(destination, format, policy, metadata, overwrite)
     names, held = list(tensors), [_as_array(name, value) for name, value in tensors.items()]
     arrays, stored = [array for array, _ in held], vector(code for _, code in held)
@@ -68,7 +70,8 @@ def save(
         raise prefixed(f"tensor {quote(names[key])}", error)
 
     with Within(output.label), ExitStack() as stack:
-        listing = _listing(backend, names, arrays, stored, wanted)
+        rules = rules_of(output.label, tensors, names, options.patterns)
+        listing = _listing(backend, names, arrays, stored, targets(options, stored, rules))
         draft = output.draft(listing, output.metadata or {}, refuse)
         output.review(draft)
         staged = output.stage(draft, stack)
@@ -76,8 +79,8 @@ def save(
         for path, laid_out in staged:
             write_file(path, laid_out, feed, backend)
         if overflowed:
-            tied = np.isin(listing.tie, listing.tie[list(overflowed)])
-            warn_of_overflow(output.label, wanted, compress(names, tied))
+            infinite = np.isin(listing.tie, listing.tie[list(overflowed)])
+            warn_of_overflow(output.label, names, listing.dtype, infinite)
         return output.publish(draft, staged)
 
 
@@ -111,13 +114,13 @@ def _as_array(name: object, value: Any) -> tuple[Array, int]:
 
 
 def _listing(
-    backend: Backend, names: list[str], arrays: list[Array], stored: Array, wanted: str
+    backend: Backend, names: list[str], arrays: list[Array], stored: Array, target: Array
 ) -> Listing:
     (shape, ndim), keys = padded([array.shape for array in arrays], 1), np.arange(len(arrays))
     # Arrays over exactly the same memory are tied, unless they are empty.
     native, empty = vector(a.dtype.isnative for a in arrays), (keys + 1) * ~shape.all(axis=0)
     tie = firsts(np.delete(backend.layouts(arrays), 1, axis=0), stored, native, empty)
-    return Listing(names, targets(wanted, "floats", True)[stored], ndim, shape, tie, keys)
+    return Listing(names, target, ndim, shape, tied(tie, target), keys)
 
 
 def _chunks(
