@@ -9,43 +9,20 @@ are not timed. The cases take turns, so that a disk's moods fall on all alike. L
 
 import argparse
 import importlib.util
-import json
 import os
-import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+from measure import SYNC, run_once
 
 import pthrs
 
 WIDTH = 4096
-
-SCRIPT = """
-import json, os, subprocess, sys, time
-{imports}
-source, out = sys.argv[1:]
-
-def sync(*paths):
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
-
-start = time.perf_counter()
-{statement}
-seconds = time.perf_counter() - start
-with open("/proc/self/status") as file:
-    peak = int(file.read().partition("VmHWM:")[2].split()[0]) << 10
-print(json.dumps([seconds, peak]))
-"""
-
 COPY = "cp --reflink=never, sync"
-SYNC = "; sync(out + '/a', out)"
 
 
 def cases(size):
@@ -92,20 +69,6 @@ def make_source(path, size):
     pthrs.save(tensors, path)
 
 
-def measure(case, source, out):
-    """The seconds and the peak resident bytes of one run."""
-    with open(source, "rb", buffering=0) as file:
-        while file.read(1 << 20):
-            pass
-    out.mkdir()
-    os.sync()
-    script = SCRIPT.format(imports=case[0], statement=case[1])
-    try:
-        return json.loads(subprocess.check_output([sys.executable, "-c", script, source, out]))
-    finally:
-        shutil.rmtree(out)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", default="1GB", help="of the source; needs 3 times that on disk")
@@ -135,7 +98,7 @@ def main():
         size = source.stat().st_size
         for _ in range(arguments.runs):
             for name, case in chosen.items():
-                results[name].append(measure(case, source, Path(folder, "out")))
+                results[name].append(run_once(case, source, Path(folder, "out")))
 
     print(f"{size / 1e9:.2f} GB of bfloat16, median of {arguments.runs}; {pthrs.build_info()}\n")
     print("| Case | Seconds | Range | Source GB/s | Speed beside cp | Peak MiB |")

@@ -1,9 +1,11 @@
 """Ways to take a figure: time, peak memory, and the machine's own limits."""
 
 import gc
+import json
 import mmap
 import multiprocessing
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -13,6 +15,26 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 
 BLOCK = 2 << 20
+
+SCRIPT = """
+import json, os, subprocess, sys, time
+source, out = sys.argv[1:]
+{setup}
+
+def sync(*paths):
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+start = time.perf_counter()
+{statement}
+seconds = time.perf_counter() - start
+with open("/proc/self/status") as file:
+    peak = int(file.read().partition("VmHWM:")[2].split()[0]) << 10
+print(json.dumps([seconds, peak]))
+"""
+SYNC = "; sync(out + '/a', out)"
 
 
 def seconds(work, repeats, before=None):
@@ -82,6 +104,18 @@ def growth(statement, counter="VmHWM", table="status", setup=""):
         "pthrs.build_info()\n"
         f"before = count()\n{statement}\nprint(count() - before)"
     )
+
+
+def run_once(case, source, out):
+    """The seconds of a statement after its setup, and the peak bytes of their new process."""
+    sequential_read(source)
+    out.mkdir()
+    os.sync()
+    script = SCRIPT.format(setup=case[0], statement=case[1])
+    try:
+        return json.loads(subprocess.check_output([sys.executable, "-c", script, source, out]))
+    finally:
+        shutil.rmtree(out)
 
 
 def import_seconds(repeats):
