@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from pthrs._inspect.check import weights_only
+from pthrs._base import weights_only
 from support import cli, fixtures, forge, uploads
 
 # In a process of its own, because importing more of torch lengthens its list.

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._inspect.check.weights_only import TORCH_VERSION
+from .._base.weights_only import TORCH_VERSION
 from . import options
 from .messages import in_flags
 from .output import Report, Screen, counted

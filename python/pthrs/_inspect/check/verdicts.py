@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Literal, TypeAlias
 
-from .weights_only import is_allowed
+from ..._base.weights_only import is_allowed
 
 Verdict: TypeAlias = Literal["allowed", "dangerous", "unknown"]
 
