@@ -32,6 +32,7 @@ if _TYPE_CHECKING:
     from ._write.converting import convert
     from ._write.plan import Piece
     from ._write.policies import MaxShardSize, ShardByDevice
+    from ._write.rewriting import rewrite
     from ._write.saving import save
 else:
     # Imported when first used, so that a program that only reads starts sooner.
@@ -40,6 +41,7 @@ else:
         "Piece": "plan",
         "ShardByDevice": "policies",
         "convert": "converting",
+        "rewrite": "rewriting",
         "save": "saving",
     }
 
@@ -78,6 +80,7 @@ __all__ = [
     "load_object",
     "members",
     "open",
+    "rewrite",
     "save",
 ]
 for _name in globals().keys() & set(__all__) - {"__version__"}:

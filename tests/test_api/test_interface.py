@@ -15,7 +15,7 @@ from support.fixtures import assert_same
 TINY = fixtures.path("tiny.pth")
 ERRORS = ["NotACheckpointError", "CorruptCheckpointError", "UnsupportedError", "LimitError"]
 EXPORTS = {
-    *("load", "load_object", "open", "members", "save", "convert", "build_info"),
+    *("load", "load_object", "open", "members", "save", "convert", "rewrite", "build_info"),
     *("Checkpoint", "TensorInfo", "Limits", "Global", "Object", "SparseTensor"),
     *("MaxShardSize", "ShardByDevice", "Piece", "CheckpointError", "CheckpointWarning", *ERRORS),
 }

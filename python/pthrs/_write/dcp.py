@@ -2,36 +2,47 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from itertools import chain
 
+from .._model.nodes import NEWOBJ, Call, Dict, Global, Node
 from .._model.records import Shape
 from .layout import Format, Layout, Listing, Pieces, Shard
 from .naming import Stem
 from .nesting import loadable
-from .pickling import Call, Instance, Items, Name, dumps
+from .pickling import dumps_tree
 from .plan import Piece, data_size
 from .torch_zip import add_archive, saved_tensor
 from .zip import ALIGNMENT
 
 _PACKAGE = "torch.distributed.checkpoint"
 _METADATA = f"{_PACKAGE}.metadata"
-_STORAGE_INFO = Name(f"{_PACKAGE}.filesystem", "_StorageInfo")
-_STRIDED = Call(Name("torch.serialization", "_get_layout"), ("torch.strided",))
-_CONTIGUOUS = Call(Name(_METADATA, "_MEM_FORMAT_ENCODING"), (0,))
+_STORAGE_INFO = Global(f"{_PACKAGE}.filesystem", "_StorageInfo")
+_STRIDED = Call(Global("torch.serialization", "_get_layout"), ("torch.strided",))
+_CONTIGUOUS = Call(Global(_METADATA, "_MEM_FORMAT_ENCODING"), (0,))
 
 
-def _object(kind: str, **state: Any) -> Instance:
-    return Instance(Name(_METADATA, kind), state)
+def _instance(kind: Global, state: Node) -> Call:
+    made = Call(kind, (), NEWOBJ)
+    made.state = state
+    return made
+
+
+def _mapping(items: Iterable[tuple[Node, Node]]) -> Dict:
+    return Dict(list(chain.from_iterable(items)))
+
+
+def _object(kind: str, **state: Node) -> Call:
+    return _instance(Global(_METADATA, kind), _mapping(state.items()))
 
 
 def _size(sizes: Shape) -> Call:
-    return Call(Name("torch", "Size"), (sizes,))
+    return Call(Global("torch", "Size"), (sizes,))
 
 
 def _add_piece(layout: Layout, dtype: str, shape: Shape) -> None:
     layout.add(bytes(-layout.size % ALIGNMENT))
     start = layout.size
-    add_archive(layout, saved_tensor(dtype, shape, 0), [data_size(shape, dtype)])
+    add_archive(layout, dumps_tree(saved_tensor(dtype, shape, 0)), [data_size(shape, dtype)])
     layout.ranges.append((start, layout.size - start))
 
 
@@ -70,7 +81,7 @@ class Distributed(Format):
         return loadable(list(map(self.listing.paths().__getitem__, self.listing.key.tolist())))
 
     def index(self, shards: Sequence[Shard]) -> bytes:
-        chunks: dict[str, list[Instance]] = {name: [] for name in self.listing.names}
+        chunks: dict[str, list[Call]] = {name: [] for name in self.listing.names}
         places = []
         for shard in shards:
             pieces = zip(self.listing.each(shard.pieces), shard.layout.ranges, strict=True)
@@ -78,26 +89,26 @@ class Distributed(Format):
                 corner = _size(offsets)
                 key = _object("MetadataIndex", fqn=name, index=len(chunks[name]), offset=corner)
                 place = {"relative_path": shard.file, "offset": start, "length": length}
-                places.append((key, Instance(_STORAGE_INFO, place)))
+                places.append((key, _instance(_STORAGE_INFO, _mapping(place.items()))))
                 chunks[name].append(
                     _object("ChunkStorageMetadata", offsets=corner, sizes=_size(shape))
                 )
-        return dumps(
+        return dumps_tree(
             _object(
                 "Metadata",
-                state_dict_metadata={
-                    name: _described(dtype, shape, chunks[name])
+                state_dict_metadata=_mapping(
+                    (name, _described(dtype, shape, chunks[name]))
                     for (name, _, shape), dtype in self.listing.each(self.listing.whole())
-                },
-                planner_data=dict(zip(self.listing.names, self._paths(), strict=True)),
-                storage_data=Items(places),
+                ),
+                planner_data=_mapping(zip(self.listing.names, self._paths(), strict=True)),
+                storage_data=_mapping(places),
                 storage_meta=None,
                 version="1.0.0",
             )
         )
 
 
-def _described(dtype: str, shape: Shape, chunks: list[Instance]) -> Instance:
-    state = (Name("torch", dtype), _STRIDED, False, _CONTIGUOUS, False)
-    properties = Instance(Name(_METADATA, "TensorProperties"), state)
+def _described(dtype: str, shape: Shape, chunks: list[Call]) -> Call:
+    state = (Global("torch", dtype), _STRIDED, False, _CONTIGUOUS, False)
+    properties = _instance(Global(_METADATA, "TensorProperties"), state)
     return _object("TensorStorageMetadata", properties=properties, size=_size(shape), chunks=chunks)

@@ -1,28 +1,72 @@
-"""What a source holds that a flat mapping of its tensors does not."""
+"""What a source holds that an output does not."""
 
+import os
+import re
 from collections.abc import Iterator
+from typing import Any
 
 from .._base.errors import listing
 from .._catalogue import Catalogue
-from .._model.nodes import Dict, Node, OldText, children, meaning, pairs
+from .._checkpoint import BaseCheckpoint
+from .._io.folders import is_index
+from .._model.lossless import Lossless
+from .._model.nodes import Dict, Node, children, meaning
+from .._model.table import SHARDING_INFO, Graph
+from .origin import Origin
+from .output import Draft
+from .places import keyed
+from .safetensors import Safetensors
 
-# Their tensors come with the code that uses them.
-_PROGRAMS = ("torchscript", "pt2", "package")
+#: Their tensors come with the code that uses them.
+PROGRAMS = ("torchscript", "pt2", "package")
+#: These say where a shard's tensors lie in the whole, which is not true of the output.
+SHARDING_KEYS = (SHARDING_INFO, "DCP_VERSION")
+# Those of torch, today and once; folders; and what macOS adds to any ZIP.
+_EXPECTED = re.compile(
+    r"(?s)(.*/)?(data\.pkl|byteorder|version|\.format_version|\.storage_alignment|"
+    r"(\.data|data|tensors)/[^/]*||\.DS_Store|__MACOSX/.*)"
+)
+
+
+def of_header(checkpoint: BaseCheckpoint[Any], draft: Draft) -> list[str]:
+    """In words, as the others here."""
+    header = sorted(checkpoint.metadata.keys() - {"format", *SHARDING_KEYS})
+    lost = header and not isinstance(draft.format, Safetensors)
+    return [f"its metadata ({listing(header)})"] if lost else []
+
+
+def of_archive(checkpoint: BaseCheckpoint[Any], origin: Origin) -> list[str]:
+    """What replacing the source loses, if the checkpoint is only an entry of it."""
+    is_entry = origin.inside or checkpoint.files or checkpoint._keywords["member"] is not None
+    lost = is_entry and os.path.isfile(origin.path) and not is_index(origin.path)
+    return ["any other files in the archive"] if lost else []
+
+
+def of_records(checkpoint: BaseCheckpoint[Any]) -> list[str]:
+    """What another program has added to a torch ZIP."""
+    records = checkpoint._catalogue.table.records().records() if checkpoint.format == "zip" else ()
+    names = (record.name.decode("utf-8", "replace") for record in records)
+    extra = [name for name in names if not _EXPECTED.fullmatch(name)]
+    return [f"the entries that torch does not read ({listing(extra)})"] if extra else []
 
 
 def beyond_tensors(catalogue: Catalogue, chosen_root: bool) -> list[str]:
-    """In words. What is outside the root counts only if pthrs has `chosen_root`, not the caller."""
-    if catalogue.table.format in _PROGRAMS:
+    """What is outside the root counts only if pthrs has `chosen_root`, not the caller."""
+    if catalogue.table.format in PROGRAMS:
         return ["its code"]
-    places = list(dict.fromkeys(_places(catalogue, chosen_root)))
+    root = f"{catalogue.root}." if catalogue.root else ""
+    return beyond_leaves(catalogue.table.graph(), root, chosen_root)
+
+
+def beyond_leaves(graph: Graph | Lossless, root: str = "", chosen_root: bool = False) -> list[str]:
+    places = list(dict.fromkeys(_places(graph, root, chosen_root)))
     if "" in places:
         return ["the saved object's class and settings"]
     return [f"what it holds under {listing(place[:-1] for place in places)}"] if places else []
 
 
-def _places(catalogue: Catalogue, chosen_root: bool) -> Iterator[str]:
+def _places(graph: Graph | Lossless, root: str, chosen_root: bool) -> Iterator[str]:
     """The keys, each with a dot, under which is something that will not be written."""
-    graph, root = catalogue.table.graph(), f"{catalogue.root}." if catalogue.root else ""
     entered, cleared = set[int](), set(map(id, graph.leaves))
     pending = [("", graph.root)]
     while pending:
@@ -31,17 +75,9 @@ def _places(catalogue: Catalogue, chosen_root: bool) -> Iterator[str]:
         if leads_in and type(mapping := meaning(node)) is Dict:
             if id(mapping) not in entered:
                 entered.add(id(mapping))
-                items = enumerate(pairs(mapping.entries))
-                pending += [(f"{place}{_step(k, at)}.", value) for at, (k, value) in items][::-1]
+                pending += [(f"{place}{step.name}.", step.value) for step in keyed(mapping)][::-1]
         elif _holds_more(node, cleared) if leads_in or place.startswith(root) else chosen_root:
             yield place
-
-
-def _step(key: Node, position: int) -> str:
-    if type(key) in (bytes, OldText):
-        return str(key, "utf-8", "replace")
-    small = type(key) is int and key.bit_length() <= 64
-    return str(key if small or type(key) in (str, float, bool, type(None)) else position)
 
 
 def _holds_more(node: Node, cleared: set[int]) -> bool:

@@ -97,6 +97,17 @@ class Output:
         )
         self._place.check()
 
+    @property
+    def is_one_torch_file(self) -> bool:
+        """Only that can hold more than tensors."""
+        return self._kinds == [TorchZip] and self._policy is None
+
+    def one_file(self, layout: Layout) -> Draft:
+        """The draft of one torch file that is laid out already."""
+        none, shape = vector(()), padded([], 1)[0]
+        draft = self.draft(Listing([], none, none, shape, none, none), {}, lambda *_: None)
+        return draft._replace(shards=[draft.shards[0]._replace(layout=layout)])
+
     def steady(self) -> AbstractContextManager[None]:
         """The context in which to open the source."""
         place = self._place
@@ -128,9 +139,7 @@ class Output:
 
     def _possible_formats(self, name: str | None) -> list[type[Format]]:
         """The format, or where only the plan can tell, the two for whole and split tensors."""
-        if name is None:
-            lower = self._path.lower().rstrip("/" + os.sep)
-            name = next((_SUFFIXES[suffix] for suffix in _SUFFIXES if lower.endswith(suffix)), None)
+        name = suffix_format(self._path) if name is None else name
         if name is not None:
             if name not in _FORMATS:
                 raise ValueError(f"format must be 'torch', 'safetensors' or 'dcp', not {name!r}")
@@ -231,6 +240,11 @@ class Output:
         index = Index(draft.index_name, draft.index_content) if draft.index_name else None
         self._place.publish(os.path.dirname(first), names, index)
         return [Path(self._path, name) for name in (*names, draft.index_name) if name]
+
+
+def suffix_format(path: str) -> str | None:
+    lower = path.lower().rstrip("/" + os.sep)
+    return next((_SUFFIXES[suffix] for suffix in _SUFFIXES if lower.endswith(suffix)), None)
 
 
 def _checked_metadata(metadata: Any) -> dict[str, str] | None:

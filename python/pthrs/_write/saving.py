@@ -13,19 +13,19 @@ import numpy as np
 
 from .. import _backends
 from .._backends.protocol import Backend
-from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS, Array, carrier
+from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS, Array
 from .._base.errors import UnsupportedError, Within, prefixed, quote
 from .._model.slices import chunked
 from .._model.vectors import firsts, padded, vector
-from .._read import computed
 from .._read.options import read_options
 from .._read.planner import targets, tied
 from .._selection import rules_of
 from . import layout
+from .arrays import converted
 from .files import Feed, write_file
 from .layout import Listing
 from .output import Draft, FormatName, Output
-from .overflow import may_be_infinite, narrows, too_large, warn_of_overflow
+from .overflow import warn_of_overflow
 from .plan import Policy
 
 
@@ -128,7 +128,6 @@ def _chunks(
 ) -> Iterator[Array]:
     """The files' data. Adds to `overflowed` the arrays that get new infinities."""
     listing, pieces = draft.format.listing, draft.stored()
-    narrowed = narrows(codes, listing.dtype)
     widths = np.maximum(vector(array.itemsize for array in arrays), WIDTHS[listing.dtype])
     owners, boxes, _ = chunked(listing.boxes(pieces), layout.CHUNK_BYTES // widths[pieces.tensor])
     for at, key in enumerate(pieces.tensor[owners].tolist()):
@@ -138,11 +137,6 @@ def _chunks(
         if not values.dtype.isnative:
             values = values.byteswap()
         if stored != target:
-            converted = np.empty(values.shape, carrier(target))
-            computed.assign(backend, values, stored, target, converted)
-            if narrowed[key] and may_be_infinite(converted, target):
-                computed.assign(backend, values, stored, "float64", wide := np.empty(values.shape))
-                if too_large(wide, target).any():
-                    overflowed.add(key)
-            values = converted
+            values, infinite = converted(backend, values, stored, target)
+            overflowed.update([key] * infinite)
         yield values.view(np.uint8)

@@ -27,6 +27,14 @@ from .feed import Staged, write_shards
 _Outcome: TypeAlias = tuple[dict[int, CheckpointError], dict[int, CheckpointError], list[int]]
 
 
+def check_executor(executor: object) -> None:
+    if executor is not None and not isinstance(executor, Executor):
+        raise TypeError(
+            "executor must be a concurrent.futures.Executor, such as a Dask client's "
+            f"get_executor(), not {type(executor).__name__}"
+        )
+
+
 def _opened(opener: Callable[[], Source], identity: tuple[int, object]) -> Source:
     # Tasks open it at different times, and their shards must not mix two saves.
     if ((source := opener()).size, source.version) != identity:

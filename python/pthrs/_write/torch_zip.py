@@ -1,42 +1,51 @@
-"""What `torch.save` writes for a flat dictionary of tensors."""
+"""What `torch.save` writes for a storage, a tensor, and a flat dictionary of tensors."""
 
-import math
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
 from .._base.dtypes import DTYPES
+from .._model.nodes import PERSISTENT, Call, Dict, Global
 from .._model.records import Shape, row_major
 from .._model.vectors import firsts
 from . import zip
 from .layout import Format, Layout, Pieces
 from .naming import BIN
-from .pickling import Call, Items, Name, Persistent, dumps
+from .pickling import dumps_tree
 from .plan import Piece, data_size
 
 # Fixed, where torch uses the file's name, so that the bytes do not depend on that.
 _ROOT = "archive/"
-_NO_HOOKS = Call(Name("collections", "OrderedDict"), ())
+_HOOKS = Global("collections", "OrderedDict")
+_UNTYPED = Global("torch.storage", "UntypedStorage")
+_TYPED = {n: Global("torch", f"{d.storage}Storage") for n, d in DTYPES.items() if d.storage}
+_V2, _V3 = (Global("torch._utils", f"_rebuild_tensor_v{version}") for version in (2, 3))
+
+
+def saved_storage(dtype: str | None, key: int, nbytes: int, device: str = "cpu") -> Call:
+    """The persistent id of a storage, which without a dtype is one of bytes."""
+    kind = _TYPED.get(dtype or "", _UNTYPED)
+    count = nbytes if kind is _UNTYPED else nbytes // DTYPES[dtype or ""].width
+    return Call(None, (("storage", kind, str(key), device, count),), PERSISTENT)
+
+
+def saved_view(storage: Call, dtype: str, offset: int, shape: Shape, strides: Shape) -> Call:
+    """An ordinary tensor."""
+    view = (storage, offset, shape, strides, False, Call(_HOOKS, ()))
+    return Call(_V2, view) if dtype in _TYPED else Call(_V3, (*view, Global("torch", dtype)))
 
 
 def saved_tensor(dtype: str, shape: Shape, key: int) -> Call:
     """A contiguous tensor that fills the storage `key`."""
-    storage, count = DTYPES[dtype].storage, math.prod(shape)
-    view = (0, shape, row_major(shape), False, _NO_HOOKS)
-    if storage:
-        typed = Persistent(("storage", Name("torch", f"{storage}Storage"), str(key), "cpu", count))
-        return Call(Name("torch._utils", "_rebuild_tensor_v2"), (typed, *view))
-    kind, nbytes = Name("torch.storage", "UntypedStorage"), count * DTYPES[dtype].width
-    untyped = Persistent(("storage", kind, str(key), "cpu", nbytes))
-    return Call(Name("torch._utils", "_rebuild_tensor_v3"), (untyped, *view, Name("torch", dtype)))
+    storage = saved_storage(dtype, key, data_size(shape, dtype))
+    return saved_view(storage, dtype, 0, shape, row_major(shape))
 
 
-def add_archive(layout: Layout, saved: Any, storages: Iterable[int]) -> None:
+def add_archive(layout: Layout, pickled: bytes, storages: Iterable[int]) -> None:
     """Add one save to a file. The storages are given by their sizes, and keyed by position."""
     # No .format_version: given that, torch may assume the very offsets of its own writer.
-    head: list[tuple[str, bytes | int]] = [("data.pkl", dumps(saved)), ("byteorder", b"little")]
+    head: list[tuple[str, bytes | int]] = [("data.pkl", pickled), ("byteorder", b"little")]
     data = ((f"data/{key}", size) for key, size in enumerate(storages))
     records = chain(head, data, [("version", b"3\n")])
     zip.add_zip(layout, ((_ROOT + name, content) for name, content in records))
@@ -54,7 +63,7 @@ class TorchZip(Format):
 
     def per_piece(self, piece: Piece, dtype: str) -> int:
         key = len(self.listing.names)
-        pickled = dumps((piece.name, saved_tensor(dtype, piece.shape, key)))
+        pickled = dumps_tree((piece.name, saved_tensor(dtype, piece.shape, key)))
         overhead = zip.most_overhead(f"{_ROOT}data/{key}")
         return len(pickled) + overhead + data_size(piece.shape, dtype)
 
@@ -65,5 +74,11 @@ class TorchZip(Format):
             for at, (piece, dtype) in enumerate(self.listing.each(pieces))
         )
         layout, stored = Layout(), pieces.take(first)
-        add_archive(layout, Items(saved), self.listing.nbytes(stored).tolist())
+        pickled = dumps_tree(Dict(list(chain.from_iterable(saved))))
+        add_archive(layout, pickled, self.listing.nbytes(stored).tolist())
         return layout, stored
+
+
+def one_archive(pickled: bytes, storages: Iterable[int]) -> Layout:
+    add_archive(layout := Layout(), pickled, storages)
+    return layout

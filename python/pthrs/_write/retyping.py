@@ -1,0 +1,59 @@
+"""The dtype that each tensor of a graph is written in."""
+
+from functools import cache
+
+import numpy as np
+
+from .._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, NAMES
+from .._catalogue import Catalogue
+from .._loading import slot_rules
+from .._model.lossless import Lossless
+from .._read.options import ReadOptions
+from .._read.planner import targets
+from .._selection import rule_of
+from .sites import Survey
+
+
+def names_by_slot(catalogue: Catalogue | None, graph: Lossless) -> dict[int, list[str]]:
+    """A nested tensor goes by the names of its components."""
+    if catalogue is None:
+        return {}
+    names, found = catalogue.names(), dict[int, list[str]]()
+    nests = {part: slot for slot, parts in catalogue.table.components.items() for part in parts}
+    for name, slot in zip(names, catalogue.columns(names).slots.tolist(), strict=True):
+        found.setdefault(nests.get(slot, slot), []).append(name)
+    return found
+
+
+def retyped(
+    catalogue: Catalogue | None, options: ReadOptions, graph: Lossless, survey: Survey
+) -> tuple[dict[int, str], list[int]]:
+    """By slot, the dtypes that change; and the slots that were asked to change but cannot."""
+    rules = slot_rules(catalogue, options, None) if catalogue else None
+    nests = catalogue.table.components if catalogue else {}
+    unnamed = rule_of("", (), options.patterns)
+    arrays = {site.slot for site in survey.sites if site.kind == "array"}
+    bare = {site.slot for site in survey.sites if site.kind == "bare"}
+
+    def rule(slot: int) -> int:
+        whole = graph.slot(survey.wholes[slot]) if slot in survey.wholes else None
+        slot = slot if whole is None else whole
+        if rules is None or slot >= graph.named:
+            return unnamed
+        return int(min((rules[part] for part in nests.get(slot, [slot])), default=unnamed))
+
+    @cache
+    def target(stored: str, rule: int) -> str:
+        new = NAMES[targets(options, np.array([CODES[stored]]), np.array([rule]))[0]]
+        return new if new in FLOAT_TARGETS else stored
+
+    changed, refused = {}, []
+    for slot, tensor in survey.tensors.items():
+        if tensor.dtype in DTYPES and (new := target(tensor.dtype, rule(slot))) != tensor.dtype:
+            # A quantized tensor stays so, unless it has no call to say how.
+            quantized = DTYPES[tensor.dtype].kind == "quantized" and slot not in bare
+            if slot in survey.fixed or quantized or (slot in arrays and new == "bfloat16"):
+                refused += [slot] * survey.fixed.get(slot, slot not in survey.wholes)
+            else:
+                changed[slot] = new
+    return changed, refused
