@@ -296,10 +296,14 @@ impl Table {
     }
 
     /// The saved object and the constants, as `pthrs._model.nodes`, with one of `leaves` standing
-    /// for each saved tensor. With `forms`, the calls that make objects or lie in them are kept.
-    fn graph<'py>(&self, leaves: &Bound<'py, PyList>, forms: bool) -> PyResult<Bound<'py, PyList>> {
+    /// for each saved tensor. It keeps `"all"` calls, those in and of `"objects"`, or none.
+    fn graph<'py>(&self, leaves: &Bound<'py, PyList>, keep: &str) -> PyResult<Bound<'py, PyList>> {
         let (graph, roots) = (&self.0.graph, [self.0.root, self.0.constants]);
-        let kept = if forms { Reached::from_objects(graph)? } else { Reached::default() };
+        let kept = match keep {
+            "all" => self.0.reached()?,
+            "objects" => Reached::from_objects(graph)?,
+            _ => Reached::default(),
+        };
         let mut by_index = collected(self.0.graph.tensors.iter().map(|_| None))?;
         for (&index, leaf) in self.saved()?.0.iter().zip(leaves) {
             by_index[index as usize] = Some(leaf);

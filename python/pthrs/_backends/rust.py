@@ -119,10 +119,13 @@ class _Parsed:
             tensors.dtype[marked] = [0 if t.problem else CODES[t.value_dtype()] for t in specials]
         return tensors
 
-    def graph(self, values: Callable[[Array], list[Any]] | None = None) -> Graph:
+    def graph(
+        self, values: Callable[[Array], list[Any]] | None = None, calls: bool = False
+    ) -> Graph:
         slots = np.arange(self._native.saved_count())
         leaves = values(slots) if values else list(starmap(object, repeat((), len(slots))))
-        root, constants = self._native.graph(leaves, values is not None)
+        keep = "all" if calls else "objects" if values else "none"
+        root, constants = self._native.graph(leaves, keep)
         return Graph(root, constants, *(([], slots[:0]) if values else (leaves, slots)))
 
     def lossless(self) -> Fields:

@@ -64,7 +64,8 @@ class Table(NamedTuple):
     length: int
     names: Callable[[], list[str]]
     columns: Callable[[], Columns]
-    #: Given a function from slots to values, it may put those in place of leaves.
+    #: Given a function from slots to values, it may put those in place of leaves. A known call
+    #: may give way to its meaning, unless the second argument is true or an object needs it.
     graph: Callable[..., Graph]
     #: Each `module.name` that the pickles mention.
     globals: Callable[[], Iterable[str]] = tuple

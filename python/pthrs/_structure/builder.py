@@ -11,13 +11,14 @@ import numpy as np
 from .._base.errors import CorruptCheckpointError
 from .._base.limits import Budget
 from .._model import nodes
-from .._model.nodes import Call, Dict, Node, OldText, Set, Sparse, children, meaning
+from .._model.lossless import Lossless
+from .._model.nodes import Call, Dict, Node, OldText, Set, Sparse, Unread, children, meaning
+from .._model.records import Tensor
 from .._model.table import Graph
-from .objects import Object
+from .making import SCALARS, Recorder
+from .objects import UNREAD, Object
 from .sparse import SparseTensor
 
-_SCALARS = frozenset((str, int, float, bool, type(None)))
-_BUILT = frozenset((tuple, list, Dict, Set, Call, Sparse, OldText))
 # Hashing a tuple recurses in C, over every path through it.
 _HEAVIEST_KEY = 1000
 _SCALAR_CODES = {
@@ -94,6 +95,11 @@ def _plain(node: Node) -> Node:
 class Builder:
     """Builds each node once, so that identity and cycles are kept. Leaves become their `values`."""
 
+    #: The kinds of node that are not their own values.
+    _kinds: frozenset[type] = frozenset(
+        (tuple, list, Dict, Set, Call, Sparse, OldText, Tensor, Unread)
+    )
+
     def __init__(
         self, leaves: list[Node], values: list[Any], steps: Budget, output: Budget
     ) -> None:
@@ -103,35 +109,44 @@ class Builder:
         #: The cost of hashing each tuple and frozenset built, or `None` if that must not be done.
         self._weights: dict[int, int | None] = {}
         self._unfilled: list[tuple[Node, Any]] = []
+        #: Objects whose making is yet to be recorded, each with the call as it was saved.
+        self._unrecorded: list[tuple[Call, Object]] = []
 
-    def build(self, graph: Graph) -> Any:
+    def build(self, graph: Graph | Lossless) -> Any:
         root = self._value(graph.root)
         constants = self._value(graph.constants) or ()
-        while self._unfilled:
-            self._fill(*self._unfilled.pop())
+        recorder = Recorder(self._value)
+        while self._unfilled or self._unrecorded:
+            if self._unfilled:
+                self._fill(*self._unfilled.pop())
+            else:
+                saved, made = self._unrecorded.pop()
+                made._as_saved = recorder.making(saved, made.type_name)
         if constants and isinstance(root, Object):
             root.dict_items["CONSTANTS"] = {f"c{at}": value for at, value in enumerate(constants)}
         return root
 
     def _value(self, node: Node) -> Any:
         """A node's value. Mutable ones start empty, and are filled later."""
-        node = meaning(node)
-        if type(node) not in _BUILT:
+        saved, node = node, meaning(node)
+        if type(node) not in self._kinds:
             return self._built.get(id(node), node)
         if id(node) not in self._built:
             if _is_immutable(node):
                 self._freeze(node)
             else:
-                self._built[id(node)] = self._start(node)
+                made = self._built[id(node)] = self._start(node)
+                if type(made) is Object and type(node) is Call:
+                    self._unrecorded.append((saved, made))
         return self._built[id(node)]
 
     def _values(self, items: Sequence[Node]) -> list[Any]:
         """As `_value` for each, but with no call for a tensor or a scalar."""
         kinds = set(map(type, items))
-        if kinds <= _SCALARS or not (self._has_leaves or kinds & _BUILT):
+        if kinds <= SCALARS or not (self._has_leaves or kinds & self._kinds):
             return list(items)
         values = list(map(self._built.get, map(id, items), items))
-        built = map(_BUILT.__contains__, map(type, items)) if kinds & _BUILT else ()
+        built = map(self._kinds.__contains__, map(type, items)) if kinds & self._kinds else ()
         for at in compress(count(), built):
             values[at] = self._value(items[at])
         return values
@@ -139,6 +154,8 @@ class Builder:
     def _start(self, node: Node) -> Any:
         if type(node) is OldText:
             return _plain(node)
+        if type(node) in (Tensor, Unread):
+            return Object(UNREAD)
         if type(node) is Sparse:
             parts = {name: self._value(part) for name, part in node.parts}
             return SparseTensor(node.layout, node.shape, parts, self._max_bytes)

@@ -16,6 +16,8 @@ from .._model.records import Tensor
 from .._model.table import settle
 from .sparse import SparseTensor
 
+#: The `type_name` of what stands for a tensor that is no part of the structure.
+UNREAD = "<unread tensor>"
 _LONGEST_INTEGER_BITS = 2040
 _REPR_DEPTH, _REPR_ITEMS, _REPR_TEXT = 3, 10, 80
 
@@ -34,7 +36,16 @@ class Object:
         dict_items: The items set on it, and the call's keyword arguments.
     """
 
-    __slots__ = ("__weakref__", "args", "dict_items", "list_items", "state", "type_name")
+    # A pickle has them in this order, and so goes no deeper for the last: see `making.Making`.
+    __slots__ = (
+        "__weakref__",
+        "_as_saved",
+        "args",
+        "dict_items",
+        "list_items",
+        "state",
+        "type_name",
+    )
 
     def __init__(self, type_name: str, args: tuple[Any, ...] = (), state: Any = None) -> None:
         self.type_name = type_name
@@ -42,6 +53,7 @@ class Object:
         self.state = state
         self.list_items: list[Any] = []
         self.dict_items: dict[Any, Any] = {}
+        self._as_saved: tuple[Any, ...] | None = None
 
     def __getitem__(self, key: Any) -> Any:
         for fields in self._namespaces():
