@@ -95,6 +95,16 @@ def write_bytes(path: str, content: bytes) -> None:
         raw.sync()
 
 
+def sync_folder(path: str) -> None:
+    # Windows and some network file systems cannot.
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def _start_writeback(file: BinaryIO, start: int, end: int) -> None:
     """Have the disk work while the copy goes on, instead of all at the final sync."""
     if hasattr(os, "posix_fadvise"):

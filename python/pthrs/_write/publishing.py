@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 
 from .._base.errors import listing, printable, quote
 from . import succession
-from .files import write_bytes
+from .files import sync_folder, write_bytes
 from .guards import exclusive, remove, staging, uninterrupted
 from .naming import Stem, earlier_weights, hidden, is_hidden
 
@@ -35,7 +35,7 @@ def _entries(paths: Sequence[str]) -> set[str]:
     return {*own, *map(os.path.realpath, paths)}
 
 
-def _exists(path: str, what: str) -> FileExistsError:
+def exists_error(path: str, what: str) -> FileExistsError:
     return FileExistsError(errno.EEXIST, f"{what}; pass overwrite=True to replace it", path)
 
 
@@ -61,7 +61,7 @@ class FileDestination:
         if os.path.exists(self._path) and not os.path.isfile(self._path):
             raise OSError(errno.EINVAL, "the destination is not a regular file", self._given)
         if os.path.lexists(self._path) and not self._overwrite:
-            raise _exists(self._given, "the file exists")
+            raise exists_error(self._given, "the file exists")
 
     def replaces(self, read: Sequence[str]) -> bool:
         """Whether it is one of these files."""
@@ -78,7 +78,7 @@ class FileDestination:
             os.replace(staged, self._path)
         else:
             _link(staged, self._path, os.rename)
-        _sync_folder(self._parent)
+        sync_folder(self._parent)
 
 
 class FolderDestination:
@@ -102,7 +102,7 @@ class FolderDestination:
         if not os.path.isdir(self._path):
             raise _error(errno.ENOTDIR, self._given, "; shards are written to a folder")
         if not self._overwrite and (earlier := self._weights()):
-            raise _exists(self._given, f"the folder holds a checkpoint ({listing(earlier)})")
+            raise exists_error(self._given, f"the folder holds a checkpoint ({listing(earlier)})")
 
     def steady(self) -> AbstractContextManager[None]:
         """If it is the source too, keep other writers from it, so that it opens as one save."""
@@ -189,7 +189,7 @@ class FolderDestination:
         """Put staged shards in place with their index, or one file without."""
         if index:
             write_bytes(os.path.join(staged, index.name), index.content(str))
-        if not os.path.lexists(self._path) and self._create(staged):
+        if not os.path.lexists(self._path) and self.create(staged):
             return
         with exclusive(self._path), uninterrupted():
             self.check()
@@ -198,9 +198,9 @@ class FolderDestination:
             else:
                 self._switch(os.path.join(staged, shards[0]), shards[0], [], [])
 
-    def _create(self, staged: str) -> bool:
+    def create(self, staged: str) -> bool:
         """Make the staging folder the destination, unless another process has just made that."""
-        _sync_folder(staged)
+        sync_folder(staged)
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
         try:
             os.rename(staged, self._path)
@@ -208,7 +208,7 @@ class FolderDestination:
             if not os.path.isdir(self._path):
                 raise
             return False
-        _sync_folder(os.path.dirname(self._path))
+        sync_folder(os.path.dirname(self._path))
         return True
 
     def _merge(self, staged: str, shards: Sequence[str], index: Index) -> None:
@@ -223,7 +223,7 @@ class FolderDestination:
         # Without links, only a copy keeps the interim index true, which is worth it for weights
         # that have taken the place of others.
         otherwise = _copy if self._weights() else os.rename
-        sync = partial(_sync_folder, self._path)
+        sync = partial(sync_folder, self._path)
         steps = [partial(_link, here(hide(name)), here(name), otherwise) for name in shards]
         steps += sync, partial(os.replace, os.path.join(staged, index.name), here(index.name)), sync
         steps += (partial(remove, path) for _, path in moves)
@@ -241,7 +241,7 @@ class FolderDestination:
         A failure before that file is in place undoes the moves. After it, the rest is still done.
         """
         earlier = [os.path.join(self._path, old) for old in self._weights() if old != name]
-        sync = partial(_sync_folder, self._path)
+        sync = partial(sync_folder, self._path)
         steps = deque[_Step]([sync, *(partial(remove, old) for old in earlier), sync, *afterwards])
         try:
             for source, path in moves:
@@ -284,13 +284,3 @@ def _copy(source: str, path: str) -> None:
     shutil.copyfile(source, path)
     with open(path, "r+b") as file:
         os.fsync(file.fileno())
-
-
-def _sync_folder(path: str) -> None:
-    # Windows and some network file systems cannot.
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

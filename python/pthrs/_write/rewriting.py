@@ -17,6 +17,7 @@ from .._formats.locations import Location
 from .._read.options import Cast, Errors, Verify
 from . import losses
 from .job import Job, changes_of
+from .model_folders.rewriting import rewrite_folder
 from .origin import Origin, origin_of
 from .output import FormatName, Output, suffix_format
 from .plan import Policy
@@ -57,6 +58,10 @@ def rewrite(
     unless it is `plain`, the output is as dangerous to unpickle as the source. No storage has to
     fit in memory, and the output appears whole or not at all, even in the source's place.
 
+    A model folder that goes to a folder stays one that its library loads: the weights of each
+    subfolder are rewritten under their own names, the other files are copied, and `config.json`
+    gets the new dtype. There, `drop` also takes files, by their names or by patterns with a slash.
+
     Args:
         source, member, variant, limits, backend, storage_options, cast, threads, progress: As for
             `load`.
@@ -74,9 +79,12 @@ def rewrite(
         FileExistsError: There is an earlier output, and `overwrite` is not set.
         UnsupportedError: The source holds code, or values that the format has no place for.
     """
-    changes, keywords = changes_of(locals()), opening(locals())
+    arguments = dict(locals())
+    changes, keywords = changes_of(arguments), opening(arguments)
     keywords["root"] = root if root == "auto" else None
     check_executor(executor)
+    if (paths := rewrite_folder(arguments, changes)) is not None:
+        return paths
     origin = origin_of(source, destination)
     path = os.fsdecode(destination) if isinstance(destination, str | os.PathLike) else ""
     unnamed = format is None and policy is None and suffix_format(path) is None
