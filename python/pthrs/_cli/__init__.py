@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import pthrs
 
-from . import check, convert, diff, ls, options, show, stats
+from . import check, convert, diff, ls, options, rewrite, show, stats
 from .messages import explain, in_flags, say
 from .output import Screen, as_json, emit
 
@@ -24,6 +24,7 @@ _COMMANDS = {
     "stats": stats,
     "diff": diff,
     "convert": convert,
+    "rewrite": rewrite,
 }
 _ERROR, _INTERRUPTED = 2, 130
 _URL = re.compile(r"\w+://[^\s']+")

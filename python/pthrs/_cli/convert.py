@@ -1,22 +1,17 @@
 """`pthrs convert`."""
 
-import os
-import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from typing import Any
 
 import pthrs
 
-from . import options
-from .messages import in_flags, say
-from .output import Report, Row, Screen, counted, size_text
+from . import options, writing
+from .output import Report, Screen
 
-SUMMARY = "rewrite the tensors in another format or dtype, or as shards"
+SUMMARY = "write the tensors alone, in another format or dtype or as shards"
 OPERANDS = "SOURCE DESTINATION"
 DESCRIPTION = """\
 Write a checkpoint's tensors as one file or as a folder of shards, streaming. Only tensors are
-kept."""
+kept; `pthrs rewrite` keeps the rest too."""
 EXAMPLES = (
     "last.ckpt model.safetensors --root auto",
     "model.pth half.pth --dtype float16 --exclude 'lm_head.*'",
@@ -25,71 +20,17 @@ EXAMPLES = (
 
 
 def configure(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("source", metavar="SOURCE", help=options.SOURCE_HELP)
-    add(
-        "destination", metavar="DESTINATION", help="a file, or a folder: for shards, or ending in /"
-    )
-    add("--format", choices=("torch", "safetensors", "dcp"), help="default: from the suffix")
-    options.add_dtype(parser)
-    text = "text for a safetensors header; may be repeated"
-    add("--metadata", type=options.pair, action="append", metavar="KEY=VALUE", help=text)
-    text = "skip leaves out the tensors that cannot be read, with a warning"
-    add("--errors", choices=("raise", "skip"), default="raise", help=text)
-    add("--overwrite", action="store_true", help="replace the weights that are there")
-
-    sharding = parser.add_argument_group("sharding")
-    add = sharding.add_mutually_exclusive_group().add_argument
-    add("--max-shard-size", type=options.size, metavar="SIZE", help="such as 5GB or 512MiB")
-    add("--shard-by-device", action="store_true", help="a shard for each device or rank")
-    text = "with --max-shard-size, cut tensors to fit; writes a distributed checkpoint"
-    sharding.add_argument("--split", action="store_true", help=text)
+    destination = "a file, or a folder: for shards, or ending in /"
+    writing.add_flags(parser, destination, "default: from the suffix")
     options.add_selection(parser)
     options.add_opening(parser)
 
 
-def _policy(args: Namespace) -> Any:
-    if args.max_shard_size is not None:
-        return pthrs.MaxShardSize(args.max_shard_size, split=args.split)
-    if args.split:
-        raise ValueError("--split needs --max-shard-size")
-    return pthrs.ShardByDevice() if args.shard_by_device else None
-
-
 def run(args: Namespace, screen: Screen) -> Report:
-    policy, source, names = _policy(args), options.location(args.source), None
-    if args.destination == "-":
-        raise ValueError("the destination must be a path, not standard output")
+    keywords, source, names = writing.keywords(args), options.location(args.source), None
     if args.names or args.exclude:
         # Patterns are matched in a first opening, and a pipe can be read only once.
         source = source.read() if args.source == "-" else source
         with pthrs.open(source, **options.opening(args)) as checkpoint:
             names = options.selected(args, checkpoint)
-    with warnings.catch_warnings():
-        if args.overwrite:
-            # A warning of what will be lost is of no use once the work is done.
-            warnings.showwarning = lambda message, *_, **__: say("warning", in_flags(str(message)))
-        paths = pthrs.convert(
-            source,
-            args.destination,
-            names=names,
-            dtype=options.dtype(args),
-            cast=args.cast,
-            errors=args.errors,
-            threads=args.threads,
-            progress=True,
-            format=args.format,
-            policy=policy,
-            metadata=dict(args.metadata) if args.metadata else None,
-            overwrite=args.overwrite,
-            **options.opening(args),
-        )
-    files = [{"path": os.fspath(path), "nbytes": os.path.getsize(path)} for path in paths]
-    return Report({"files": files}, _lines(screen, files))
-
-
-def _lines(screen: Screen, files: list[dict[str, Any]]) -> Iterator[str]:
-    rows = [Row((file["path"], size_text(file["nbytes"]))) for file in files]
-    yield from screen.table(("file", "size"), "<>", rows)
-    yield ""
-    yield f"Wrote {counted(len(files), 'file')}, {size_text(sum(f['nbytes'] for f in files))}"
+    return writing.report(screen, pthrs.convert, source=source, names=names, **keywords)

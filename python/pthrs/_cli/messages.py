@@ -8,10 +8,11 @@ from .output import Screen, emit
 _FLAGS = (
     (r"limits=pthrs\.Limits\((\w+)=\.\.\.\)", r"--limit \1=N"),
     (r"pass a policy", "pass --max-shard-size"),
+    (r"\bpthrs\.(convert|rewrite)\b", r"`pthrs \1`"),
     (r"pthrs\.load_object", "`pthrs show`"),
-    (r"\b(overwrite|split)=True", r"--\1"),
+    (r"\b(overwrite|split|plain)=True", r"--\1"),
     (r"\b(root|member|variant|backend|dtype|format|errors|cast)=(['\"])([\w.]+)\2", r"--\1 \3"),
-    (r"\b(root|member|variant|dtype|format|exclude|metadata)=(?=[\s,;:]|$)", r"--\1"),
+    (r"\b(root|member|variant|dtype|format|exclude|drop|metadata)=(?=[\s,;:]|$)", r"--\1"),
     (r"\bstorage_options\b=?", "--storage-options"),
 )
 
