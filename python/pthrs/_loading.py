@@ -18,7 +18,14 @@ from ._catalogue import Catalogue
 from ._model.info import describe
 from ._model.records import DEFLATED, INT64_MAX
 from ._model.vectors import firsts, vector
-from ._notices import oddities, warn_of_attributes, warn_of_file, warn_of_notes, warn_of_parts
+from ._notices import (
+    flat_part,
+    oddities,
+    warn_of_attributes,
+    warn_of_file,
+    warn_of_notes,
+    warn_of_parts,
+)
 from ._read import planner
 from ._read.buffers import Buffers
 from ._read.options import ReadOptions
@@ -90,6 +97,7 @@ class Lookups:
         # A dtype that NumPy lacks needs an extra, which only its own tensors may ask for.
         ready &= (each.piece_count == 0) & (options.raw or IN_NUMPY[target])
         ready &= not (oddities(catalogue.table) or any(s.remote for s in tensors.sources))
+        ready &= not flat_part(catalogue)
         ready &= all(note.kind == "bytes" for note in catalogue.table.notes())
         budget, chosen = Budget("max_bytes", INT64_MAX, ""), np.flatnonzero(ready)
         self._plan = planner.plan(context, options, each, chosen, budget=budget).plan

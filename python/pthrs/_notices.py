@@ -11,6 +11,7 @@ from ._base.dtypes import Array
 from ._base.errors import CheckpointError, LimitError, abridge, listing, quote, warn
 from ._catalogue import Catalogue
 from ._formats import single
+from ._formats.ranks import parts
 from ._io.sources import BufferSource
 from ._model.table import SHARDING_INFO, Note, Table
 from ._read.context import Context
@@ -21,13 +22,12 @@ _ODDITIES = (
     "it is one rank's shard, so may hold only parts of tensors; open its folder",
     "it holds no tensors; pthrs.load_object gives what it does hold",
 )
-_ONE_RANK = "save with torch.distributed.checkpoint to keep all, and open its folder"
 _NOTES = {
     "storage": "raw storages are given in place of tensors, since only a function that pthrs does "
     "not know could shape them: {}; pthrs.load_object gives its arguments",
     "bytes": "left out bytes that hold a checkpoint, or may and are too large to look into: {}; "
     "in Python, load_object gives the bytes and load reads them",
-    "part": f"the file holds only one rank's part of each ShardedTensor: {{}}; {_ONE_RANK}",
+    "part": "the file holds only one rank's part of each ShardedTensor: {}",
     "attributes": "left out tensors that are attributes of tensors, at {}; they are read where "
     "torch.save is given a mapping of tensors, such as dict(model.named_parameters())",
 }
@@ -50,14 +50,28 @@ def warn_of_file(catalogue: Catalogue, *, tensors_expected: bool = True) -> None
     """Say what is odd about the file as a whole."""
     for text in oddities(catalogue.table, tensors_expected):
         warn(f"{catalogue.label}: {text}")
+    if part := flat_part(catalogue):
+        warn(
+            f"{catalogue.label}: the file holds only one rank's part of {part}; "
+            + way_to_whole(catalogue)
+        )
+
+
+def flat_part(catalogue: Catalogue) -> str:
+    """What the file is one rank's part of, where no tensor in it says that it is a part."""
+    return parts.whole_of(catalogue.context, catalogue.table)
+
+
+def way_to_whole(catalogue: Catalogue) -> str:
+    return parts.advice(catalogue.context)
 
 
 def warn_of_parts(catalogue: Catalogue, names: list[str], partial: Array) -> None:
     if partial.any():
-        parts = listing(compress(names, partial))
+        found = listing(compress(names, partial))
         warn(
             f"{catalogue.label}: the file holds only one rank's part of each DTensor: "
-            f"{parts}; {_ONE_RANK}"
+            f"{found}; {way_to_whole(catalogue)}"
         )
 
 
@@ -91,7 +105,8 @@ def warn_of_notes(catalogue: Catalogue, names: list[str], *, lookup: bool = Fals
         called = f" ({quote(note.function)})" if note.function else ""
         places.setdefault(note.kind, []).append(place + called)
     for kind, found in places.items():
-        warn(f"{catalogue.label}: {_NOTES[kind].format(abridge(found))}")
+        advice = f"; {way_to_whole(catalogue)}" if kind == "part" else ""
+        warn(f"{catalogue.label}: {_NOTES[kind].format(abridge(found))}{advice}")
 
 
 def _confirmed(context: Context, notes: Iterable[Note], depth: int = 0) -> list[Note]:

@@ -6,6 +6,7 @@ mod allocator;
 mod arrays;
 mod calls;
 mod columns;
+mod excerpts;
 mod graph;
 mod reading;
 #[cfg(target_os = "linux")]
@@ -132,6 +133,8 @@ mod _native {
     use super::arrays::{empty, layouts, map_file};
     #[pymodule_export]
     use super::columns::parse_safetensors;
+    #[pymodule_export]
+    use super::excerpts::excerpt;
     #[pymodule_export]
     use super::reading::{content_start, crc32, execute, map_views};
     #[pymodule_export]

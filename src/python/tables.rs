@@ -185,6 +185,18 @@ impl Table {
     fn saved(&self) -> Result<&(Vec<u32>, usize)> {
         self.1.get_or_try_init(|| self.0.saved_tensors().map(Box::new))
     }
+
+    /// For each of the graph's tensors, the one of `leaves` that stands for it, if it is saved.
+    pub(super) fn by_index<'py>(
+        &self,
+        leaves: &Bound<'py, PyList>,
+    ) -> Result<Vec<Option<Bound<'py, PyAny>>>> {
+        let mut by_index = collected(self.0.graph.tensors.iter().map(|_| None))?;
+        for (&index, leaf) in self.saved()?.0.iter().zip(leaves) {
+            by_index[index as usize] = Some(leaf);
+        }
+        Ok(by_index)
+    }
 }
 
 fn out_of_range() -> PyErr {
@@ -304,11 +316,7 @@ impl Table {
             "objects" => Reached::from_objects(graph)?,
             _ => Reached::default(),
         };
-        let mut by_index = collected(self.0.graph.tensors.iter().map(|_| None))?;
-        for (&index, leaf) in self.saved()?.0.iter().zip(leaves) {
-            by_index[index as usize] = Some(leaf);
-        }
-        graph::export(leaves.py(), graph, &roots, &by_index, &kept.calls)
+        graph::export(leaves.py(), graph, &roots, &self.by_index(leaves)?, &kept.calls)
     }
 
     /// The saved object, the constants and the effects, with every call kept. Then a leaf for each

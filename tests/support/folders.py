@@ -38,6 +38,17 @@ def saved(arrays):
     return forge.checkpoint({name: forge.tensor(array) for name, array in arrays.items()})
 
 
+def on_disk(entries, folder):
+    for name, data in entries.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def under(prefix, entries):
+    return {prefix + name: data for name, data in entries.items()}
+
+
 def write_index(folder, weight_map, name="pytorch_model.bin.index.json"):
     (folder / name).write_text(json.dumps({"weight_map": weight_map}))
     return folder / name

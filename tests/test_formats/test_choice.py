@@ -5,7 +5,6 @@ import lzma
 import pickle
 import warnings
 
-import fsspec
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -13,7 +12,7 @@ import safetensors.numpy
 import pthrs
 from support import cli, fixtures, folders, forge
 from support.fixtures import assert_same
-from support.servers import HttpServer
+from support.folders import on_disk, under
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -38,42 +37,6 @@ def content(name, arrays):
 def files(chosen, *others):
     """`A` in the chosen file, and `B` in the others."""
     return {k: v for name in others for k, v in content(name, B).items()} | content(chosen, A)
-
-
-def on_disk(entries, folder):
-    for name, data in entries.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
-    return folder
-
-
-def under(prefix, entries):
-    return {prefix + name: data for name, data in entries.items()}
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with HttpServer(tmp_path_factory.getbasetemp()) as server:
-        yield server
-
-
-@pytest.fixture
-def everywhere(tmp_path, server):
-    """Gives a folder of these files in each way that it can be kept, but the last can't list."""
-    memory = fsspec.filesystem("memory")
-
-    def sources(entries, *, unlisted=False):
-        yield on_disk(entries, tmp_path)
-        yield forge.zipped(entries)
-        yield forge.zipped(entries, deflate=True)
-        yield lzma.compress(forge.tarred(under("./", entries)), preset=0)
-        memory.pipe(under(f"/{tmp_path.name}/", entries))
-        yield f"memory://{tmp_path.name}"
-        for server.listings in (True, False)[: 1 + unlisted]:
-            yield f"{server.url}/{tmp_path.name}/"
-
-    yield sources
-    memory.store.clear()
 
 
 def loaded(source, **keywords):

@@ -1,6 +1,6 @@
 """The Rust extension, behind the backend protocol."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import repeat, starmap
 from typing import Any, cast
@@ -25,7 +25,7 @@ from .._model.records import (
     View,
 )
 from .._model.slices import Boxes, Index
-from .._model.table import Columns, Graph, Note, Table, listed
+from .._model.table import Columns, Graph, Note, Path, Table, listed
 from .._native import empty, execute, layouts, map_views, simd
 from .protocol import Backend
 
@@ -128,6 +128,11 @@ class _Parsed:
         root, constants = self._native.graph(leaves, keep)
         return Graph(root, constants, *(([], slots[:0]) if values else (leaves, slots)))
 
+    def excerpt(self, paths: Sequence[Path]) -> Graph:
+        slots = np.arange(self._native.saved_count())
+        leaves = list(starmap(object, repeat((), len(slots))))
+        return Graph(_native.excerpt(self._native, leaves, paths), None, leaves, slots)
+
     def lossless(self) -> Fields:
         roots, leaves, fields, (indices, storages), named, protocol = self._native.lossless()
         tensors, slots = self._completed(fields, indices), np.arange(len(leaves))
@@ -165,7 +170,7 @@ def _parse(
     parsed, (format, *facts) = _Parsed(source, native), native.summary()
     made = cache(native.names), cache(parsed.columns), parsed.graph, native.globals, parsed.notes
     table = Table(format, len(native), *made, Table._field_defaults["records"], *facts)
-    return table._replace(lossless=parsed.lossless)
+    return table._replace(lossless=parsed.lossless, excerpt=parsed.excerpt)
 
 
 class _Archive:

@@ -112,6 +112,7 @@ def _whole(
     if named or context.variant is not None or (not models and _has_weights(found, alone)):
         return view.contents(found, "").parse(label, None, roots)
     if len(chosen := models or alone) != 1:
+        found.refuse_megatron()
         return bundle.parse(label, None, roots)
     with Within(f"member {quote(chosen[0])}"):
         table = bundle.members[chosen[0]](roots)

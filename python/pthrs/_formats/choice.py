@@ -5,8 +5,10 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+from .._base.errors import UnsupportedError, listing
 from .._io.folders import is_index
 from . import weight_names
+from .ranks.names import MEGATRON, model_set
 from .saved_offsets import rank_of
 from .weight_names import Form
 
@@ -24,7 +26,7 @@ class Choice(NamedTuple):
     `files` if they are rivals, or else the pieces that only their headers can show them to be.
     """
 
-    kind: Literal["library", "distributed", "unzipped", "pipeline", "loose"]
+    kind: Literal["library", "distributed", "ranks", "unzipped", "pipeline", "loose"]
     files: Sequence[str] = ()
     form: Form | None = None
 
@@ -59,7 +61,10 @@ def choose(names: Sequence[str], variant: str | None = None) -> Choice | None:
         return Choice("loose", indexes or loose + tars)
     if any(rank_of(name) is not None for name in loose):
         loose = [name for name in loose if name.endswith(".safetensors") or is_index(name)]
-    files = list(filter(is_index, loose)) or loose or tars
+    indexes = list(filter(is_index, loose))
+    if not indexes and (ranks := model_set(loose)):
+        return Choice("ranks", ranks)
+    files = indexes or loose or tars
     return Choice("loose", files) if files else None
 
 
@@ -118,6 +123,16 @@ class Search(NamedTuple):
 
     def settled(self) -> tuple[str, Choice] | None:
         return None if self.partial or len(self.places) != 1 else next(iter(self.places.items()))
+
+    def refuse_megatron(self) -> None:
+        """Raise if the places are Megatron's ranks."""
+        own = [path for path in self.places if MEGATRON.search(path)]
+        if len(own) > 1:
+            files = (path + file for path in own for file in self.places[path].files)
+            raise UnsupportedError(
+                "it is a Megatron checkpoint, whose ranks only the model's code can join; with "
+                f"member=, open one rank's part: {listing(files)}"
+            )
 
 
 def search(lister: Lister, below: str = "") -> Search:

@@ -14,6 +14,8 @@ from . import choice as rule
 from . import dcp, huggingface, left_out, unzipped, weight_names
 from .choice import Choice, Search
 from .left_out import MOST_PROBED, Chosen, starts_as_checkpoint
+from .ranks import finding
+from .ranks import names as rank_names
 from .shards import Shards
 from .single import Contents
 
@@ -64,14 +66,45 @@ class View:
     def search(self, below: str) -> Search:
         """Where the weights are, in a folder that the caller named."""
         if not self._folder.listable:
-            variant = self._context.variant
-            further = weight_names.usual_names(variant or _USUAL_VARIANT)
-            with suppress(FileNotFoundError, PermissionError):
-                self._names[below] = self._folder.look(below, further if variant else USUAL_NAMES)
-            if not rule.choose(known := self._names.get(below, []), variant):
-                found = self._folder.look(below, USUAL_NAMES if variant else further)
-                self._names[below] = sorted({*known, *found})
-        return rule.search(self.listed, below)
+            self._look(below)
+        found = rule.search(self.listed, below)
+        return found if below in found.places else self._latest(found, below) or found
+
+    def _look(self, below: str) -> None:
+        """Ask for the likeliest names first, where there is no listing."""
+        variant = self._context.variant
+        further = weight_names.usual_names(variant or _USUAL_VARIANT)
+        with suppress(FileNotFoundError, PermissionError):
+            self._names[below] = self._folder.look(below, further if variant else USUAL_NAMES)
+        if not rule.choose(known := self._names.get(below, []), variant):
+            try:
+                known = [*known, *self._folder.look(below, USUAL_NAMES if variant else further)]
+            except (FileNotFoundError, PermissionError):
+                if not (known := finding.probed(self._folder, below, known)):
+                    raise
+            else:
+                known = known if rule.choose(known) else finding.probed(self._folder, below, known)
+            self._names[below] = sorted(set(known))
+
+    def _latest(self, found: Search, top: str) -> Search | None:
+        """The save that DeepSpeed's `latest` names, if that file is above all the weights."""
+        saves = (path for path, choice in found.places.items() if choice.kind == "ranks")
+        parents = {path[: path.rfind("/", 0, -1) + 1] for path in saves}
+        if not (found.places or self._folder.listable):
+            parents = {top}
+        for parent in sorted(parents, key=len)[:1]:
+            above = all(path.startswith(parent) for path in found.places)
+            if above and rank_names.LATEST in self.listed(parent):
+                return self._saved_as(parent, finding.latest_tag(self._folder, parent))
+        return None
+
+    def _saved_as(self, parent: str, tag: str | None) -> Search | None:
+        if tag is None:
+            return None
+        below = f"{parent}{tag}/"
+        if not self._folder.listable:
+            self._names[below] = finding.probed(self._folder, below, [])
+        return Search({below: rule.choose(self.listed(below)) or Choice("ranks")})
 
     def member(self, member: str) -> Contents:
         """The file or subfolder that the caller named."""
@@ -79,19 +112,36 @@ class View:
             path = confined(member)
         except CheckpointError:
             path = ""
+        below, slash, name = path.rpartition("/")
+        if not self._folder.listable and (
+            files := finding.series(self._folder, below + slash, name)
+        ):
+            self._names[below + slash] = files = finding.probed(self._folder, below + slash, files)
+            return self._of_ranks(member, below + slash, finding.matching(name, files))
         siblings = self._siblings(path) if path else []
         if path in siblings:
-            below, slash, name = path.rpartition("/")
             shards = Shards(self._context, self._folder, below + slash)
             opener = self.open_index if is_index(name) else self._open_file
             return Contents(None, {}, {member: partial(opener, shards, name)})
         if f"{path}/" not in siblings:
+            if files := finding.matching(name, [own.rpartition("/")[2] for own in siblings]):
+                return self._of_ranks(member, below + slash, files)
             raise errors.missing(
                 f"{self._context.label}: no member {quote(member)}", member, siblings
             )
         with Within(f"member {quote(member)}"):
             inner = self.contents(self.search(f"{path}/"), f"{path}/")
         return Contents(None, {}, {member: partial(inner.parse, self._context.label, None)})
+
+    def _of_ranks(self, member: str, below: str, files: Sequence[str]) -> Contents:
+        shards = Shards(self._context, self._folder, below)
+        return Contents(None, {}, {member: partial(self._merge, shards, files)})
+
+    def _merge(self, shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
+        from .ranks import merging
+
+        beside = self._names.get(shards.below, files)
+        return merging.parse(shards, files, beside, roots)
 
     def _siblings(self, path: str) -> list[str]:
         """What is beside a path, itself included if it exists."""
@@ -120,6 +170,7 @@ class View:
             if contents := unzipped.examine(self._context, self._folder, below):
                 return contents
         elif found.places:
+            found.refuse_megatron()
             raise NotACheckpointError(
                 "not a checkpoint: its weights are in subfolders; with member=, open one of "
                 + listing(found.places)
@@ -159,8 +210,11 @@ class View:
         shards = Shards(context, self._folder, below)
         if choice.kind == "distributed":
             table = dcp.parse(shards, dcp.metadata_files(choice.files), roots)
+        elif choice.kind == "ranks":
+            table = self._merge(shards, choice.files, roots)
         else:
             table = huggingface.parse(shards, choice.files, roots)
+            finding.require_whole(shards, table, names)
         files, links = self.left_out(top, Chosen(below, choice, set(shards.files), context.variant))
         unlisted = [below + name for name in self._unlisted_shards(shards)]
         self.warn(list(dict.fromkeys(unlisted + files)), links)

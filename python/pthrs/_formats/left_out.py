@@ -9,6 +9,7 @@ from .._base.errors import CheckpointError
 from .._io.folders import Folder
 from . import weight_names
 from .choice import MOST_LISTINGS, Choice, Lister, choose, is_unzipped, subfolders
+from .ranks.names import is_state
 from .signatures import HEAD, is_checkpoint
 
 MOST_PROBED = 32
@@ -32,6 +33,8 @@ class Chosen(NamedTuple):
     def covers(self, name: str) -> bool:
         """Whether a file in that subfolder was read, or is the same weights in another form."""
         if name in self.read:
+            return True
+        if self.choice.kind == "ranks" and is_state(name):
             return True
         if self.choice.form:
             return weight_names.is_alternative(name, self.choice.form, asked=bool(self.variant))

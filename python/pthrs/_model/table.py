@@ -19,6 +19,8 @@ SHARDING_INFO = "DCP_SHARDING_INFO"
 T = TypeVar("T")
 #: Nodes, each with the tensor that it stands for.
 Leaves: TypeAlias = Sequence[tuple[Node, Tensor]]
+#: The keys and positions that lead from the saved object to a value.
+Path: TypeAlias = tuple[str | int, ...]
 
 
 class Graph(NamedTuple):
@@ -89,6 +91,8 @@ class Table(NamedTuple):
     lapses: Sequence[str] = ()
     #: The fields of its `Lossless` graph, if it comes from one pickle.
     lossless: Callable[[], tuple[Any, ...]] | None = None
+    #: A graph whose root lists what some paths lead to, or `None`, if that costs less than `graph`.
+    excerpt: Callable[[Sequence[Path]], Graph] | None = None
 
     def tensor(self, row: int) -> Tensor:
         tensors, slots, partial = self.columns()

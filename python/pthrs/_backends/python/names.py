@@ -34,13 +34,13 @@ Entry = tuple[str, Node]
 
 _SCRIPT_OBJECT = "torch.ScriptObject"
 _COMPILED_MODULE = "torch._dynamo.eval_frame.OptimizedModule"
-_DTENSORS = (
+DTENSORS = (
     "torch.distributed.tensor.DTensor",
     "torch.distributed.tensor._api.DTensor",
     "torch.distributed._tensor.DTensor",
     "torch.distributed._tensor.api.DTensor",
 )
-_SHARDED_TENSORS = (
+SHARDED_TENSORS = (
     "torch.distributed._shard.sharded_tensor.api.ShardedTensor",
     "torch.distributed._shard.sharded_tensor.ShardedTensor",
     "torch.distributed._sharded_tensor.api.ShardedTensor",
@@ -183,14 +183,14 @@ class Steps:
             return Fork("module", steps)
         if kind == _COMPILED_MODULE and call.args:
             return Fork("module", [("_orig_mod", meaning(call.args[0]))])
-        if kind in _DTENSORS and attributes is not None:
+        if kind in DTENSORS and attributes is not None:
             return Fork("other", list(self.local_part(attributes)))
         if attributes is None:
             sequence = type(state) in (tuple, list)
             attributes = self.positional(state) if sequence else [("state", state)]
         steps = self.positional(call.args) + self.positional(call.items, len(call.args))
         steps += self.keyed(call.entries) + attributes
-        note = Note("part", "") if kind in _SHARDED_TENSORS else self.raw_storage(call)
+        note = Note("part", "") if kind in SHARDED_TENSORS else self.raw_storage(call)
         noted = [*steps, (None, Leaf(note))] if note else steps
         return Fork("mapping" if call.entries else "other", noted)
 
