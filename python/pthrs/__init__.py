@@ -34,6 +34,7 @@ if _TYPE_CHECKING:
     from ._write.policies import MaxShardSize, ShardByDevice
     from ._write.rewriting import rewrite
     from ._write.saving import save
+    from ._write.saving_objects import save_object
 else:
     # Imported when first used, so that a program that only reads starts sooner.
     _WRITING = {
@@ -43,6 +44,7 @@ else:
         "convert": "converting",
         "rewrite": "rewriting",
         "save": "saving",
+        "save_object": "saving_objects",
     }
 
     def __getattr__(name: str) -> object:
@@ -82,6 +84,7 @@ __all__ = [
     "open",
     "rewrite",
     "save",
+    "save_object",
 ]
 for _name in globals().keys() & set(__all__) - {"__version__"}:
     _public(globals()[_name])

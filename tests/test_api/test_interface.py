@@ -15,7 +15,8 @@ from support.fixtures import assert_same
 TINY = fixtures.path("tiny.pth")
 ERRORS = ["NotACheckpointError", "CorruptCheckpointError", "UnsupportedError", "LimitError"]
 EXPORTS = {
-    *("load", "load_object", "open", "members", "save", "convert", "rewrite", "build_info"),
+    *("load", "load_object", "open", "members", "build_info"),
+    *("save", "save_object", "convert", "rewrite"),
     *("Checkpoint", "TensorInfo", "Limits", "Global", "Object", "SparseTensor"),
     *("MaxShardSize", "ShardByDevice", "Piece", "CheckpointError", "CheckpointWarning", *ERRORS),
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from .layout import Listing
 from .output import Draft, FormatName, Output
 from .overflow import warn_of_overflow
 from .plan import Policy
+from .transfer import for_writing
 
 
 def save(
@@ -57,11 +58,23 @@ def save(
         FileExistsError: There is an earlier output, and `overwrite` is not set.
         UnsupportedError: The format cannot hold a tensor's name or dtype.
     """
+    check_flat(tensors)
+    return write_flat(tensors, Output(destination, format, policy, metadata, overwrite), dtype)
+
+
+def check_flat(tensors: object) -> None:
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}")
-    options, backend = read_options(dtype=dtype, threads=1), _backends.choose(None)
-    options = options._replace(dtype=options.dtype or "stored", raw=True)
-    output = Output(destination, format, policy, metadata, overwrite)
+    for name in tensors:
+        if not isinstance(name, str):
+            raise TypeError(f"a tensor's name must be a str, not {name!r}")
+
+
+def write_flat(
+    tensors: Mapping[str, Any], output: Output, dtype: Any, devices: Sequence[str] = ()
+) -> list[Path]:
+    """`devices` are those that the tensors came from, for a policy."""
+    options, backend = for_writing(read_options(dtype=dtype, threads=1)), _backends.choose(None)
     names, held = list(tensors), [_as_array(name, value) for name, value in tensors.items()]
     arrays, stored = [array for array, _ in held], vector(code for _, code in held)
     overflowed: set[int] = set()
@@ -72,6 +85,8 @@ def save(
     with Within(output.label), ExitStack() as stack:
         rules = rules_of(output.label, tensors, names, options.patterns)
         listing = _listing(backend, names, arrays, stored, targets(options, stored, rules))
+        if devices:
+            listing = listing._replace(origin=lambda key: (devices[key], ()))
         draft = output.draft(listing, output.metadata or {}, refuse)
         output.review(draft)
         staged = output.stage(draft, stack)
@@ -84,15 +99,13 @@ def save(
         return output.publish(draft, staged)
 
 
-def _as_array(name: object, value: Any) -> tuple[Array, int]:
+def _as_array(name: str, value: Any) -> tuple[Array, int]:
     """An array with the value's bits, and the code of its dtype."""
-    if not isinstance(name, str):
-        raise TypeError(f"a tensor's name must be a str, not {name!r}")
     # Looking at the type, not at numpy.ma, spares importing that.
     if not hasattr(value, "__array__") or hasattr(type(value), "mask"):
         raise TypeError(
             f"{quote(name)} must be a plain array, not a {type(value).__name__}; "
-            "save takes a flat mapping of names to arrays"
+            "save takes a flat mapping of names to arrays, and save_object anything"
         )
     # Whoever has a tensor has imported torch.
     torch = sys.modules.get("torch")

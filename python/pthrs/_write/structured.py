@@ -30,10 +30,8 @@ from .places import keyed
 from .retyping import names_by_slot, retyped
 from .sites import Site, Survey, maker
 from .storages import Placement, Storages, Use
-from .torch_zip import one_archive, saved_view
+from .torch_zip import one_archive, saved_meta, saved_view
 from .transfer import Cargo, allow, carry
-
-_META = Global("torch._utils", "_rebuild_meta_tensor_no_storage")
 
 
 class Structured:
@@ -137,7 +135,7 @@ class Structured:
         if kind == "typed" and slot in self._new:
             return _with_arguments(node, {at: Global("torch", dtype)})
         if kind == "bare" and place is None:
-            return Call(_META, (Global("torch", dtype), tensor.shape, tensor.strides, False))
+            return saved_meta(dtype, tensor.shape, tensor.strides)
         if place is None or kind == "storage":
             return place and place.storage
         if kind == "bare":

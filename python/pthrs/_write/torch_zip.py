@@ -20,6 +20,7 @@ _ROOT = "archive/"
 _HOOKS = Global("collections", "OrderedDict")
 _UNTYPED = Global("torch.storage", "UntypedStorage")
 _TYPED = {n: Global("torch", f"{d.storage}Storage") for n, d in DTYPES.items() if d.storage}
+_META = Global("torch._utils", "_rebuild_meta_tensor_no_storage")
 _V2, _V3 = (Global("torch._utils", f"_rebuild_tensor_v{version}") for version in (2, 3))
 
 
@@ -30,10 +31,25 @@ def saved_storage(dtype: str | None, key: int, nbytes: int, device: str = "cpu")
     return Call(None, (("storage", kind, str(key), device, count),), PERSISTENT)
 
 
-def saved_view(storage: Call, dtype: str, offset: int, shape: Shape, strides: Shape) -> Call:
-    """An ordinary tensor."""
-    view = (storage, offset, shape, strides, False, Call(_HOOKS, ()))
+def no_hooks() -> Call:
+    """Each tensor needs its own, or a hook on one would be on all."""
+    return Call(_HOOKS, ())
+
+
+def saved_view(
+    storage: Call,
+    dtype: str,
+    offset: int,
+    shape: Shape,
+    strides: Shape,
+    requires_grad: bool = False,
+) -> Call:
+    view = (storage, offset, shape, strides, requires_grad, no_hooks())
     return Call(_V2, view) if dtype in _TYPED else Call(_V3, (*view, Global("torch", dtype)))
+
+
+def saved_meta(dtype: str, shape: Shape, strides: Shape) -> Call:
+    return Call(_META, (Global("torch", dtype), shape, strides, False))
 
 
 def saved_tensor(dtype: str, shape: Shape, key: int) -> Call:
@@ -42,8 +58,8 @@ def saved_tensor(dtype: str, shape: Shape, key: int) -> Call:
     return saved_view(storage, dtype, 0, shape, row_major(shape))
 
 
-def add_archive(layout: Layout, pickled: bytes, storages: Iterable[int]) -> None:
-    """Add one save to a file. The storages are given by their sizes, and keyed by position."""
+def add_archive(layout: Layout, pickled: bytes | int, storages: Iterable[int]) -> None:
+    """Add one save to a file. A number is a gap of that size. Storages are keyed by position."""
     # No .format_version: given that, torch may assume the very offsets of its own writer.
     head: list[tuple[str, bytes | int]] = [("data.pkl", pickled), ("byteorder", b"little")]
     data = ((f"data/{key}", size) for key, size in enumerate(storages))
@@ -79,6 +95,6 @@ class TorchZip(Format):
         return layout, stored
 
 
-def one_archive(pickled: bytes, storages: Iterable[int]) -> Layout:
+def one_archive(pickled: bytes | int, storages: Iterable[int]) -> Layout:
     add_archive(layout := Layout(), pickled, storages)
     return layout

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,7 +21,22 @@ from .._read.computed import Scheme
 from .._read.options import Cast, Errors, ReadOptions, Verify, read_options
 from .._selection import Names, Rename
 
-__all__ = ["Checkpoint", "load", "open"]
+__all__ = ["Checkpoint", "load", "open", "save", "save_object"]
+
+if TYPE_CHECKING:
+    from ._saving import save, save_object
+else:
+    # Imported when first used, so that a program that only reads starts sooner.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import _saving
+
+        (function := getattr(_saving, name)).__module__ = __name__
+        return globals().setdefault(name, function)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 def _name(dtype: torch.dtype) -> str:
