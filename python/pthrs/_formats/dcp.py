@@ -122,12 +122,12 @@ def _items(
             if places[0] not in values:
                 tables.append(table := saves.parse(places[0]))
                 shards.count(table)
-                graph, tensors = table.graph(), table.columns().tensors
+                graph, tensors = table.graph(None, True), table.columns().tensors
                 for leaf, slot in zip(graph.leaves, graph.slots.tolist(), strict=True):
                     leaves.append((leaf, tensors.tensor(slot)._replace(identity=(places[0], slot))))
                 values[places[0]] = graph.root
                 notes += [note.under(name) for note in _notes(table, graph)]
-            nodes[name] = meaning(values[places[0]])
+            nodes[name] = values[places[0]]
             if saves.dissenter(places):
                 disputed.append(name)
         except FAULTS as error:
@@ -211,8 +211,8 @@ def _describe(rules: Steps, value: Tree | Node) -> Leaf | Fork | None:
     if not isinstance(value, dict):
         return rules.describe(value)
     if _is_list(value):
-        return Fork("other", [(str(at), value[at]) for at in sorted(value)])
-    return Fork("mapping", [(str(key), child) for key, child in value.items()])
+        return Fork("other", [(str(at), meaning(value[at])) for at in sorted(value)])
+    return Fork("mapping", [(str(key), meaning(child)) for key, child in value.items()])
 
 
 def _graph(tree: Tree, steps: Budget) -> tuple[Node, None]:

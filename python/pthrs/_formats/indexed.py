@@ -58,7 +58,7 @@ class _Shard:
 
     def _nest(self, wanted: set[str]) -> None:
         """Find the keys that hold extra state, or packed weights."""
-        graph = self.table.graph()
+        graph = self.table.graph(None, True)
         entries = pairs(root.entries) if type(root := meaning(graph.root)) is Dict else ()
         self.nested = {key: node for key, node in entries if type(key) is str and key in wanted}
         self.graph, lengths = graph if self.nested else None, set(map(len, self.nested))

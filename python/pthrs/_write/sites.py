@@ -77,7 +77,7 @@ class Survey:
             node = pending.pop()
             slot = graph.slot(node)
             if (slot is None and type(node) not in CONTAINERS) or id(node) in seen:
-                if type(node) is Unread:
+                if _is_unread(node):
                     raise UnsupportedError("one of its items holds a storage that cannot be read")
                 continue
             seen.add(id(node))
@@ -90,7 +90,10 @@ class Survey:
         return self.tensors[slot]
 
     def _is_storage(self, node: Node) -> bool:
-        return (slot := self._graph.slot(node)) is not None and bool(self._graph.storages[slot])
+        """In a graph that was joined from several pickles, a view's storage has no slot."""
+        if (slot := self._graph.slot(node)) is None:
+            return _is_unread(meaning(node))
+        return bool(self._graph.storages[slot])
 
     def _tensor(self, node: Node, slot: int) -> Iterable[Node]:
         """Take note of a tensor. Gives the nodes in it that are still to be walked."""
@@ -168,6 +171,11 @@ class Survey:
                 self._searched.add(id(node))
                 pending += children(node)
         return found
+
+
+def _is_unread(node: Node) -> bool:
+    """Of a node that has no slot."""
+    return type(node) in (Unread, Tensor)
 
 
 def _is_class(name: str) -> bool:
