@@ -16,6 +16,7 @@ from .._model.nodes import Call, Dict, Node, OldText, Set, Sparse, Unread, child
 from .._model.records import Tensor
 from .._model.table import Graph
 from .making import SCALARS, Recorder
+from .numpy_values import short_text
 from .objects import UNREAD, Object
 from .sparse import SparseTensor
 
@@ -56,19 +57,12 @@ def _scalar(call: Call, output: Budget) -> Any:
     if len(args) == 2 and type(args[0]) is Call and isinstance(args[1], bytes):
         dtype, data = args
         if dtype.args and type(dtype.state) is tuple and len(dtype.state) > 1:
-            return _numpy_scalar(_code(dtype.args[0]), _code(dtype.state[1]) == ">", data)
+            return _numpy_scalar(short_text(dtype.args[0]), short_text(dtype.state[1]) == ">", data)
     return None
 
 
-def _code(node: Node) -> str:
-    """A short string of either Python, or nothing."""
-    node = meaning(node)
-    text = _plain(node) if isinstance(node, str | bytes) and len(node) < 20 else None
-    return text if type(text) is str else ""
-
-
 def _bytearray(args: list[Node]) -> bytearray | None:
-    if len(args) == 2 and type(args[0]) is str and _code(args[1]) == "latin-1":  # Python 2
+    if len(args) == 2 and type(args[0]) is str and short_text(args[1]) == "latin-1":  # Python 2
         with suppress(UnicodeEncodeError):
             return bytearray(args[0], "latin-1")
     return bytearray(*args) if [type(arg) for arg in args] in ([], [bytes]) else None

@@ -69,6 +69,9 @@ def traits(node: Node) -> Traits:
             name, args, states = function_name(args[0]), args[2], (args[3], *states)
         if name in _PARAMETERS:
             own, states = _argument(args, 1), (_argument(args, 3), *states)
+        elif name == "torch._utils._rebuild_nested_tensor":
+            node = _argument(args, 0)
+            continue
         elif name in _VARIABLES:
             own, args = _variable(name, args, node.state)
         else:
