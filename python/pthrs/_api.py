@@ -16,7 +16,7 @@ from ._checkpoint import BaseCheckpoint, Checkpoint, T, new_context, opening
 from ._formats import locations
 from ._formats.locations import Location
 from ._notices import warn_of_file
-from ._read.options import Cast, Errors, Verify, read_options
+from ._read.options import Cast, Errors, Verify, flag, read_options
 from ._selection import Names, Rename
 
 
@@ -76,6 +76,7 @@ def load(
 def load_object(
     source: Location,
     *,
+    plain: bool = False,
     member: str | None = None,
     variant: str | None = None,
     limits: Limits | None = None,
@@ -91,11 +92,13 @@ def load_object(
 ) -> Any:
     """Read the whole saved structure, with arrays for tensors and inert values for objects.
 
-    Takes the keywords of `load`, except `root` and those that select by name.
+    Takes the keywords of `load`, except `root` and those that select by name. With `plain`, dicts,
+    lists and text stand for the objects, and one warning lists the types changed.
     """
     options, keywords = read_options(**locals()), opening(locals())
+    plain = flag("plain", plain)
     with Checkpoint(source, **keywords) as checkpoint, Within(checkpoint.source):
-        saved = _loading.structure(checkpoint._catalogue, options)
+        saved = _loading.structure(checkpoint._catalogue, options, plain)
         warn_of_file(checkpoint._catalogue, tensors_expected=False)
         return saved
 

@@ -43,15 +43,18 @@ def name_rules(catalogue: Catalogue, options: ReadOptions, names: Iterable[str])
     return rules_of(catalogue.label, catalogue.rows, names, options.patterns)
 
 
-def slot_rules(catalogue: Catalogue, options: ReadOptions, label: str | None) -> Array | None:
+def slot_rules(
+    catalogue: Catalogue, options: ReadOptions, label: str | None, least: int = 0
+) -> Array | None:
     """The rule for the dtype of each slot: the first pattern that matches any of its names.
 
     Without a name it counts as named `""`, which `*` matches. `label` is as for `rules_of`.
+    A lossless graph has further slots, and `least` is its count.
     """
     if not options.patterns:
         return None
     tensors, slots, _ = catalogue.columns(names := catalogue.names())
-    rules = np.full(len(tensors), rule_of("", catalogue.rows, options.patterns))
+    rules = np.full(max(len(tensors), least), rule_of("", catalogue.rows, options.patterns))
     rules[slots] = len(options.patterns)
     np.minimum.at(rules, slots, rules_of(label, catalogue.rows, names, options.patterns))
     return rules
@@ -179,13 +182,20 @@ def stream(
     return pairs()
 
 
-def structure(catalogue: Catalogue, options: ReadOptions | None) -> Any:
+def structure(catalogue: Catalogue, options: ReadOptions | None, plain: bool = False) -> Any:
     """The saved object: with arrays, or given no options, with descriptions."""
     from ._structure.builder import Builder
 
     context, table = catalogue.context, catalogue.table
     tensors, nested = table.columns().tensors, table.components
-    rules = slot_rules(catalogue, options, context.label) if options else None
+    simple = None
+    if plain:
+        from ._model.lossless import lossless
+        from ._structure.plain import plain as made_plain
+
+        simple = made_plain(lossless(table), context, for_torch=False)
+        tensors = simple.tensors
+    rules = slot_rules(catalogue, options, context.label, len(tensors)) if options else None
 
     @cache
     def names() -> dict[int, str]:
@@ -213,7 +223,7 @@ def structure(catalogue: Catalogue, options: ReadOptions | None) -> Any:
         nests = ([*islice(each, len(g))] if type(g) is range else next(each) for g in groups)
         return list(nests) if nested else found
 
-    graph = table.graph(values)
+    graph = simple or table.graph(values)
     left = values(graph.slots) if graph.leaves else []
     steps = Budget("max_objects", context.limits.max_objects, "hashing the structure's keys")
     output = Budget("max_bytes", context.max_bytes, "the bytes to produce")
