@@ -29,6 +29,10 @@ def _public(value: object) -> object:
 
 
 if _TYPE_CHECKING:
+    from ._inspect.check.inputs import check
+    from ._inspect.diff import diff
+    from ._inspect.results import CheckResult, DiffResult, StatsResult
+    from ._inspect.stats import stats
     from ._write.converting import convert
     from ._write.plan import Piece
     from ._write.policies import MaxShardSize, ShardByDevice
@@ -37,33 +41,41 @@ if _TYPE_CHECKING:
     from ._write.saving_objects import save_object
 else:
     # Imported when first used, so that a program that only reads starts sooner.
-    _WRITING = {
-        "MaxShardSize": "policies",
-        "Piece": "plan",
-        "ShardByDevice": "policies",
-        "convert": "converting",
-        "rewrite": "rewriting",
-        "save": "saving",
-        "save_object": "saving_objects",
+    _LAZY = {
+        "CheckResult": "_inspect.results",
+        "DiffResult": "_inspect.results",
+        "StatsResult": "_inspect.results",
+        "check": "_inspect.check.inputs",
+        "diff": "_inspect.diff",
+        "stats": "_inspect.stats",
+        "MaxShardSize": "_write.policies",
+        "Piece": "_write.plan",
+        "ShardByDevice": "_write.policies",
+        "convert": "_write.converting",
+        "rewrite": "_write.rewriting",
+        "save": "_write.saving",
+        "save_object": "_write.saving_objects",
     }
 
     def __getattr__(name: str) -> object:
-        if name not in _WRITING:
+        if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = _importlib.import_module(f"._write.{_WRITING[name]}", __name__)
+        module = _importlib.import_module(f".{_LAZY[name]}", __name__)
         return globals().setdefault(name, _public(getattr(module, name)))
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_WRITING})
+        return sorted({*globals(), *_LAZY})
 
 
 _released.install()
 
 __all__ = [
+    "CheckResult",
     "Checkpoint",
     "CheckpointError",
     "CheckpointWarning",
     "CorruptCheckpointError",
+    "DiffResult",
     "Global",
     "LimitError",
     "Limits",
@@ -73,11 +85,14 @@ __all__ = [
     "Piece",
     "ShardByDevice",
     "SparseTensor",
+    "StatsResult",
     "TensorInfo",
     "UnsupportedError",
     "__version__",
     "build_info",
+    "check",
     "convert",
+    "diff",
     "load",
     "load_object",
     "members",
@@ -85,6 +100,7 @@ __all__ = [
     "rewrite",
     "save",
     "save_object",
+    "stats",
 ]
 for _name in globals().keys() & set(__all__) - {"__version__"}:
     _public(globals()[_name])

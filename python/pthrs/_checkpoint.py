@@ -275,6 +275,15 @@ class BaseCheckpoint(Mapping[str, T]):
         state = ", closed" if self._context.closed else ""
         return f"<Checkpoint {self.source}: {self.format}, {len(self)} tensors{state}>"
 
+    def _repr_html_(self) -> str:
+        from ._notebook import table
+
+        return table(self.source, self.format, self.tensors)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        # A terminal would act on the others as it offered them.
+        return list(filter(str.isprintable, self))
+
     def close(self) -> None:
         """Release the source. Arrays already read, mapped ones too, stay valid."""
         self._context.close()

@@ -94,6 +94,13 @@ def select(
     return list(filterfalse(dropped.__contains__, chosen)) if dropped else chosen
 
 
+def select_in_order(
+    label: str, available: Collection[str], names: Names | None, exclude: Names | None
+) -> list[str]:
+    """As `select`, but always in saved order."""
+    return list(filter(set(select(label, available, names, exclude)).__contains__, available))
+
+
 def rule_of(name: str, available: Collection[str], patterns: Sequence[str]) -> int:
     """The position of the first pattern that matches one name, or their number if none does."""
     for rule, pattern in enumerate(patterns):

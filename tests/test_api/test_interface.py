@@ -17,6 +17,7 @@ ERRORS = ["NotACheckpointError", "CorruptCheckpointError", "UnsupportedError", "
 EXPORTS = {
     *("load", "load_object", "open", "members", "build_info"),
     *("save", "save_object", "convert", "rewrite"),
+    *("check", "stats", "diff", "CheckResult", "StatsResult", "DiffResult"),
     *("Checkpoint", "TensorInfo", "Limits", "Global", "Object", "SparseTensor"),
     *("MaxShardSize", "ShardByDevice", "Piece", "CheckpointError", "CheckpointWarning", *ERRORS),
 }
@@ -146,3 +147,4 @@ def test_a_load_imports_no_optional_package():
     modules = run("import sys, pthrs; pthrs.load(sys.argv[1]); print(*sys.modules, sep='\\n')")
     assert "numpy" in modules
     assert not {"torch", "ml_dtypes", "rich", "fsspec", "dask", "safetensors"} & set(modules)
+    assert not [name for name in modules if name.startswith(("pthrs._inspect", "pthrs._notebook"))]

@@ -11,6 +11,7 @@ import pytest
 
 import pthrs
 from pthrs._inspect import blocks
+from pthrs._read.options import read_options
 from support import cli, fixtures, forge, serving
 
 INF, NAN = math.inf, math.nan
@@ -238,6 +239,6 @@ def test_a_deflated_tensor_of_many_blocks_is_inflated_once(backend, monkeypatch)
     file = serving.WatchedFile(serving.saved({"a": values}, "deflated"))
     with pthrs.open(file) as checkpoint:
         file.taken()
-        blocks.scan([checkpoint], ["a"], lambda _, run: seen.append(run), None)
+        blocks.scan([checkpoint], ["a"], lambda _, run: seen.append(run), read_options())
     assert np.array_equal(np.concatenate(seen), values)
     assert file.taken() < 1.1 * len(file.getvalue())

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from pthrs._inspect.check.inputs import check
+from pthrs import check
 from pthrs._inspect.check.verdicts import verdict
 from support import uploads
 
@@ -49,7 +49,7 @@ def theirs(scanner, path, strict):
 
 def ours(path):
     # Beside another source, as in a folder, a file need not be a checkpoint.
-    result, _ = check([path, b""])
+    result, _ = check(path, b"").results
     return "flags" if result.refused else "fails" if result.problems else "passes"
 
 

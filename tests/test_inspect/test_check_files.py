@@ -11,9 +11,13 @@ import sys
 import numpy as np
 import pytest
 
+import pthrs
 from pthrs import CheckpointWarning, Limits
-from pthrs._inspect.check.inputs import check
 from support import fixtures, folders, forge, servers, uploads
+
+
+def check(sources, **keywords):
+    return pthrs.check(sources, **keywords).results
 
 
 def in_folder(folder, files, **keywords):

@@ -3,6 +3,7 @@
 These pickles name only modules that do not exist, and the unpicklers here import nothing.
 """
 
+import codecs
 import contextlib
 import io
 import itertools
@@ -12,6 +13,7 @@ import warnings
 import pytest
 
 from pthrs import Limits
+from pthrs._inspect.check.opcodes import decoded
 from pthrs._inspect.check.pickles import Scan
 from pthrs._inspect.check.spans import Work, of_bytes
 from pthrs._inspect.check.verdicts import accepts, verdict
@@ -144,3 +146,11 @@ def test_a_pattern_accepts_nothing_dangerous():
     assert not accepts("torch.hub.load", ["torch.*", "*"])
     assert accepts("torch.hub.load", ["torch.hub.load"])
     assert not accepts("<computed>", ["<computed>"])
+
+
+def test_escapes_decode_as_python_decodes_them_but_without_a_warning():
+    for letters in itertools.product(b"\\\n47xq", repeat=5):
+        data = bytes(letters) + b"0"
+        with warnings.catch_warnings(action="ignore"):
+            wanted = codecs.escape_decode(data, "replace")[0].decode("latin-1")
+        assert decoded(data, "unicode-escape") == wanted, data

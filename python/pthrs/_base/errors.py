@@ -3,7 +3,9 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import zip_longest
 from types import FrameType
 from typing import TypeAlias
@@ -15,6 +17,7 @@ _SUGGESTIONS = 3
 # Fuzzy matching is slow, so it sees only the names with the most steps in common.
 _CANDIDATES = 200
 _LONGEST_COMPARED = 200
+_SILENT = ContextVar("silent", default=False)
 
 #: Gives the name of the tensor at a position. Only a message needs it.
 Namer: TypeAlias = Callable[[int], str]
@@ -93,8 +96,20 @@ class Within:
             error.args = (f"{self._where}: {error}",)
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drop this thread's warnings. Changing Python's filters would drop other threads' too."""
+    token = _SILENT.set(True)
+    try:
+        yield
+    finally:
+        _SILENT.reset(token)
+
+
 def warn(message: str) -> None:
     """Issue a `CheckpointWarning` from the first line of code outside pthrs."""
+    if _SILENT.get():
+        return
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import pthrs
 
 from .._base.weights_only import TORCH_VERSION
 from . import options
 from .messages import in_flags
 from .output import Report, Screen, counted
-
-if TYPE_CHECKING:
-    from .._inspect.check.results import CheckResult, GlobalFound, ProblemFound
 
 SUMMARY = "list the globals of every pickle, and look for damage"
 OPERANDS = "SOURCE [SOURCE ...]"
@@ -34,52 +33,46 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, screen: Screen) -> Report:
-    from .._inspect.check.inputs import check
-
     if args.sources.count("-") > 1:
         raise ValueError("only one source can be standard input")
     opening = options.opening(args)
     del opening["root"]
-    results = check(
-        map(options.location, args.sources),
+    checked = pthrs.check(
+        *map(options.location, args.sources),
         allow=args.allow,
         threads=args.threads,
         progress=True,
         **opening,
     )
-    data = _summary(results) | {"torch_version": TORCH_VERSION}
+    results = checked.results
+    data = _summary(checked) | {"torch_version": TORCH_VERSION}
     data["results"] = list(map(_result, results))
     first, error = results[0], None
     if len(results) == 1 and first.error and not first.refused:
         error = f"{first.source}: {in_flags(first.error)}"
-    return Report(data, () if error else _lines(screen, results), not data["ok"], error)
+    return Report(data, () if error else _lines(screen, results), not checked.ok, error)
 
 
-def _placed(source: str, place: str) -> str:
-    return f"{source} > {place}" if place else source
+def _problems(checked: pthrs.CheckResult) -> list[str]:
+    return [f"{problem.place}: {in_flags(problem.text)}" for problem in checked.problems]
 
 
-def _problem(source: str, problem: ProblemFound) -> str:
-    return f"{_placed(source, problem.place)}: {in_flags(problem.text)}"
-
-
-def _global(found: GlobalFound) -> dict[str, Any]:
+def _global(found: pthrs.CheckResult.Global) -> dict[str, Any]:
     keys = {"name": found.name, "allowed": found.verdict == "allowed"}
     return keys | {"verdict": found.verdict, "accepted": found.accepted}
 
 
-def _summary(results: Sequence[CheckResult]) -> dict[str, Any]:
-    problems = [_problem(r.source, problem) for r in results for problem in r.problems]
-    named = {found.name: _global(found) for result in results for found in result.globals}
-    known = named or not problems or any(result.opened for result in results)
+def _summary(checked: pthrs.CheckResult) -> dict[str, Any]:
+    problems, named = _problems(checked), list(map(_global, checked.globals))
+    known = named or not problems or any(result.opened for result in checked.results)
     return {
-        "ok": all(result.ok for result in results),
+        "ok": checked.ok,
         "problem": "; ".join(problems) or None,
-        "globals": [named[name] for name in sorted(named)] if known else None,
+        "globals": named if known else None,
     }
 
 
-def _result(result: CheckResult) -> dict[str, Any]:
+def _result(result: pthrs.CheckResult.Source) -> dict[str, Any]:
     return {
         "source": result.source,
         "ok": result.ok,
@@ -90,7 +83,7 @@ def _result(result: CheckResult) -> dict[str, Any]:
     }
 
 
-def _lines(screen: Screen, results: Sequence[CheckResult]) -> Iterator[str]:
+def _lines(screen: Screen, results: Sequence[pthrs.CheckResult.Source]) -> Iterator[str]:
     for result in results:
         if len(results) > 1:
             yield screen.line(result.source, "bold")
@@ -104,7 +97,7 @@ def _lines(screen: Screen, results: Sequence[CheckResult]) -> Iterator[str]:
     yield from screen.paragraph("This does not show that it is safe for other loaders.", "dim")
 
 
-def _result_lines(screen: Screen, result: CheckResult) -> Iterator[str]:
+def _result_lines(screen: Screen, result: pthrs.CheckResult.Source) -> Iterator[str]:
     for found in result.globals:
         if found.accepted:
             mark = "allowed" if found.verdict == "allowed" else "accepted"
@@ -125,7 +118,7 @@ def _result_lines(screen: Screen, result: CheckResult) -> Iterator[str]:
         yield from screen.paragraph("The globals are unknown, because the file does not open.")
     else:
         yield "It names no globals."
-    for problem in result.problems:
-        yield from screen.paragraph(f"Problem: {_problem(result.source, problem)}", "red")
+    for problem in _problems(pthrs.CheckResult(results=(result,))):
+        yield from screen.paragraph(f"Problem: {problem}", "red")
     if not result.problems:
         yield screen.line("No damage found.", "green")

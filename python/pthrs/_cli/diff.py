@@ -1,18 +1,18 @@
 """`pthrs diff`."""
 
+from __future__ import annotations
+
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from pthrs import Checkpoint, TensorInfo
+import pthrs
 
-from .._inspect import blocks
-from . import options
-from .difference import Difference
-from .output import Report, Row, Screen, number_text
+from . import options, outline
+from .output import Report, Row, Screen, counted, number_text
 
-SUMMARY = "compare the tensors of two checkpoints"
+SUMMARY = "compare two checkpoints"
 OPERANDS = "OLD NEW"
 DESCRIPTION = """\
 List the tensors that were added, removed or changed, and exit with 1 if there are any. An
@@ -20,7 +20,10 @@ element differs if |new - old| > atol + rtol * |old|. NaN equals NaN."""
 EXAMPLES = (
     "last.ckpt model.pth --root auto",
     "last.ckpt model.pth --old-root state_dict --atol 1e-6",
+    "epoch3.ckpt epoch4.ckpt --values --exclude 'callbacks.*'",
 )
+
+_MARKS = {"removed": ("-", "red"), "added": ("+", "green"), "changed": ("~", "")}
 
 
 def _tolerance(text: str) -> float:
@@ -39,6 +42,8 @@ def configure(parser: ArgumentParser) -> None:
     for flag, kind in (("--atol", "absolute"), ("--rtol", "relative")):
         add(flag, type=_tolerance, default=0.0, metavar="X", help=f"{kind} tolerance; default: 0")
     add("--ignore-dtype", action="store_true", help="compare only shapes and values")
+    text = "also compare what was saved beside the tensors: the epoch, settings and objects"
+    add("--values", action="store_true", help=text)
     options.add_selection(parser)
     options.add_opening(parser)
     add = parser.add_argument_group("opening one of the two").add_argument
@@ -48,7 +53,7 @@ def configure(parser: ArgumentParser) -> None:
         add(f"--{side}-variant", metavar="NAME", help=f"--variant for {side.upper()} alone")
 
 
-def _open(args: Namespace, side: str) -> Checkpoint:
+def _open(args: Namespace, side: str) -> pthrs.Checkpoint:
     own = {key: getattr(args, f"{side}_{key}") for key in ("root", "member", "variant")}
     return options.open_source(getattr(args, side), args, **own)
 
@@ -57,82 +62,83 @@ def run(args: Namespace, screen: Screen) -> Report:
     if args.old == args.new == "-":
         raise ValueError("only one of the two checkpoints can come from standard input")
     with _open(args, "old") as old, _open(args, "new") as new:
-        data = _compare(args, old, new)
-    finding = any(data[key] for key in ("added", "removed", "changed"))
-    return Report(data, _lines(screen, data), finding)
+        result = pthrs.diff(
+            old,
+            new,
+            atol=args.atol,
+            rtol=args.rtol,
+            ignore_dtype=args.ignore_dtype,
+            values=args.values,
+            threads=args.threads,
+            progress=True,
+            **options.selection(args),
+        )
+    data = {
+        "added": [{"name": each.name, **_described(each)} for each in result.added],
+        "removed": [{"name": each.name, **_described(each)} for each in result.removed],
+        "changed": [
+            vars(each) | {"old": _described(each.old), "new": _described(each.new)}
+            for each in result.changed
+        ],
+        "unchanged": result.unchanged,
+        "max_difference": result.max_difference,
+    }
+    if args.values and args.json:
+        data["values"] = [
+            vars(each) | {"old": _as_data(each.old), "new": _as_data(each.new)}
+            for each in result.values
+        ]
+    return Report(data, _lines(screen, result, args.values), not result.same)
 
 
-def _described(tensor: TensorInfo) -> dict[str, Any]:
+def _described(tensor: pthrs.TensorInfo) -> dict[str, Any]:
     return {"shape": tensor.shape, "dtype": tensor.dtype}
 
 
-def _compare(args: Namespace, old: Checkpoint, new: Checkpoint) -> dict[str, Any]:
-    names = options.selected(args, old, new)
-    common = {n: (old.tensors[n], new.tensors[n]) for n in names if n in old and n in new}
-    comparable = [name for name, (a, b) in common.items() if a.shape == b.shape]
-    first = blocks.representatives([old, new], comparable)
-    differences = {name: Difference(args.atol, args.rtol) for name in first.values()}
-    blocks.scan(
-        [old, new], list(differences), lambda name, a, b: differences[name].add(a, b), args.threads
-    )
-
-    changed = []
-    for name, (a, b) in common.items():
-        measured = name in first and not a.problem and not b.problem
-        difference = differences[first[name]] if measured else None
-        aspects = {
-            "shape": a.shape != b.shape,
-            "dtype": a.dtype != b.dtype and not args.ignore_dtype,
-            "values": difference.count if difference else bool(a.problem) != bool(b.problem),
-        }
-        if any(aspects.values()):
-            changed.append(
-                {
-                    "name": name,
-                    "changes": [aspect for aspect, differs in aspects.items() if differs],
-                    "old": _described(a),
-                    "new": _described(b),
-                    "differing": difference.count if difference else None,
-                    "max_difference": difference.largest if difference else None,
-                }
-            )
-    gaps = [difference.largest for difference in differences.values()]
-    return {
-        "added": [{"name": n, **_described(new.tensors[n])} for n in names if n not in old],
-        "removed": [{"name": n, **_described(old.tensors[n])} for n in names if n not in new],
-        "changed": changed,
-        "unchanged": len(common) - len(changed),
-        "max_difference": math.nan if any(map(math.isnan, gaps)) else max(gaps, default=None),
-    }
+def _as_data(value: Any) -> Any:
+    return outline.as_data(outline.Outliner(1, None).outline(value))
 
 
-def _lines(screen: Screen, data: dict[str, Any]) -> Iterator[str]:
+def _lines(screen: Screen, result: pthrs.DiffResult, values: bool) -> Iterator[str]:
     rows = [
-        Row((f"{sign} {entry['name']}", "", f"{entry['dtype']} {list(entry['shape'])}"), "", style)
-        for key, sign, style in (("removed", "-", "red"), ("added", "+", "green"))
-        for entry in data[key]
+        _row(change, tensor.name, "", f"{tensor.dtype} {list(tensor.shape)}")
+        for change, tensors in (("removed", result.removed), ("added", result.added))
+        for tensor in tensors
     ]
     rows += [
-        Row((f"~ {entry['name']}", number_text(entry["max_difference"]), _change(entry)))
-        for entry in data["changed"]
+        _row("changed", tensor.name, number_text(tensor.max_difference), _change(tensor))
+        for tensor in result.changed
     ]
+    rows += [_row(value.change, value.name, "", _value_change(value)) for value in result.values]
     if rows:
         yield from screen.table(("  name", "largest", "change"), "<><", rows)
         yield ""
-    counts = [f"{len(data[key]):,} {key}" for key in ("added", "removed", "changed")]
-    text = f"{', '.join(counts) if rows else 'No differences'}, {data['unchanged']:,} unchanged"
-    if data["max_difference"]:
-        text += f"; the largest difference is {number_text(data['max_difference'])}"
+    counts = [f"{len(getattr(result, key)):,} {key}" for key in ("added", "removed", "changed")]
+    text = f"{', '.join(counts) if rows else 'No differences'}, {result.unchanged:,} unchanged"
+    if result.max_difference:
+        text += f"; the largest difference is {number_text(result.max_difference)}"
+    if values:
+        text += f"; {counted(len(result.values), 'difference')} beside the tensors"
     yield from screen.paragraph(text)
 
 
-def _change(entry: dict[str, Any]) -> str:
-    old, new = entry["old"], entry["new"]
+def _row(change: str, name: str, *cells: str) -> Row:
+    sign, style = _MARKS[change]
+    return Row((f"{sign} {name}", *cells), "", style)
+
+
+def _change(tensor: pthrs.DiffResult.Tensor) -> str:
+    old, new = tensor.old, tensor.new
     texts = {
-        "shape": f"{list(old['shape'])} -> {list(new['shape'])}",
-        "dtype": f"{old['dtype']} -> {new['dtype']}",
+        "shape": f"{list(old.shape)} -> {list(new.shape)}",
+        "dtype": f"{old.dtype} -> {new.dtype}",
         "values": "only one has values"
-        if entry["differing"] is None
-        else f"{entry['differing']:,} of {math.prod(old['shape']):,} values",
+        if tensor.differing is None
+        else f"{tensor.differing:,} of {math.prod(old.shape):,} values",
     }
-    return ", ".join(texts[aspect] for aspect in entry["changes"])
+    return ", ".join(texts[aspect] for aspect in tensor.changes)
+
+
+def _value_change(value: pthrs.DiffResult.Value) -> str:
+    sides = {"removed": [value.old], "added": [value.new], "changed": [value.old, value.new]}
+    return " -> ".join(map(outline.brief, sides[value.change]))

@@ -10,7 +10,7 @@ from typing import Any
 import pthrs
 
 from .._base.dtypes import FLOAT_TARGETS, SHORT_NAMES
-from .._selection import select
+from .._selection import select_in_order
 
 SOURCE_HELP = "a file, a folder, a URL, or - for standard input"
 
@@ -171,8 +171,11 @@ def warn_of_file(checkpoint: pthrs.Checkpoint) -> None:
     checkpoint.load(names=[])
 
 
-def selected(args: Namespace, *checkpoints: pthrs.Checkpoint) -> list[str]:
-    """The names that `--names` and `--exclude` leave in any of the checkpoints, in saved order."""
-    names = dict.fromkeys(name for checkpoint in checkpoints for name in checkpoint)
-    chosen = set(select(checkpoints[0].source, names, args.names or None, args.exclude))
-    return list(filter(chosen.__contains__, names))
+def selection(args: Namespace) -> dict[str, Any]:
+    """The `names` and `exclude` keywords."""
+    return {"names": args.names or None, "exclude": args.exclude}
+
+
+def selected(args: Namespace, checkpoint: pthrs.Checkpoint) -> list[str]:
+    """The names that `--names` and `--exclude` leave, in saved order."""
+    return select_in_order(checkpoint.source, dict.fromkeys(checkpoint), **selection(args))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,18 +10,17 @@ import numpy as np
 from pthrs import Global, Object, SparseTensor, TensorInfo
 
 from .._base.errors import listing, quote
+from .._inspect import parts
+from .._inspect.parts import LONGEST_INTEGER_BITS, SEQUENCES
 from .output import Screen, counted
 
 #: The most levels that can be asked for, which keeps the recursion shallow.
 DEEPEST = 100
 _LONGEST_TEXT = 200
-# Python may refuse to print an integer of more than 640 digits.
-_LONGEST_INTEGER_BITS = 2000
+_BRIEF_ITEMS = 6
 # A pickle can refer to a value again at no cost, and so double a structure at each level. This
 # many entries are shown again, enough for the sharing in real files, and after that none.
 _REPEATS = 5000
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
-_SEQUENCES = (list, tuple, set, frozenset)
 
 
 class Node(NamedTuple):
@@ -48,47 +46,9 @@ def _key_text(key: Any) -> str:
     return _clipped(repr(Object("", (key.item() if isinstance(key, np.generic) else key,)))[2:-2])
 
 
-def _holders(value: Any) -> list[Collection[Any]] | None:
-    """The containers of a value's children, or `None` if it cannot have any."""
-    if isinstance(value, (dict, *_SEQUENCES)):
-        return [value]
-    if isinstance(value, SparseTensor):
-        return [value.parts]
-    if not isinstance(value, Object):
-        return None
-    state = value.state
-    if _is_module(value):
-        states = [state, *(state[p] for p in _MODULE_PARTS if isinstance(state.get(p), dict))]
-    elif isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):
-        states = list(state) if isinstance(state[0], dict | None) else [state]
-    else:
-        states = [state if isinstance(state, dict | list | tuple | None) else {"state": state}]
-    return [h for h in (value.args, value.list_items, value.dict_items, *states) if h]
-
-
-def _is_module(value: Any) -> bool:
-    state = value.state if isinstance(value, Object) else None
-    return isinstance(state, dict) and all(
-        isinstance(state.get(part), dict) for part in ("_parameters", "_modules")
-    )
-
-
 def _children(value: Any, holders: list[Collection[Any]]) -> Iterator[tuple[Any, Any]]:
-    """Each child with its key or position."""
-    positions, module = itertools.count(), _is_module(value)
-    for holder in holders:
-        if module and isinstance(holder, dict) and holder is value.state:
-            # Its parts follow under their own names, and its dozen empty hook tables say nothing.
-            for key, item in holder.items():
-                empty = isinstance(item, dict | set) and not item
-                if not empty and not (key in _MODULE_PARTS and isinstance(item, dict)):
-                    yield key, item
-        elif isinstance(holder, dict):
-            yield from holder.items()
-        else:
-            items = sorted(holder, key=_key_text) if isinstance(holder, set | frozenset) else holder
-            for item in items:
-                yield next(positions), item
+    unordered = isinstance(value, set | frozenset)
+    return parts.children(value, [sorted(value, key=_key_text)] if unordered else holders)
 
 
 def find(value: Any, path: str) -> Any:
@@ -96,7 +56,7 @@ def find(value: Any, path: str) -> Any:
     rest = path + "."
     while rest:
         children = {
-            _key_text(key) + ".": item for key, item in _children(value, _holders(value) or [])
+            _key_text(key) + ".": item for key, item in _children(value, parts.holders(value) or [])
         }
         if steps := [key for key in children if rest.startswith(key)]:
             step = max(steps, key=len)
@@ -132,7 +92,7 @@ class Outliner:
     def outline(self, value: Any) -> Node:
         if isinstance(value, np.generic):
             value = value.item()
-        holders = _holders(value)
+        holders = parts.holders(value)
         if holders is None:
             cost = _bulk(value) // _LONGEST_TEXT
             return Node(value, repeated=cost > 0 and not self._admits([(value, cost)]))
@@ -149,13 +109,13 @@ class Outliner:
         self._ancestors.remove(id(value))
         return Node(value, children, len(entries) - len(children))
 
-    def _admits(self, parts: list[tuple[Any, int]]) -> bool:
+    def _admits(self, shown: list[tuple[Any, int]]) -> bool:
         """Whether there is room to show these. Only those that were shown before cost any."""
-        cost = sum(cost for part, cost in parts if id(part) in self._seen)
+        cost = sum(cost for part, cost in shown if id(part) in self._seen)
         if cost > self._repeats:
             return False
         self._repeats -= cost
-        self._seen.update((id(part), part) for part, _ in parts)
+        self._seen.update((id(part), part) for part, _ in shown)
         return True
 
 
@@ -180,7 +140,7 @@ def _global_text(value: Global) -> str:
 
 def _is_plain(value: Any) -> bool:
     if isinstance(value, int):
-        return value.bit_length() <= _LONGEST_INTEGER_BITS
+        return value.bit_length() <= LONGEST_INTEGER_BITS
     return isinstance(value, str | float | complex | None)
 
 
@@ -188,9 +148,9 @@ def as_data(node: Node) -> Any:
     """Dicts, lists and scalars. The keys that pthrs adds start with a single `$`."""
     value = node.value
     rest = {"$repeated" if node.repeated else "$omitted": node.omitted or 1}
-    if _holders(value) is None:
+    if parts.holders(value) is None:
         return rest if node.repeated else value if _is_plain(value) else _tag(value)
-    if isinstance(value, _SEQUENCES):
+    if isinstance(value, SEQUENCES):
         return [as_data(child) for _, child in node.children] + [rest] * bool(node.omitted)
     data = {} if isinstance(value, dict) else _tag(value)
     for position, (key, child) in enumerate(node.children):
@@ -203,7 +163,7 @@ def as_data(node: Node) -> Any:
 
 def _label(node: Node) -> str:
     value = node.value
-    if isinstance(value, (dict, *_SEQUENCES)):
+    if isinstance(value, (dict, *SEQUENCES)):
         return _inline(node) or f"{type(value).__name__} of {len(value):,}"
     if isinstance(value, Object):
         return _clipped(value.type_name)
@@ -230,6 +190,19 @@ def _inline(node: Node) -> str | None:
     if len(text) > 60:
         return None
     return f"[{text}]" if isinstance(node.value, list) else f"({text})"
+
+
+def brief(value: Any) -> str:
+    """On one line: a scalar, or the start of a list, tuple or set of them."""
+    node = Outliner(1, _BRIEF_ITEMS).outline(value)
+    if not isinstance(value, (dict, *SEQUENCES)):
+        return _label(node)
+    text = ", ".join(
+        [*(_label(child) for _, child in node.children), *["..."] * bool(node.omitted)]
+    )
+    return ("[{}]" if type(value) is list else "({})" if type(value) is tuple else "{{{}}}").format(
+        text
+    )
 
 
 def as_lines(screen: Screen, node: Node, head: str = "", indent: str = "") -> Iterator[str]:

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from .._base.dtypes import WIDTHS, Array
 from .._base.errors import Within
 from .._base.progress import Progress
-from .._checkpoint import Checkpoint
+from .._checkpoint import BaseCheckpoint
 from .._model.slices import Boxes, chunked
 from .._model.vectors import rounds
 from .._notices import warn_of_file, warn_of_notes, warn_of_parts
-from .._read.options import read_options
+from .._read.options import ReadOptions
 from .._read.planner import charge
 from .._read.request import Omissions, Request
 
@@ -26,7 +26,9 @@ BLOCK = 1 << 24
 RUN = 1 << 15
 
 
-def representatives(checkpoints: Sequence[Checkpoint], names: Sequence[str]) -> dict[str, str]:
+def representatives(
+    checkpoints: Sequence[BaseCheckpoint[Any]], names: Sequence[str]
+) -> dict[str, str]:
     """For each name, the first of those that are tied to it in every checkpoint."""
     first: dict[Hashable, str] = {}
     chosen = {}
@@ -37,13 +39,16 @@ def representatives(checkpoints: Sequence[Checkpoint], names: Sequence[str]) -> 
 
 
 def scan(
-    checkpoints: Sequence[Checkpoint], names: list[str], visit: Visitor, threads: int | None
+    checkpoints: Sequence[BaseCheckpoint[Any]],
+    names: list[str],
+    visit: Visitor,
+    options: ReadOptions,
 ) -> None:
     """Visit every element of the tensors, which have one shape in all the checkpoints.
 
     Tensors without values are passed over with a warning, and damaged ones are an error.
     """
-    options, columns, readable = read_options(verify=True, threads=threads), [], []
+    options, columns, readable = options._replace(verify=True), [], []
     axes = max(len(each._catalogue.table.columns().tensors.shape) for each in checkpoints)
     for checkpoint in checkpoints:
         catalogue, omissions = checkpoint._catalogue, Omissions(False)
@@ -75,7 +80,7 @@ def scan(
             return requests[side].deliver(low, requests[side].run(low, high, Progress(None, 0, "")))
 
     sizes = counts * WIDTHS[first.dtype[owners]]
-    with Progress(True, int(sizes.sum()), "Reading") as progress:
+    with Progress(options.progress, int(sizes.sum()), "Reading") as progress:
         for low, high in pairwise(rounds(counts + 64, BLOCK)):
             sides = (read(side, low, high) for side in range(len(requests)))
             for at, blocks in enumerate(zip(*sides, strict=True), low):

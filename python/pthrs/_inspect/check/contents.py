@@ -10,9 +10,9 @@ from ..._base.errors import FAULTS, UnsupportedError
 from ..._model.records import DEFLATED, Record
 from ..._model.table import Table
 from . import arrays, compression, literals, sets, signatures, tars, zips
+from .findings import Findings, inside
 from .loader import Loader, beside_storages
 from .pickles import Scan
-from .results import Findings, inside
 from .spans import Span, Work, spooled
 
 _HEAD = 512

@@ -1,8 +1,10 @@
 """Checking sources: files, and folders of them."""
 
+from __future__ import annotations
+
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing
 from fnmatch import fnmatchcase
 from functools import partial
@@ -26,20 +28,20 @@ from ..._io.sources import Source
 from ..._model.table import Table
 from ..._read.context import Context
 from ..._read.options import read_options
+from ..results import CheckResult
 from . import signatures
 from .contents import Examiner, Part
+from .findings import Findings, worded
 from .loader import Loader
 from .places import Directory, Watched, resolve
-from .results import CheckResult, Findings, worded
 from .spans import Span, whole
 
 _FAILURES = (CheckpointError, OSError, ImportError, MemoryError)
 
 
 def check(
-    sources: Iterable[Location],
-    *,
-    allow: Sequence[str] = (),
+    *sources: Location | Iterable[Location],
+    allow: Iterable[str] | str = (),
     member: str | None = None,
     variant: str | None = None,
     limits: Limits | None = None,
@@ -47,25 +49,49 @@ def check(
     storage_options: Mapping[str, Any] | None = None,
     threads: int | None = None,
     progress: ProgressOption = None,
-) -> tuple[CheckResult, ...]:
-    """A result for each source, whatever is wrong with it. `limits` apply to each file.
+) -> CheckResult:
+    """List the globals of every pickle in files, folders and archives, and look for damage.
 
-    A source given alone must hold a checkpoint or a pickle. Among several, as in a folder, a
-    README is no finding.
+    Whatever is wrong with a source is in the result, and is not raised. One that is given alone
+    must hold a checkpoint or a pickle. Among several, as in a folder, a README is no finding.
+
+    Args:
+        sources: As for `load`, or lists of those.
+        allow: Patterns for the unknown globals to accept. A dangerous one needs its full name.
+        member: Confines the check to one file, subfolder or pattern.
+        limits: Bounds on the work for each file.
+        variant, backend, storage_options, threads, progress: As for `load`.
     """
-    sources, options = list(sources), read_options(threads=threads, progress=progress)
+    options, locations = read_options(threads=threads, progress=progress), _each(sources)
+    patterns = [allow] if isinstance(allow, str) else list(allow)
+    for keyword, text in (("member", member), ("variant", variant)):
+        if not isinstance(text, str | None):
+            raise TypeError(f"{keyword} must be a str or None, not {text!r}")
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"allow must be names or patterns, not {patterns!r}")
     results = []
-    for location in sources:
+    for location in locations:
         found, context = Findings(), new_context(location, limits, backend)
         context.variant = variant
         loader = Loader(context, options, found)
-        run = _Run(loader, found, member, alone=len(sources) == 1)
+        run = _Run(loader, found, member, alone=len(locations) == 1)
         try:
             run.source(resolve(location, storage_options or {}, context.limits))
         except _FAILURES as error:
             found.fail(worded(error).removeprefix(f"{context.label}: "))
-        results.append(found.result(context.label, allow))
-    return tuple(results)
+        results.append(found.result(context.label, patterns))
+    return CheckResult(results=tuple(results))
+
+
+def _each(sources: Iterable[Any]) -> list[Location]:
+    found: list[Location] = []
+    for source in sources:
+        # A file object is an iterator too.
+        several = isinstance(source, list | tuple | Set | Iterator) and not hasattr(source, "read")
+        found += source if several else [source]
+    if not found:
+        raise ValueError("check needs at least one source")
+    return found
 
 
 class _Run:

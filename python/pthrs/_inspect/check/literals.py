@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from . import signatures, tars
 from .opcodes import LONGEST_ARGUMENT, decoded
-from .pickles import Literal, Scan
+from .pickles import Scan
 from .spans import Span, Work, of_bytes, spooled
+from .stack import Literal
 
 
 def content(literal: Literal, work: Work) -> Span | None:

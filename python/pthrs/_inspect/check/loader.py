@@ -1,6 +1,5 @@
 """What the loader makes of a range: its damage, and which of its bytes are only tensors."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
@@ -12,11 +11,11 @@ from ..._backends.python.machine import Arena, Cursor
 from ..._base.dtypes import Array
 from ..._base.errors import (
     CheckpointError,
-    CheckpointWarning,
     CorruptCheckpointError,
     LimitError,
     NotACheckpointError,
     UnsupportedError,
+    silenced,
 )
 from ..._catalogue import Catalogue
 from ..._formats import archives, single
@@ -30,7 +29,7 @@ from ..._notices import warn_of_file
 from ..._read.context import Context
 from ..._read.options import ReadOptions
 from ..._read.verifying import verify
-from .results import Findings, inside, worded
+from .findings import Findings, inside, worded
 from .sets import Survey
 from .spans import Span, Work
 
@@ -128,7 +127,7 @@ class Loader:
     ) -> None:
         found, context.variant = self._found, self.variant
         # The warnings would be of weights left out, and none are.
-        with warnings.catch_warnings(action="ignore", category=CheckpointWarning):
+        with silenced():
             try:
                 table = parse(context)
                 found.opened = True

@@ -7,7 +7,6 @@ argument whole, and ignores frames.
 import codecs
 import pickletools
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
 
@@ -35,6 +34,7 @@ def _layout(opcode: pickletools.OpcodeInfo) -> tuple[str, int, int]:
 
 
 _LAYOUTS = {ord(opcode.code): _layout(opcode) for opcode in pickletools.opcodes}
+_ESCAPE = re.compile(rb"""(?s)\\(?:([4-7][0-7]{2})|[\n\\'"abfnrtvx0-7]|(.))""")
 _NOTABLE = ("STOP", "FRAME", "STACK_GLOBAL", "EXT1", "EXT2", "EXT4")
 
 
@@ -151,5 +151,11 @@ def decoded(data: bytes, encoding: str) -> str:
         return data.decode(encoding, "replace")
     if b"\\" not in data:
         return data.decode("latin-1")
-    with warnings.catch_warnings(action="ignore"):  # of escapes that mean nothing
-        return codecs.escape_decode(data.rstrip(b"\\"), "replace")[0].decode("latin-1")
+    plain = _ESCAPE.sub(_unremarkable, data.rstrip(b"\\"))
+    return codecs.escape_decode(plain, "replace")[0].decode("latin-1")
+
+
+def _unremarkable(escape: re.Match[bytes]) -> bytes:
+    """The same escape, in a form that Python decodes without a warning."""
+    large, meaningless = escape.groups()
+    return b"\\%03o" % (int(large, 8) & 255) if large else b"\\" * bool(meaningless) + escape[0]

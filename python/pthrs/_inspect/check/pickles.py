@@ -1,63 +1,20 @@
 """The globals of one pickle, as far as any of Python's unpicklers would get with it.
 
 The loader's machine will not do: it refuses oddities that `pickle.load` accepts, and whatever
-followed one would go unseen. This follows only the stack, and of its values only the text.
-Unpicklers differ in which numbers, memo indices and strings they take, so it stops at none.
+followed one would go unseen.
 """
 
-import pickletools
 import re
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, NamedTuple
 
 from . import signatures
-from .opcodes import LONGEST_ARGUMENT, Damage, Opcodes, decoded, start_of
-from .spans import Span, Work, of_bytes
-from .verdicts import COMPUTED, verdict
+from .opcodes import Damage, Opcodes
+from .spans import Span, Work
+from .stack import OPENERS, STEPS_FOR_A_PICKLE, Stack
+from .verdicts import verdict
 
 # Below this, following the stack costs less than preparing to skim.
 _SKIMMED_FROM = 32 << 10
-_LONGEST_NAME = 1000
-_SHORTEST_TAR = 512
-_STEPS_FOR_A_PICKLE, _STEPS_FOR_A_GLOBAL = 32, 64
-# A value that a global made or may have made, and so could be anything.
-_FOREIGN = object()
-# A value so malformed that it is more likely a line of text.
-_DOUBTFUL = object()
 _NAME = re.compile(r"[\w.<>-]+")
-_NUMBER = re.compile(rb"(?i)[\s+-]*([0-9][0-9a-fxo_]*L?\s*)?")
-_FLOAT = re.compile(rb"(?i)[\s\d_.e+-]*+(inf|infinity|nan)?\s*")
-
-_BYTES = ("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8")
-#: How each kind of text is encoded. Below protocol 3, bytes are written as text too.
-_TEXT = {
-    **dict.fromkeys(("BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"), "utf-8"),
-    **dict.fromkeys(("BINSTRING", "SHORT_BINSTRING"), "latin-1"),
-    "UNICODE": "raw-unicode-escape",
-    "STRING": "unicode-escape",
-}
-_CALLS = ("REDUCE", "NEWOBJ", "NEWOBJ_EX", "OBJ")
-_CHANGES = ("APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD", "READONLY_BUFFER")
-# Whether each takes all down to a mark, how many values otherwise, and whether it gives one.
-_EFFECTS = {
-    op.name: (pickletools.markobject in op.stack_before, len(op.stack_before), bool(op.stack_after))
-    for op in pickletools.opcodes
-}
-_OPENERS = bytes(ord(op.code) for op in pickletools.opcodes if not op.stack_before) + b"i"
-
-
-class Literal(NamedTuple):
-    """Bytes or text in a pickle, which may be a file in its turn."""
-
-    content: Span
-    #: Of text, whose characters are then the bytes.
-    encoding: str | None
-    end: int
-
-
-class _NeedsStack(Exception):
-    """Skimming has met a global whose name is on the stack."""
 
 
 class Scan:
@@ -77,66 +34,40 @@ class Scan:
         self._span, self._work, self._follows = span, work, follows
         self._head = span.read(span.start, 2)
         self.signed = self._head in signatures.PROTOCOLS
-        self.end: int | None = None
         self._strict = strict or self.signed
         self._start(skimming=False)
 
-    def _start(self, *, skimming: bool) -> None:
+    def _start(self, *, skimming: bool) -> Stack:
+        """Begin a pass, and forget what any earlier one found."""
         self.opcodes = Opcodes(self._span, self._work, skimming=skimming, strict=self._strict)
-        self.damage: str | None = None
-        self.globals: dict[str, None] = {}
-        self.literals: list[Literal] = []
-        self._stack: list[Any] = []
-        self._below: list[list[Any]] = []
-        self._memo: dict[int | bytes, Any] = {}
-        self._module = ""
-        self._called = self._changed = self._odd_memo = False
+        self._stack = Stack(self._span, self._work, self.opcodes, follows=self._follows)
+        self.globals, self.literals = self._stack.globals, self._stack.literals
+        return self._stack
+
+    @property
+    def end(self) -> int | None:
+        return self._stack.end
+
+    @property
+    def damage(self) -> str | None:
+        return self._stack.damage
 
     def run(self) -> None:
         """Fill in the attributes. After a `LimitError` they hold what was met before it."""
-        if self._head[:1] not in _OPENERS:
-            self.damage = "it is not a pickle"
+        if self._head[:1] not in OPENERS:
+            self._stack.damage = "it is not a pickle"
             return
-        self._work.step(_STEPS_FOR_A_PICKLE)
+        self._work.step(STEPS_FOR_A_PICKLE)
+        # A long pickle of torch's own protocol is skimmed, if it can be.
+        span, skims = self._span, self._head in signatures.PROTOCOLS[:2]
         try:
-            self._follow(_SKIMMED_FROM if self._head in signatures.PROTOCOLS[:2] else None)
+            self._stack.follow(span.start + _SKIMMED_FROM if skims else span.end)
+            if self.end is None and not self._start(skimming=True).skim():
+                self._start(skimming=False).follow(span.end)
         except Damage as damage:
-            self.damage = None
-            self._note(str(damage))
+            self._stack.damage = None
+            self._stack.note(str(damage))
         self._work.step(self.opcodes.unpaid)
-
-    def _note(self, damage: str) -> None:
-        after = self.opcodes.position - self._span.start
-        self.damage = self.damage or f"the pickle is damaged after byte {after}: {damage}"
-
-    def _follow(self, skim_from: int | None) -> None:
-        """Follow the stack. A long pickle of torch's own protocol is skimmed, if it can be."""
-        turn = self._span.end if skim_from is None else self._span.start + skim_from
-        opcodes = self.opcodes
-        for name, argument in opcodes:
-            _HANDLERS.get(name, Scan._plain)(self, name, argument)
-            if self.end is not None:
-                return
-            if opcodes.position > turn and not isinstance(argument, Span):
-                break
-        self._start(skimming=True)
-        with suppress(_NeedsStack):
-            return self._skim()
-        self._start(skimming=False)
-        self._follow(None)
-
-    def _skim(self) -> None:
-        for name, argument in self.opcodes:
-            if name in ("STACK_GLOBAL", "FRAME"):
-                raise _NeedsStack
-            if name == "STOP":
-                self.end = self.opcodes.position
-                return
-            if name in _BYTES or name in _TEXT or name in ("MODULE", "EXT1", "EXT2", "EXT4"):
-                _HANDLERS[name](self, name, argument)
-            elif name in ("GLOBAL", "INST"):
-                self._global("GLOBAL", argument)
-            self._stack.clear()
 
     def is_evident(self, *, expected: bool) -> bool:
         """Whether this is a pickle, and not text or numbers that begin as one might.
@@ -148,209 +79,7 @@ class Scan:
         named = [n for n in self.globals if _NAME.fullmatch(n) and "copyreg.extension_" not in n]
         if not named:
             return expected and self.end is not None
-        if self.signed or expected or self._called or self.end == self._span.end:
+        if self.signed or expected or self._stack.called or self.end == self._span.end:
             return True
-        acted = self._changed or self.end is not None
+        acted = self._stack.changed or self.end is not None
         return acted and any(verdict(name) == "dangerous" for name in named)
-
-    # The stack
-
-    def _take(self, count: int) -> list[Any]:
-        if count > len(self._stack):
-            raise Damage("the stack is empty")
-        taken = self._stack[len(self._stack) - count :]
-        del self._stack[len(self._stack) - count :]
-        return taken
-
-    def _top(self) -> Any:
-        if not self._stack:
-            raise Damage("the stack is empty")
-        return self._stack[-1]
-
-    def _take_marked(self) -> list[Any]:
-        if not self._below:
-            raise Damage("a mark is missing")
-        taken, self._stack = self._stack, self._below.pop()
-        return taken
-
-    def _plain(self, name: str, _: Any) -> None:
-        marked, count, gives = _EFFECTS[name]
-        if count:
-            self._take_marked() if marked else self._take(count)
-        if gives:
-            self._stack.append(None)
-
-    def _mark(self, name: str, _: Any) -> None:
-        self._below.append(self._stack)
-        self._stack = []
-
-    def _pop(self, name: str, _: Any) -> None:
-        self._stack.pop() if self._stack else self._take_marked()
-
-    def _duplicate(self, name: str, _: Any) -> None:
-        self._stack.append(self._top())
-
-    def _stop(self, name: str, _: Any) -> None:
-        self._top()
-        self.end = self.opcodes.position
-
-    def _change(self, name: str, _: Any) -> None:
-        marked, count, _ = _EFFECTS[name]
-        self._take_marked() if marked else self._take(count - 1)
-        self._changed |= self._top() is _FOREIGN
-
-    def _call(self, name: str, _: Any) -> None:
-        marked, count, _ = _EFFECTS[name]
-        taken = self._take_marked() if marked else self._take(count)
-        if taken[:1] not in ([_FOREIGN], [_DOUBTFUL]):
-            raise Damage("something that is not a class or a function is called")
-        # Lines of text do this, so it is weaker evidence of a pickle.
-        if not marked and _DOUBTFUL in taken:
-            self._changed = True
-        else:
-            self._called = True
-        self._stack.append(_FOREIGN)
-
-    def _persistent(self, name: str, argument: bytes | Span) -> None:
-        if name == "BINPERSID":
-            self._take(1)
-        elif not start_of(argument).isascii():
-            self._note("a persistent id is not ASCII")
-            self._stack.append(_DOUBTFUL)
-            return
-        self._stack.append(_FOREIGN)
-
-    # The memo
-
-    def _index(self, name: str, argument: Any) -> int | bytes:
-        if name not in ("GET", "PUT"):
-            return int.from_bytes(argument, "little")
-        digits = start_of(argument).partition(b"\0")[0]
-        if len(digits) == LONGEST_ARGUMENT and _NUMBER.fullmatch(digits):
-            self.opcodes.misframed = True
-        key = digits
-        with suppress(ValueError):
-            key = b"%d" % int(digits)
-        # Unpicklers differ on which spellings are the same index.
-        self._odd_memo |= key != argument
-        # Large numbers could be chosen to collide in the memo, as bytes cannot.
-        if key.isdigit() and len(key) < 19:
-            return int(key)
-        self._work.memory.spend(len(key))
-        self._note("a memo index is malformed")
-        return key
-
-    def _put(self, name: str, argument: Any) -> None:
-        index = len(self._memo) if name == "MEMOIZE" else self._index(name, argument)
-        self._memo[index] = self._top()
-        self.opcodes.unpaid += 1
-
-    def _get(self, name: str, argument: Any) -> None:
-        # One unpickler keeps its memo from a pickle to the next.
-        if (index := self._index(name, argument)) not in self._memo and not self._follows:
-            raise Damage("a memo entry was never stored")
-        self._stack.append(_FOREIGN if self._odd_memo else self._memo.get(index, _FOREIGN))
-
-    # Literals
-
-    def _number(self, name: str, argument: bytes | Span) -> None:
-        digits = start_of(argument).partition(b"\0")[0]
-        shape = _FLOAT if name == "FLOAT" else _NUMBER
-        if malformed := len(digits) < LONGEST_ARGUMENT and not shape.fullmatch(digits):
-            self._note("a number is malformed")
-        self._stack.append(_DOUBTFUL if malformed else None)
-
-    def _bytes(self, name: str, argument: bytes | Span) -> None:
-        self._keep(argument, None)
-        self._stack.append(None)
-
-    def _text(self, name: str, argument: bytes | Span) -> None:
-        encoding = _TEXT[name]
-        if name == "STRING":
-            if start_of(argument)[:1] not in (b"'", b'"'):
-                self._note("a string lacks its quotes")
-                self._stack.append(_DOUBTFUL)
-                return
-            if isinstance(argument, Span):
-                argument = argument.part(argument.start + 1, argument.end - 1)
-            else:
-                argument = argument[1:-1]
-        if isinstance(argument, Span):
-            self._keep(argument, encoding)
-            self._stack.append(_FOREIGN)
-            return
-        self._work.memory.spend(len(argument))
-        text = decoded(argument, encoding)
-        if not (text.isascii() and text.isprintable()):
-            self._keep(text.encode("latin-1", "replace"), None)
-        self._stack.append(text)
-
-    def _keep(self, content: bytes | Span, encoding: str | None) -> None:
-        """Note a literal, unless it is plain at a glance that no global is in it."""
-        if isinstance(content, bytes):
-            pickled = content[:1] in _OPENERS and (b"\n" in content or b"\x93" in content)
-            if not (pickled or len(content) >= _SHORTEST_TAR or signatures.is_container(content)):
-                return
-            self._work.memory.spend(len(content))
-            content = of_bytes(content)
-        self._work.step(_STEPS_FOR_A_PICKLE)
-        self.literals.append(Literal(content, encoding, self.opcodes.position - self._span.start))
-
-    # Globals
-
-    def _name(self, name: str) -> None:
-        if (name := name[:_LONGEST_NAME]) not in self.globals:
-            self._work.step(_STEPS_FOR_A_GLOBAL + len(name))
-            self.globals[name] = None
-
-    def _first_line(self, name: str, argument: bytes | Span) -> None:
-        self._module = start_of(argument).decode("utf-8", "replace")
-        if not self._module or "\0" in self._module:
-            self._module = ""
-            self._note("a module's name is malformed")
-
-    def _global(self, name: str, argument: bytes | Span) -> None:
-        if self._module:
-            self._name(_joined(self._module, start_of(argument).decode("utf-8", "replace")))
-        if name == "INST":
-            self._take_marked()
-            self._called = True
-        self._stack.append(_FOREIGN)
-
-    def _stack_global(self, name: str, _: Any) -> None:
-        parts = self._take(2)
-        if None in parts:
-            raise Damage("a global's name is not text")
-        # No unpickler that has this opcode makes text of a malformed argument.
-        if _DOUBTFUL not in parts:
-            self._name(COMPUTED if _FOREIGN in parts else _joined(*parts))
-        self._stack.append(_FOREIGN)
-
-    def _extension(self, name: str, argument: Any) -> None:
-        self._name(f"copyreg.extension_{int.from_bytes(argument, 'little')}")
-        self._stack.append(_FOREIGN)
-
-
-def _joined(module: str, name: str) -> str:
-    """The end of a name that is too long to keep could be anything."""
-    return COMPUTED if len(module) + len(name) >= _LONGEST_NAME else f"{module}.{name}"
-
-
-_HANDLERS: dict[str, Callable[[Scan, str, Any], None]] = {
-    **dict.fromkeys(_BYTES, Scan._bytes),
-    **dict.fromkeys(_TEXT, Scan._text),
-    **dict.fromkeys(_CALLS, Scan._call),
-    **dict.fromkeys(_CHANGES, Scan._change),
-    **dict.fromkeys(("INT", "LONG", "FLOAT"), Scan._number),
-    **dict.fromkeys(("PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"), Scan._put),
-    **dict.fromkeys(("GET", "BINGET", "LONG_BINGET"), Scan._get),
-    **dict.fromkeys(("PERSID", "BINPERSID"), Scan._persistent),
-    **dict.fromkeys(("EXT1", "EXT2", "EXT4"), Scan._extension),
-    **dict.fromkeys(("GLOBAL", "INST"), Scan._global),
-    "MODULE": Scan._first_line,
-    "STACK_GLOBAL": Scan._stack_global,
-    "MARK": Scan._mark,
-    "POP": Scan._pop,
-    "DUP": Scan._duplicate,
-    "STOP": Scan._stop,
-}

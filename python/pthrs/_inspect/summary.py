@@ -100,12 +100,10 @@ class Summary:
         )
         return float(min(max(self._sum, low), high) / (self.finite << _UNIT_BITS))
 
-    def histogram(self) -> dict[str, list[Any]]:
-        """`edges` and `counts` as `numpy.histogram` means them, from the minimum to the maximum."""
+    def histogram(self) -> tuple[tuple[float, ...], tuple[int, ...]]:
+        """Edges and counts as `numpy.histogram` means them, from the minimum to the maximum."""
         if not self.finite:
-            return {"edges": [], "counts": []}
+            return (), ()
         bins = range(int(self.min // self._width), int(self.max // self._width) + 1)
-        return {
-            "edges": [self.min, *(at * self._width for at in bins[1:]), self.max],
-            "counts": [self._bins[at] for at in bins],
-        }
+        edges = self.min, *(at * self._width for at in bins[1:]), self.max
+        return edges, tuple(self._bins[at] for at in bins)
