@@ -229,6 +229,8 @@ def test_a_trainers_state_is_copied_as_it_is(tmp_path, new):
     pthrs.rewrite(old, new, dtype="fp16")
     changed = [path for path, data in contents(new).items() if data != contents(old)[path]]
     assert changed == ["checkpoint-5/model.safetensors", "model.safetensors"]
+    with warns(pthrs.CheckpointWarning, match=r"'optimizer.pt'.* will stay unchanged"):
+        pthrs.rewrite(old, new, plain=True, overwrite=True)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
