@@ -73,6 +73,18 @@ def torch(external):
     return external.module("torch")
 
 
+@pytest.fixture(scope="module")
+def client(external):
+    """A Dask cluster of two processes."""
+    distributed = external.module("distributed")
+    settings = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    with (
+        distributed.LocalCluster(host="127.0.0.1", **settings) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
 @pytest.fixture(scope="session")
 def library():
     """Imports a package for the tests of scripts/test-libraries, which fail if it is missing."""

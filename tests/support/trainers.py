@@ -1,15 +1,17 @@
 """The per-rank folders that `fixtures/ranks/make.py` had trainers save, and the uncut models."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+
+import pthrs
 
 from . import fixtures
 
 FOLDER = fixtures.FOLDER / "ranks"
 TRAINED = ("scale", "embed.weight", "conv.weight", "conv.bias", "norm.weight", "head.weight")
-FROZEN = ("frozen.weight", "frozen.bias", "unused.nothing")
 
 
 def values(model):
@@ -30,8 +32,6 @@ class Sample:
     keywords: dict = field(default_factory=dict)
     #: The weights that the trainer rounded to bfloat16.
     rounded: tuple = ()
-    #: The weights that it did not save.
-    absent: tuple = ()
 
     @property
     def path(self):
@@ -41,17 +41,24 @@ class Sample:
     def flags(self):
         return [f"--{name}={value}" for name, value in self.keywords.items()]
 
+    def entries(self):
+        """Each file's bytes, by its path in the folder."""
+        files = sorted(filter(Path.is_file, self.path.rglob("*")))
+        return {file.relative_to(self.path).as_posix(): file.read_bytes() for file in files}
+
+    def open(self):
+        return pthrs.open(self.path, **self.keywords)
+
     def expected(self):
-        """What `pthrs.load` should give, by sorted name."""
+        """What `pthrs.load` should give, in the order of the model's state dict."""
         return {
             name: as_bfloat16(array) if name in self.rounded else array
-            for name, array in sorted(values(self.model).items())
-            if name not in self.absent
+            for name, array in values(self.model).items()
         }
 
     def assert_is_model(self, loaded):
         __tracebackhide__ = True
-        fixtures.assert_same(dict(sorted(loaded.items())), self.expected())
+        fixtures.assert_same(dict(sorted(loaded.items())), dict(sorted(self.expected().items())))
 
 
 SAMPLES = {
@@ -65,6 +72,7 @@ SAMPLES = {
         Sample("zero3", "zero", "mixed"),
         Sample("zero3_bf16", "zero", "mixed", rounded=TRAINED),
         Sample("zero3_bf16_masters", "zero", "mixed", rounded=TRAINED),
+        Sample("zero3_reused", "zero", "reused"),
         Sample("zero3_transformers", "zero", "transformers"),
         Sample("fsdp2", "ranks", "layers"),
         Sample("fsdp2_transformers", "ranks", "transformers"),

@@ -10,7 +10,7 @@ import safetensors.numpy
 import pthrs
 from support import fixtures, folders, forge
 from support.fixtures import assert_identical
-from support.servers import LOOPBACK, HttpServer
+from support.servers import HttpServer
 
 W = np.arange(400_000, dtype="float32").reshape(800, 500)
 
@@ -27,21 +27,6 @@ def dask(external):
 def path(tmp_path):
     safetensors.numpy.save_file({"w": W}, tmp_path / "model")
     return tmp_path / "model"
-
-
-@pytest.fixture(scope="module")
-def client(external):
-    distributed = external.module("distributed")
-    with (
-        distributed.LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            host=LOOPBACK,
-            dashboard_address=None,
-        ) as cluster,
-        distributed.Client(cluster, set_as_default=False) as client,
-    ):
-        yield client
 
 
 @pytest.mark.parametrize("name", ["dtypes.pth", "views.pth", "quantized.pth"])

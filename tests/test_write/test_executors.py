@@ -131,17 +131,6 @@ def test_workers_fetch_a_remote_source_and_notice_its_replacement(tmp_path, back
     assert_same(pthrs.load(tmp_path / "a"), arrays())
 
 
-@pytest.fixture(scope="module")
-def client(external):
-    distributed = external.module("distributed")
-    settings = {"n_workers": 2, "threads_per_worker": 1, "processes": True}
-    with (
-        distributed.LocalCluster(host="127.0.0.1", dashboard_address=None, **settings) as cluster,
-        distributed.Client(cluster) as client,
-    ):
-        yield client
-
-
 @pytest.mark.parametrize("kind", ["torch shards", "split"])
 def test_dask_workers_give_the_same_bytes(tmp_path, client, backend, kind):
     assert_same_as_local(tmp_path, client.get_executor(), kind, backend=backend)
