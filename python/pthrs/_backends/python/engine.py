@@ -66,23 +66,30 @@ class _Work:
 
 
 class _Content:
-    """A stored record's content, whose CRC advances with every read that continues it."""
+    """A stored record's content, whose CRC keeps up with the reads."""
 
     def __init__(self, read: Read, work: _Work, advance: Advance) -> None:
         self._read, self._work, self._advance = read, work, advance
         self._start = content_start(read, work.record)
 
     def read(self, offset: int, length: int) -> bytes:
+        work = self._work
+        self._catch_up(min(offset, work.check))
         data = self._read(self._start + offset, length)
-        if offset == self._work.reached and offset + length <= self._work.check:
-            self._work.crc, self._work.reached = zlib.crc32(data, self._work.crc), offset + length
+        if offset <= work.reached < offset + length <= work.check:
+            work.crc = zlib.crc32(data[work.reached - offset :], work.crc)
+            work.reached = offset + length
         return data
 
-    def finish(self, block: int) -> None:
+    def _catch_up(self, end: int) -> None:
         work = self._work
-        while work.reached < work.check:
-            self.read(work.reached, min(block, work.check - work.reached))
+        while work.reached < end:
+            self.read(work.reached, min(work.record.source.tuning.block, end - work.reached))
             self._advance(0)
+
+    def finish(self) -> None:
+        work = self._work
+        self._catch_up(work.check)
         if work.check == work.record.size:
             check_crc(work.record, work.crc)
 
@@ -113,7 +120,7 @@ class _Inflated(_Content):
                 return bytes(self._window[start : start + length])
             self._window += self._note(next(self._chunks))
 
-    def finish(self, block: int) -> None:
+    def finish(self) -> None:
         for chunk in self._chunks:
             self._note(chunk)
         if self._work.check != UNCHECKED:
@@ -197,7 +204,7 @@ def _perform(source: Source, run: list[_Work], advance: Advance) -> Failures:
                 for view, out in _blocks(job.view, job.out, tuning):
                     _copy(content.read(view.offset, view.extent()), view, job.target, out)
                     advance(out.nbytes)
-            content.finish(tuning.block)
+            content.finish()
         except FAULTS as error:
             failures.append((work.number, detached(error)))
         advance(0 if work.jobs else work.weight())
