@@ -74,7 +74,9 @@ def test_new_pickles_name_only_public_paths():
     ("function", "keywords"),
     [
         (pthrs.load, SELECT + OPEN + READ),
-        (pthrs.load_object, OPEN[1:] + READ),
+        (pthrs.load_object, ["plain", *OPEN[1:], *READ]),
+        (pthrs.save_object, ["dtype", "overwrite"]),
+        (pthrs.rewrite, ["drop", "plain", *OPEN, *READ[:2], *READ[3:], *WRITE, "executor"]),
         (pthrs.open, OPEN),
         (pthrs.Checkpoint, OPEN),
         (pthrs.Checkpoint.read, ["index", "out", *READ]),

@@ -246,11 +246,12 @@ def test_ls_imports_nothing_heavy(backend):
 
 
 def test_the_commands_use_no_private_means_of_reading():
-    helpers = {"_base.dtypes", "_base.errors", "_inspect", "_inspect.parts", "_selection"}
+    helpers = {"_base.dtypes", "_base.errors", "_base.weights_only", "_selection"}
+    helpers |= {"_inspect", "_inspect.parts"}
     for path in Path(pthrs.__file__).with_name("_cli").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level != 1:
                 private = node.level or node.module.startswith("pthrs.")
-                assert not private or node.module.partition(".check")[0] in helpers, path
+                assert not private or node.module in helpers, path
             elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
                 assert ast.unparse(node.value) == "self", path

@@ -11,7 +11,7 @@ from support.fixtures import assert_same
 
 pytestmark = pytest.mark.usefixtures("backend")
 #: Ranks end inside rows, and neither 3 nor 4 divides the number of rows.
-MODEL = ranks.numbers(a=(1001, 601), b=(703, 1001))
+MODEL = ranks.numbers(a=(2002, 1201), b=(1403, 2001))
 SIZE, RANKS = sum(array.nbytes for array in MODEL.values()), 3
 
 
@@ -37,15 +37,19 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture(params=[pytest.param("disk", marks=serving.linux_only), "http"])
 def watched(request, folder, server):
-    """The source, and a function that gives the bytes read from it so far."""
+    """The source, and a function that gives the bytes read from it so far.
+
+    Also how far a count may be off. Over HTTP, `open` keeps the two ends of each file, and a small
+    gap is fetched in place of another request.
+    """
     if request.param == "http":
         server.listings = True
-        return f"{server.url}/{folder.name}/", lambda: server.bytes_sent
-    return folder, lambda: int(Path("/proc/self/io").read_text().split()[1])
+        return f"{server.url}/{folder.name}/", lambda: server.bytes_sent, 500_000
+    return folder, lambda: int(Path("/proc/self/io").read_text().split()[1]), 20_000
 
 
 def test_moments_are_not_read(watched, tmp_path):
-    source, count = watched
+    source, count, slack = watched
     # Imports read files too.
     pthrs.convert(source, tmp_path / "first.safetensors")
     start = count()
@@ -55,13 +59,13 @@ def test_moments_are_not_read(watched, tmp_path):
     for read in (pthrs.load, lambda source: pthrs.convert(source, tmp_path / "m.safetensors")):
         start = count()
         read(source)
-        assert SIZE <= count() - start - opening < SIZE + 20_000
+        assert abs(count() - start - opening - SIZE) < slack
     assert_same(pthrs.load(tmp_path / "m.safetensors"), MODEL)
 
 
 @pytest.mark.parametrize("rank", range(4))
 def test_a_rank_of_a_new_job_reads_only_its_slice(watched, rank):
-    source, count = watched
+    source, count, slack = watched
     index = {
         name: np.s_[rank * len(a) // 4 : (rank + 1) * len(a) // 4] for name, a in MODEL.items()
     }
@@ -70,5 +74,5 @@ def test_a_rank_of_a_new_job_reads_only_its_slice(watched, rank):
     with pthrs.open(source) as checkpoint:
         start = count()
         own = checkpoint.load(index=index)
-        assert size <= count() - start < size + 20_000
+        assert abs(count() - start - size) < slack
     assert_same(own, {name: MODEL[name][rows] for name, rows in index.items()})

@@ -46,7 +46,9 @@ def test_check_finds_a_damaged_rank_and_a_missing_one(sample, tmp_path):
     flags = [flag for flag in sample.flags if not flag.startswith("--root")]
 
     def problems():
-        result = cli.run("check", folder, *flags, "--allow=*", "--json")
+        # A ShardedTensor's pickle calls getattr, which no pattern accepts.
+        allow = "--allow=*", "--allow=__builtin__.getattr"
+        result = cli.run("check", folder, *flags, *allow, "--json")
         (found,) = result.json["results"]
         assert result.status == bool(found["problems"])
         return str(found["problems"])

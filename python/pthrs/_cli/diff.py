@@ -20,7 +20,7 @@ element differs if |new - old| > atol + rtol * |old|. NaN equals NaN."""
 EXAMPLES = (
     "last.ckpt model.pth --root auto",
     "last.ckpt model.pth --old-root state_dict --atol 1e-6",
-    "epoch3.ckpt epoch4.ckpt --values --exclude 'callbacks.*'",
+    "last.ckpt last.ckpt --values --exclude 'optimizer.*'",
 )
 
 _MARKS = {"removed": ("-", "red"), "added": ("+", "green"), "changed": ("~", "")}

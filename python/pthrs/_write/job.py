@@ -103,7 +103,7 @@ class Job:
     def _graph(self) -> Lossless:
         if not self._changes.plain:
             return self._edited
-        from .._structure.plain import plain  # type: ignore[import-not-found, unused-ignore]
+        from .._structure.plain import plain
 
         graph: Lossless = plain(self._edited, self._checkpoint._context)
         return graph
