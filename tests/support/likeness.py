@@ -1,6 +1,8 @@
 """Whether two structures of torch's values are alike: in types, bits, strides and all sharing."""
 
+import enum
 import sys
+from collections import deque
 
 import numpy as np
 
@@ -11,16 +13,23 @@ _PARTS = {
 }
 
 
-def assert_alike(actual, wanted):
+def assert_alike(actual, wanted, *, layouts=True):
+    """Without `layouts`, tensors may lie anywhere in storages of any size."""
     __tracebackhide__ = True
-    comparison = _Comparison()
+    comparison = _Comparison(layouts)
     comparison.pending.append(("saved", actual, wanted))
     while comparison.pending:
         comparison.compare(*comparison.pending.pop())
 
 
+def _is_instance(value):
+    """Whether it is compared by its attributes."""
+    return hasattr(value, "__dict__") and not isinstance(value, type | enum.Enum | str)
+
+
 class _Comparison:
-    def __init__(self):
+    def __init__(self, layouts):
+        self.layouts = layouts
         self.torch, self.pending, self.kept = sys.modules["torch"], [], []
         self.forward, self.backward = {}, {}
 
@@ -42,7 +51,7 @@ class _Comparison:
         torch = self.torch
         assert type(actual) is type(wanted), f"{place} is a {type(actual)}, not a {type(wanted)}"
         self.kept += actual, wanted
-        mutable = isinstance(wanted, dict | list | set | np.ndarray | torch.Tensor)
+        mutable = isinstance(wanted, dict | list | set | np.ndarray) or _is_instance(wanted)
         if mutable and not self.pair(place, id(actual), id(wanted)):
             return
         if isinstance(wanted, torch.Tensor):
@@ -50,6 +59,7 @@ class _Comparison:
         elif isinstance(wanted, torch.TypedStorage):
             assert actual.dtype == wanted.dtype, place
             self.storages(place, actual._untyped_storage, wanted._untyped_storage)
+            return
         elif isinstance(wanted, np.ma.MaskedArray):
             self.each(place, *((a.data, a.mask, a.fill_value) for a in (actual, wanted)))
         elif isinstance(wanted, np.ndarray | np.generic):
@@ -61,9 +71,11 @@ class _Comparison:
                 assert actual.tobytes() == wanted.tobytes(), f"{place}: {actual} for {wanted}"
         elif isinstance(wanted, dict):
             self.each(place, dict.items(actual), dict.items(wanted))
-        elif isinstance(wanted, list | tuple):
+        elif isinstance(wanted, list | tuple | deque):
             self.each(place, actual, wanted)
-        else:
+        elif slots := getattr(wanted, "__slots__", None):
+            self.each(place, *([getattr(a, s, None) for s in slots] for a in (actual, wanted)))
+        elif not _is_instance(wanted):
             assert actual == wanted or repr(actual) == repr(wanted), f"{place}: {actual!r}"
         if mutable and hasattr(wanted, "__dict__") and not getattr(wanted, "is_nested", False):
             masked = isinstance(wanted, np.ma.MaskedArray)
@@ -83,6 +95,11 @@ class _Comparison:
             parts = _PARTS[str(wanted.layout)[-3:].replace("bs", "cs")]
             self.each(place, *([getattr(t, p)().detach() for p in parts] for t in (actual, wanted)))
             assert not wanted.is_sparse or actual.is_coalesced() == wanted.is_coalesced(), place
+            return
+        if not self.layouts and not wanted.is_quantized:
+            bits = [t.detach().resolve_conj().resolve_neg().flatten() for t in (actual, wanted)]
+            bits = [t.new_empty(t.shape).copy_(t).view(self.torch.uint8) for t in bits]
+            assert bits[0].equal(bits[1]), f"{place} has other values"
             return
         facts = [
             (t.stride(), t.numel() and t.storage_offset(), t.is_conj(), t.is_neg(), t.is_leaf)

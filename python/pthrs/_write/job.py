@@ -105,8 +105,7 @@ class Job:
             return self._edited
         from .._structure.plain import plain
 
-        graph: Lossless = plain(self._edited, self._checkpoint._context)
-        return graph
+        return plain(self._edited, self._checkpoint._context)
 
     @cached_property
     def _structured(self) -> Structured:

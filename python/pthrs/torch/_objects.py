@@ -35,7 +35,7 @@ _CONSTANTS: dict[str, Any] = {
 def structure(catalogue: Catalogue, options: ReadOptions, placer: Placer, plain: bool) -> Any:
     graph = lossless(catalogue.table)
     if plain:
-        from .._structure.plain import plain as made_plain  # type: ignore[import-not-found, unused-ignore]
+        from .._structure.plain import plain as made_plain
 
         graph = made_plain(graph, catalogue.context)
     tensors = Rebuilder(catalogue, graph, options, placer)

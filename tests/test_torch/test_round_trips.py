@@ -1,0 +1,82 @@
+"""Seeded nested checkpoints come back from pthrs as they do from `torch.load`."""
+
+import random
+import warnings
+from collections import defaultdict, deque
+
+import pytest
+
+import pthrs
+from support import generate, nested
+from support.likeness import assert_alike
+
+pytestmark = [
+    pytest.mark.usefixtures("backend"),
+    pytest.mark.filterwarnings("ignore::UserWarning", "error::pthrs.CheckpointWarning"),
+]
+
+
+@pytest.fixture
+def pt(torch, external):
+    return external.module("pthrs.torch")
+
+
+@pytest.fixture
+def saved(torch, tmp_path):
+    """Gives each seed's file. With `covered`, it has a tensor over all of each storage."""
+
+    def files(*, classes, covered=True, without=()):
+        for seed in generate.seeds(40):
+            print("seed", seed)
+            maker = nested.Maker(rng := random.Random(seed), classes, without)
+            value = [maker.value(), maker.bases if covered else None]
+            options = {"_use_new_zipfile_serialization": rng.random() < 0.75}
+            options["pickle_protocol"] = rng.choice([2, 2, 3, 4, 5]) if classes else 2
+            torch.save(value, path := tmp_path / f"{seed}.pt", **options)
+            yield path
+
+    return files
+
+
+@pytest.mark.parametrize("covered", [True, False])
+def test_a_rewrite_loads_as_its_source_does(torch, saved, covered):
+    for path in saved(classes=True, covered=covered):
+        (out,) = pthrs.rewrite(path, path.with_suffix(".out.pt"))
+        both = (torch.load(each, weights_only=False) for each in (out, path))
+        assert_alike(*both, layouts=covered)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_load_object_equals_weights_only(torch, pt, saved, mmap):
+    for path in saved(classes=False, covered=False):
+        assert_alike(pt.load_object(path, mmap=mmap), torch.load(path, weights_only=True))
+
+
+def test_what_weights_only_accepts_is_the_same_when_plain(torch, pt, saved):
+    for path in saved(classes=False):
+        (out,) = pthrs.rewrite(path, path.with_suffix(".out.pt"), plain=True)
+        wanted = torch.load(path, weights_only=True)
+        assert_alike(torch.load(out, weights_only=True), wanted)
+        assert_alike(pt.load_object(path, plain=True), wanted)
+
+
+def test_weights_only_accepts_any_plain_rewrite(torch, pt, saved):
+    for path in saved(classes=True):
+        with warnings.catch_warnings(action="ignore"):
+            (out,) = pthrs.rewrite(path, path.with_suffix(".out.pt"), plain=True)
+            direct = pt.load_object(path, plain=True)
+        assert_alike(direct, torch.load(out, weights_only=True), layouts=False)
+
+
+def test_inert_objects_are_saved_as_what_they_stand_for(torch, pt, saved):
+    # `load_object` gives a list and a dict for these two.
+    for path in saved(classes=True, without=(deque, defaultdict)):
+        (out,) = pt.save_object(pt.load_object(path), path.with_suffix(".out.pt"))
+        assert_alike(*(torch.load(each, weights_only=False) for each in (out, path)))
+
+
+def test_save_object_equals_torch_save(torch, pt, saved):
+    for path in saved(classes=True):
+        value = torch.load(path, weights_only=False)
+        (out,) = pt.save_object(value, path.with_suffix(".out.pt"))
+        assert_alike(torch.load(out, weights_only=False), value)
