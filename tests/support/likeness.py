@@ -51,7 +51,7 @@ class _Comparison:
         torch = self.torch
         assert type(actual) is type(wanted), f"{place} is a {type(actual)}, not a {type(wanted)}"
         self.kept += actual, wanted
-        mutable = isinstance(wanted, dict | list | set | np.ndarray) or _is_instance(wanted)
+        mutable = isinstance(wanted, dict | list | deque | set | np.ndarray) or _is_instance(wanted)
         if mutable and not self.pair(place, id(actual), id(wanted)):
             return
         if isinstance(wanted, torch.Tensor):
