@@ -25,6 +25,7 @@ from ._notices import (
     warn_of_file,
     warn_of_notes,
     warn_of_parts,
+    warn_of_setters,
 )
 from ._read import planner
 from ._read.buffers import Buffers
@@ -195,6 +196,8 @@ def structure(catalogue: Catalogue, options: ReadOptions | None, plain: bool = F
 
         simple = made_plain(lossless(table), context, for_torch=False)
         tensors = simple.tensors
+    else:
+        warn_of_setters(catalogue)
     rules = slot_rules(catalogue, options, context.label, len(tensors)) if options else None
 
     @cache

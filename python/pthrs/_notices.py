@@ -30,6 +30,8 @@ _NOTES = {
     "part": "the file holds only one rank's part of each ShardedTensor: {}",
     "attributes": "left out tensors that are attributes of tensors, at {}; they are read where "
     "torch.save is given a mapping of tensors, such as dict(model.named_parameters())",
+    "setter": "left out the state that a function was to give to an object in {}; "
+    "rewrite and load_object keep it with plain=True",
 }
 # The modules that every pickle of tensors names, and the signatures of what would hide those.
 _MAY_HOLD_TENSORS = rb"torch|numpy|data_offsets|PK\x03\x04|\x1f\x8b\x08|BZh|\xfd7zXZ"
@@ -93,12 +95,38 @@ def warn_of_notes(catalogue: Catalogue, names: list[str], *, lookup: bool = Fals
     if catalogue.notes is None:
         candidates = catalogue.under_root(catalogue.table.notes())
         with closing(catalogue.context.apart(_MOST_INFLATED)) as context:
-            catalogue.notes = _confirmed(context, candidates)
+            catalogue.notes = _confirmed(context, candidates) + _setters(catalogue.table, True)
     notes = [note for note in catalogue.notes if not (lookup and note.kind == "bytes")]
     if notes and 0 < len(names) < len(catalogue):
         # A place's own tensors are at most three steps below it.
         above = {"", *(name.rsplit(".", steps)[0] for name in names for steps in range(4))}
         notes = [note for note in notes if note.name in above or note.kind == "bytes"]
+    _warn_of(catalogue, notes)
+
+
+def warn_of_setters(catalogue: Catalogue) -> None:
+    """Say which states the saved structure lacks, whether they hold tensors or not."""
+    _warn_of(catalogue, _setters(catalogue.table, False))
+
+
+def _setters(table: Table, tensors_only: bool) -> list[Note]:
+    """The functions that a pickle calls in place of `__setstate__`."""
+    if not table.discards:
+        return []
+    from ._model.lossless import lossless
+    from ._structure.traits import function_name
+
+    graph, found = lossless(table), dict[str, None]()
+    for effect, given in graph.set_apart():
+        function = function_name(effect.function)
+        # cloudpickle and dill fill in functions and classes so, and those are code.
+        is_data = not (tensors_only or function.startswith(("cloudpickle.", "dill.")))
+        if is_data or any(graph.slot(node) is not None for node in given):
+            found[function] = None
+    return [Note("setter", "", function) for function in found]
+
+
+def _warn_of(catalogue: Catalogue, notes: Iterable[Note]) -> None:
     places: dict[str, list[str]] = {}
     for note in notes:
         place = quote(note.name) if note.name else "the saved object"

@@ -210,11 +210,12 @@ impl Table {
     }
 
     /// Its format, its root, the root's rivals, and whether it has no data, is followed by more,
-    /// and has nested tensors.
-    fn summary(&self) -> (&str, &[String], &[String], bool, bool, bool) {
+    /// has nested tensors, and throws a call's result away.
+    fn summary(&self) -> (&str, &[String], &[String], bool, bool, bool, bool) {
         let table = &self.0;
         let (names, ragged) = (&table.names, table.graph.tensors.iter().any(|t| t.is_ragged()));
-        (table.format, &names.root, &names.rivals, table.skip_data, table.continues, ragged)
+        let (skip_data, discards) = (table.skip_data, !table.graph.arena.effects.is_empty());
+        (table.format, &names.root, &names.rivals, skip_data, table.continues, ragged, discards)
     }
 
     fn names<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {

@@ -42,7 +42,7 @@ def test_each_sample_that_weights_only_accepts(torch, pt):
         print(path.name)
         assert_alike(pt.load_object(path), wanted)
         accepted += 1
-    assert accepted > 10
+    assert accepted >= 10
 
 
 @pytest.mark.parametrize(

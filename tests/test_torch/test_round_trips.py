@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 import pytest
 
 import pthrs
-from support import generate, nested
+from support import generate, kinds, nested
 from support.likeness import assert_alike
 
 pytestmark = [
@@ -69,8 +69,8 @@ def test_weights_only_accepts_any_plain_rewrite(torch, pt, saved):
 
 
 def test_inert_objects_are_saved_as_what_they_stand_for(torch, pt, saved):
-    # `load_object` gives a list and a dict for these two.
-    for path in saved(classes=True, without=(deque, defaultdict)):
+    # `load_object` gives a list and a dict for the first two, and warns of the third.
+    for path in saved(classes=True, without=(deque, defaultdict, kinds.SetByFunction)):
         (out,) = pt.save_object(pt.load_object(path), path.with_suffix(".out.pt"))
         assert_alike(*(torch.load(each, weights_only=False) for each in (out, path)))
 

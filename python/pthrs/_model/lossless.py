@@ -1,6 +1,6 @@
 """All that a pickle said, so that a writer can say it again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base.dtypes import Array
 from .columns import Tensors
-from .nodes import Call, Node, meaning
+from .nodes import Call, Dict, Node, Set, meaning, reachable
 from .table import Table
 
 
@@ -44,6 +44,18 @@ class Lossless:
     def slot(self, node: Node) -> int | None:
         """The slot of the tensor or storage that a node stands for, if it does."""
         return self._slots.get(id(meaning(node)))
+
+    def set_apart(self) -> Iterator[tuple[Call, list[Node]]]:
+        """Each effect that sets a state, with what the saved object does not hold of that state."""
+        seen: set[int] = set()
+        calls = (n for n in reachable([self.root, self.constants], seen) if type(n) is Call)
+        # On a cycle through a call's arguments, pickle makes it twice and throws one result away.
+        kept = {(id(call.function), id(call.args[0])) for call in calls if call.args}
+        for effect in self.effects:
+            subject = effect.args[0] if len(effect.args) > 1 else None
+            is_object = type(subject) in (Call, Dict, list, Set) and id(subject) in seen
+            if is_object and (id(effect.function), id(subject)) not in kept:
+                yield effect, list(reachable(effect.args[1:], seen))
 
 
 def lossless(table: Table) -> Lossless:

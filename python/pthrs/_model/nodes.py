@@ -151,9 +151,12 @@ def children(node: Node) -> Sequence[Node]:
     return [part for _, part in node.parts] if type(node) is Sparse else ()
 
 
-def reachable(tops: Sequence[Node]) -> Iterator[Node]:
-    """Every node that these lead to, once: through each call as it was saved, and its meaning."""
-    seen: set[int] = set()
+def reachable(tops: Sequence[Node], seen: set[int] | None = None) -> Iterator[Node]:
+    """Every node that these lead to, once: through each call as it was saved, and its meaning.
+
+    Those whose ids are in `seen` are passed over, and the others are added to it.
+    """
+    seen = set() if seen is None else seen
     pending = list(tops)
     while pending:
         if id(node := pending.pop()) not in seen:

@@ -48,8 +48,9 @@ class Note(NamedTuple):
     """A place in the saved object that the names alone would pass over in silence."""
 
     #: A storage given to an unknown `function`, `data` that may be a checkpoint, one rank's
-    #: part of a ShardedTensor, or attributes of a tensor that have no names.
-    kind: Literal["storage", "bytes", "part", "attributes"]
+    #: part of a ShardedTensor, attributes of a tensor that have no names, or a state with tensors
+    #: that a `function` was to set.
+    kind: Literal["storage", "bytes", "part", "attributes", "setter"]
     name: str
     function: str = ""
     data: bytes | bytearray | memoryview = b""
@@ -83,6 +84,8 @@ class Table(NamedTuple):
     continues: bool = False
     #: It may hold nested tensors that are not yet split.
     ragged: bool = False
+    #: Its pickle throws a call's result away, so the `Lossless` graph may hold more than `graph`.
+    discards: bool = False
     #: For the slot of each nested tensor, the range of its components', or a list of its problem's.
     components: Mapping[int, Sequence[int]] = {}
     #: A safetensors header's text.

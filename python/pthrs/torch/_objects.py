@@ -12,6 +12,7 @@ from .._catalogue import Catalogue
 from .._model.lossless import Lossless, lossless
 from .._model.nodes import Call, Dict, Global, Node, Sparse, meaning, modern_name
 from .._model.records import INT64_MAX
+from .._notices import warn_of_setters
 from .._read.options import ReadOptions
 from .._structure import numpy_values
 from .._structure.builder import Builder
@@ -38,6 +39,8 @@ def structure(catalogue: Catalogue, options: ReadOptions, placer: Placer, plain:
         from .._structure.plain import plain as made_plain
 
         graph = made_plain(graph, catalogue.context)
+    else:
+        warn_of_setters(catalogue)
     tensors = Rebuilder(catalogue, graph, options, placer)
     saved = _TorchBuilder(catalogue, graph, tensors).build(graph)
     tensors.omissions.warn(catalogue.label)

@@ -259,7 +259,8 @@ def tabulate(format: str, graph: Saved, words: Interpreter) -> Table:
     # In the order of their making, as in the crate: the first fault gives an error its class.
     leaves = [(t, t) for t in sorted(_tensors_in(graph), key=attrgetter("identity"))]
     table = of_objects(format, rows, lambda: graph, leaves)
-    table = table._replace(globals=lambda: mentioned, notes=named.notes.copy)
+    discards = bool(words.arena.effects)
+    table = table._replace(globals=lambda: mentioned, notes=named.notes.copy, discards=discards)
     slotted = chain((tensor for tensor, _ in leaves), rows.values())
     known = {tensor.identity: tensor for tensor in slotted}
     facts = words.storages, words.arena.effects, words.arena.protocol
