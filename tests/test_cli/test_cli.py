@@ -15,7 +15,7 @@ import pytest
 import pthrs
 from support import cli, fixtures, forge
 
-COMMANDS = ("ls", "show", "check", "stats", "diff", "convert")
+COMMANDS = ("ls", "show", "check", "stats", "diff", "convert", "rewrite")
 MODEL = fixtures.path("model.pth")
 MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"
 HOSTILE = ("\x1b[2Ja\x1b]0;title\x07", "two\nlines\r", "\x9b31m\u202e", "\ud800", "[red]重み[/]")
