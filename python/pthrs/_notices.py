@@ -36,6 +36,8 @@ _NOTES = {
 # The modules that every pickle of tensors names, and the signatures of what would hide those.
 _MAY_HOLD_TENSORS = rb"torch|numpy|data_offsets|PK\x03\x04|\x1f\x8b\x08|BZh|\xfd7zXZ"
 _HELD_TENSORS = rb"data\.pkl|_rebuild_|data_offsets"
+# They save functions and classes by value, and fill those in with setters.
+_DEFINERS = ("cloudpickle.", "dill.")
 _MOST_INFLATED = 32 << 20
 _DEEPEST_BYTES = 8
 # So that `max_memory` bounds the number of looks too.
@@ -119,9 +121,9 @@ def _setters(table: Table, tensors_only: bool) -> list[Note]:
     graph, found = lossless(table), dict[str, None]()
     for effect, given in graph.set_apart():
         function = function_name(effect.function)
-        # cloudpickle and dill fill in functions and classes so, and those are code.
-        is_data = not (tensors_only or function.startswith(("cloudpickle.", "dill.")))
-        if is_data or any(graph.slot(node) is not None for node in given):
+        maker = function_name(getattr(effect.args[0], "function", None))
+        is_code = function.startswith(_DEFINERS) or maker.startswith(_DEFINERS)
+        if not (tensors_only or is_code) or any(graph.slot(node) is not None for node in given):
             found[function] = None
     return [Note("setter", "", function) for function in found]
 

@@ -22,7 +22,8 @@ HOSTILE = ("\x1b[2Ja\x1b]0;title\x07", "two\nlines\r", "\x9b31m\u202e", "\ud800"
 
 
 def command_line(command, source, folder):
-    second = {"diff": [MODEL], "convert": [folder / "out.pth", "--overwrite"]}
+    output = [folder / "out.pth", "--overwrite"]
+    second = {"diff": [MODEL], "convert": output, "rewrite": output}
     return [command, source, *second.get(command, [])]
 
 
@@ -35,13 +36,19 @@ def samples(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_examples_in_the_help_work(command, samples):
+    for folder, stem in (("model", "model"), ("pipeline/vae", "diffusion_pytorch_model")):
+        os.makedirs(folder)
+        pthrs.convert("model.pth", f"{folder}/{stem}.safetensors")
+        Path(folder, "config.json").write_text("{}")
+    Path("pipeline", "model_index.json").write_text("{}")
     status, text, _ = cli.run(command, "--help")
     examples = text.partition("examples:\n")[2].splitlines()
     assert (status, bool(examples)) == (0, True)
     for example in examples:
         result = cli.run(*shlex.split(example)[1:])
         refused = command == "check" and "last.ckpt" in example
-        assert (result.status, result.err) == (int(refused), ""), example
+        assert result.status == refused, example
+        assert ("Namespace" in result.err) if "--plain" in example else not result.err, example
 
 
 def test_the_examples_in_the_manual_print_what_it_says(samples):

@@ -14,7 +14,7 @@ Write the same checkpoint with changes, streaming. A training checkpoint still r
 folder still loads in its library. With --overwrite, the destination may be the source."""
 EXAMPLES = (
     "last.ckpt fixed.ckpt --plain",
-    "last.ckpt small.ckpt --drop optimizer_states --dtype bf16",
+    "last.ckpt small.ckpt --drop optimizer --dtype bf16",
     "pipeline half --format safetensors --dtype 'vae/*=fp32' --dtype fp16",
     "model model --max-shard-size 2GB --overwrite",
 )
