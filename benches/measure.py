@@ -17,7 +17,7 @@ import numpy as np
 BLOCK = 2 << 20
 
 SCRIPT = """
-import json, os, subprocess, sys, time
+import gc, json, os, subprocess, sys, time
 source, out = sys.argv[1:]
 {setup}
 
@@ -27,6 +27,7 @@ def sync(*paths):
         os.fsync(descriptor)
         os.close(descriptor)
 
+gc.collect()  # Importing torch leaves a pass of 80 ms due, which would fall on whatever came next.
 start = time.perf_counter()
 {statement}
 seconds = time.perf_counter() - start

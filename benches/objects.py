@@ -39,6 +39,10 @@ WORKS = {
             "from pthrs.torch import load_object",
             "state = load_object(source)",
         ),
+        "plain two-thread copy": (
+            f"sys.path.append({str(Path(__file__).parent)!r}); from measure import plain_copy",
+            "data = plain_copy(source)",
+        ),
     },
     "save": {
         "torch.save, sync": (LOADED, "torch.save(state, out + '/a')" + SYNC),

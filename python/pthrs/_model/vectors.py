@@ -43,6 +43,11 @@ def are_distinct(numbers: Array) -> bool:
     return rises(numbers) or rises(np.sort(numbers))
 
 
+def distinct(positions: Array) -> Array:
+    """Each position once, in order. `np.unique` would spend 10 ms on importing `numpy.ma`."""
+    return np.bincount(positions).nonzero()[0]
+
+
 def firsts(*keys: Array) -> Array:
     """For each column, the first that equals it in all of these vectors and matrices."""
     matrix = np.vstack(keys)

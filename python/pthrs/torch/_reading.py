@@ -16,7 +16,7 @@ from .._loading import slot_rules
 from .._model.columns import Tensors, of_views
 from .._model.lossless import Lossless
 from .._model.records import INLINE, View
-from .._model.vectors import firsts, vector
+from .._model.vectors import distinct, firsts, vector
 from .._read.options import ReadOptions
 from .._read.planner import targets
 from .._read.request import Request
@@ -97,7 +97,7 @@ class Reads:
 
     def fetch(self) -> None:
         """Read every tensor in the graph, and every storage that it holds bare."""
-        slots = np.unique(self._graph.slots)
+        slots = distinct(self._graph.slots)
         wanted = self._sound[slots] & (~self._graph.storages[slots] | (slots < self._graph.named))
         if self._placer.all_meta:
             wanted &= self._arrays[slots]
@@ -106,7 +106,7 @@ class Reads:
     def _read(self, slots: Array, progress: Any = None) -> None:
         copies, homes = (
             slots[self.copied[slots]],
-            np.unique(self._homes[slots[~self.copied[slots]]]),
+            distinct(self._homes[slots[~self.copied[slots]]]),
         )
         rules = None if self._rules is None else self._rules[copies]
         work = [

@@ -16,7 +16,7 @@ from .._catalogue import Catalogue
 from .._model.info import describe
 from .._model.lossless import Lossless
 from .._model.records import Jagged, PerChannel, PerTensor, Shape, Tensor, View
-from .._model.vectors import unpadded
+from .._model.vectors import distinct, unpadded
 from .._read.options import ReadOptions
 from .._read.request import Omissions
 from ._placing import Placer
@@ -55,7 +55,7 @@ class Rebuilder:
         self._table, self._graph, self._placer = catalogue.table, graph, placer
         self._reads, tensors = Reads(catalogue, graph, options, placer), graph.tensors
         self.omissions, self.name = Omissions(options.skip), self._reads.name
-        specials = np.intersect1d(np.flatnonzero(tensors.special), graph.slots).tolist()
+        specials = distinct(graph.slots[tensors.special[graph.slots] != 0]).tolist()
         self._specials = {slot: tensors.tensor(slot) for slot in specials}
         # Before anything is read.
         for slot, tensor in () if options.skip else self._specials.items():
