@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 import pthrs
+from pthrs._io.sources import BufferSource
 from support import cli, forge, serving
 from support.fixtures import assert_identical, assert_same
 from support.serving import indexed, random_index
@@ -29,6 +30,14 @@ def test_ls(sample):
     assert listed["format"] == sample.format
     shapes = {name: list(array.shape) for name, array in sample.expected().items()}
     assert {tensor["name"]: tensor["shape"] for tensor in listed["tensors"]} == shapes
+
+
+def test_no_rank_s_parsed_pickle_stays_in_memory(sample):
+    """Columns hold one only as a source in memory, and a job may have thousands of ranks."""
+    with pthrs.open(sample.path) as checkpoint:
+        sources = checkpoint._catalogue.table.columns().tensors.sources
+    assert sources
+    assert not any(isinstance(source, BufferSource) for source in sources)
 
 
 def test_show_and_stats(sample):

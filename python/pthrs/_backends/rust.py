@@ -112,7 +112,9 @@ class _Parsed:
 
     def _completed(self, fields: Fields, indices: Array) -> Tensors:
         data, text, devices = fields
-        tensors = _tensors(data, [self._source, self._heap], text, ["", *devices])
+        # The heap keeps the whole parse alive, and columns may outlive that by thousands of files.
+        heaps = [self._heap] if Tensors(data, []).source.any() else []
+        tensors = _tensors(data, [self._source, *heaps], text, ["", *devices])
         if len(marked := tensors.special.nonzero()[0]):
             tensors.specials = specials = list(map(self._tensor, indices[marked].tolist()))
             tensors.special[marked] = range(1, len(marked) + 1)
