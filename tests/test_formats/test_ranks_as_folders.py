@@ -34,7 +34,7 @@ def test_ls(sample):
 
 def test_no_rank_s_parsed_pickle_stays_in_memory(sample):
     """Columns hold one only as a source in memory, and a job may have thousands of ranks."""
-    with pthrs.open(sample.path) as checkpoint:
+    with pthrs.open(sample.path, **sample.keywords) as checkpoint:
         sources = checkpoint._catalogue.table.columns().tensors.sources
     assert sources
     assert not any(isinstance(source, BufferSource) for source in sources)
@@ -71,6 +71,33 @@ def test_check_finds_a_damaged_rank_and_a_missing_one(sample, tmp_path):
     assert last.name in problems()
     last.unlink()
     assert "missing" in problems()
+
+
+@pytest.mark.parametrize("packing", [None, "zip", "tar"])
+@pytest.mark.parametrize("by_member", [False, True])
+def test_check_finds_a_missing_rank_in_a_subfolder_or_an_archive(
+    sample, tmp_path, packing, by_member
+):
+    folder = shutil.copytree(sample.path, tmp_path / "upload" / "run")
+    (folder.parent / "model.safetensors").write_bytes(safetensors.numpy.save({"w": np.ones(2)}))
+    pattern = sample.keywords.get("member")
+    member = f"run/{pattern}" if pattern else "run" if by_member else None
+
+    def problems():
+        source = folder.parent
+        source = shutil.make_archive(tmp_path / "packed", packing, source) if packing else source
+        return [problem.text for problem in pthrs.check(source, member=member).problems]
+
+    assert problems() == []
+    max(folder.rglob("*.pt*")).unlink()
+    (problem,) = problems()
+    assert "missing" in problem
+
+
+def test_a_pattern_for_unrelated_checkpoints_only_confines_a_check(tmp_path):
+    for name, size in (("a.pt", 2), ("b.pt", 3)):
+        pthrs.save({name: np.ones(size)}, tmp_path / name)
+    assert pthrs.check(tmp_path, member="*.pt").ok
 
 
 def test_diff(sample, tmp_path):

@@ -210,7 +210,7 @@ class Examiner:
             if part.place or self._chosen(name):
                 self._member(content, name, part)
         self._merge(tables, part)
-        if sharded:
+        if sharded or self._loader.ranks():
             self._together(span, part, faults)
         return members.end
 
@@ -245,7 +245,7 @@ class Examiner:
             if record.size + record.packed and (part.place or tables or self._chosen(name)):
                 self._record(archive, record, name, part, verified=bool(tables))
         self._merge(tables, part)
-        if sharded and not tables:
+        if (sharded or self._loader.ranks()) and not tables:
             self._together(archive, part, faults)
         return archive.end
 

@@ -37,6 +37,9 @@ class Findings:
             if len(places := self._globals.setdefault(name, {})) < PLACES_LISTED:
                 places[place] = None
 
+    def has_global(self, name: str) -> bool:
+        return name in self._globals
+
     def add_missed(self, names: Iterable[str], place: str) -> None:
         """Add those that have no place yet."""
         self.add_globals([name for name in names if name not in self._globals], place)

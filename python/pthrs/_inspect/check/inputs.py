@@ -73,7 +73,7 @@ def check(
     for location in locations:
         found, context = Findings(), new_context(location, limits, backend)
         context.variant = variant
-        loader = Loader(context, options, found)
+        loader = Loader(context, options, found, member)
         run = _Run(loader, found, member, alone=len(locations) == 1)
         try:
             run.source(resolve(location, storage_options or {}, context.limits))
@@ -165,7 +165,8 @@ class _Run:
             return contents.parse(loader.label, None, ())
 
         model = choose(listings.get("", ()), loader.variant)
-        if self._member is None and not (model and ("", model.files) in sets):
+        done = model and ("", model.files) in (files[:2] for files in sets)
+        if self._member is None and not done:
             loader.together(as_loaded, "", quiet=bool(found.faults), required=False)
         return folder.names_opened
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..._backends.python.layout import read_layout
 from ..._backends.python.machine import Arena, Cursor
+from ..._backends.python.names import DTENSORS, SHARDED_TENSORS
 from ..._base.dtypes import Array
 from ..._base.errors import (
     CheckpointError,
@@ -42,7 +43,10 @@ _STORAGE_ENDINGS = np.frombuffer(b"0123456789e", np.uint8)  # of a number, or of
 class Loader:
     """Opens and verifies the checkpoints of one source."""
 
-    def __init__(self, asked: Context, options: ReadOptions, found: Findings) -> None:
+    def __init__(
+        self, asked: Context, options: ReadOptions, found: Findings, member: str | None
+    ) -> None:
+        self._member = member
         self.label, self.backend, self.limits = asked.label, asked.backend, asked.limits
         self.variant, self._options, self._found = asked.variant, options, found
         self._file = self._sets = asked
@@ -102,8 +106,13 @@ class Loader:
                     self._found.fail(str(error))
         return tables
 
+    def ranks(self) -> str | None:
+        """The `member`, if what it chose are ranks' parts. Any other pattern only confines."""
+        parts = any(map(self._found.has_global, DTENSORS + SHARDED_TENSORS))
+        return self._member if parts else None
+
     def survey(self, folder: Folder, listings: Mapping[str, Sequence[str]]) -> Survey:
-        return Survey(folder, listings, self._context, self.variant)
+        return Survey(folder, listings, self._context, self.variant, self.ranks())
 
     def together(
         self, parse: Callable[[Context], Table], place: str, *, quiet: bool, required: bool
@@ -162,7 +171,8 @@ class Loader:
                 listings[below] = names = folder.names(below)
                 work.step(len(names) * (1 + len(below) // 64))
                 pending += [below + name for name in names if name.endswith("/")]
-            for files in Survey(folder, listings, self._sets.sibling, self.variant).sets():
+            ranks = None if place else self.ranks()
+            for files in Survey(folder, listings, self._sets.sibling, self.variant, ranks).sets():
                 if all(map(chosen, files.paths())):
                     where = inside(place, files.below) if files.below else place
                     self._together(

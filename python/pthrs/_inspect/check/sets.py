@@ -8,6 +8,8 @@ from typing import NamedTuple
 from ..._base.errors import CheckpointError
 from ..._formats import dcp, huggingface, indexed, weight_names
 from ..._formats.choice import choose
+from ..._formats.ranks import finding, merging
+from ..._formats.ranks.names import SERIES, layout_of, rank_in
 from ..._formats.saved_offsets import rank_of
 from ..._formats.shards import Shards
 from ..._io.folders import Folder, is_index
@@ -16,23 +18,31 @@ from ..._read.context import Context
 
 _DISTRIBUTED = re.compile(r"(__\d+)?\.metadata|.*\.distcp")
 _OF_WEIGHTS = re.compile(r"\.(safetensors|bin|pth?|ckpt)\.")
+#: Only its tensors show whether it is the whole model.
+_FIRST_LLAMA = [SERIES[0].format(0)]
 _SEARCHED = 1 << 20
 
 
 class FileSet(NamedTuple):
-    """An index, a distributed checkpoint's files, or shards that no index names."""
+    """An index, a distributed checkpoint's files, ranks' files, or shards that no index names."""
 
     below: str
     files: Sequence[str]
+    #: For ranks' files, all that their folder has.
+    beside: Sequence[str] = ()
 
     def paths(self) -> list[str]:
         return [self.below + file for file in self.files]
 
     def parse(self, context: Context, folder: Folder) -> Table:
         shards = Shards(context, folder, self.below)
+        if self.beside and self.files != _FIRST_LLAMA:
+            return merging.parse(shards, self.files, self.beside, ())
         if _DISTRIBUTED.fullmatch(self.files[0]):
             return dcp.parse(shards, dcp.metadata_files(self.files), ())
-        return huggingface.parse(shards, self.files, ())
+        table = huggingface.parse(shards, self.files, ())
+        finding.require_whole(shards, table, self.beside)
+        return table
 
 
 def may_belong(path: str) -> bool:
@@ -40,6 +50,8 @@ def may_belong(path: str) -> bool:
     name = path[-255:].replace("\\", "/").rpartition("/")[2]
     if name.startswith("._"):
         return False
+    if rank_in(name) is not None or layout_of(name) == "zero":
+        return True
     return is_index(name) or bool(_DISTRIBUTED.fullmatch(name)) or _is_shard(name)
 
 
@@ -53,6 +65,9 @@ def _is_shard(name: str) -> bool:
 class Survey:
     """Every set among these listings, each by its subfolder.
 
+    Args:
+        ranks: A pattern that the caller gave for the files of a job's ranks.
+
     Attributes:
         unrelated: The files that only have the name of an index, as `search.index.json` does.
     """
@@ -63,7 +78,9 @@ class Survey:
         listings: Mapping[str, Sequence[str]],
         new_context: Callable[[], Context],
         variant: str | None,
+        ranks: str | None,
     ) -> None:
+        self._ranks = ranks
         self._folder, self._new_context, self._variant = folder, new_context, variant
         self._listings = listings
         self._present = {below + name for below, names in listings.items() for name in names}
@@ -75,6 +92,18 @@ class Survey:
         for below, names in self._listings.items():
             if own := [name for name in names if name[-1] != "/" and may_belong(name)]:
                 yield from (FileSet(below, files) for files in self._sets_in(below, names, own))
+            if files := self._ranks_in(below, names, likely=bool(own)):
+                yield FileSet(below, files, names)
+
+    def _ranks_in(self, below: str, names: Sequence[str], *, likely: bool) -> Sequence[str]:
+        parent, slash, pattern = (self._ranks or "").rpartition("/")
+        named = parent + slash == below and pattern not in names
+        if named and (files := finding.matching(pattern, [n for n in names if n[-1] != "/"])):
+            return files
+        model = choose(names) if likely else None
+        return (
+            model.files if model and (model.kind == "ranks" or model.files == _FIRST_LLAMA) else ()
+        )
 
     def _sets_in(self, below: str, names: Sequence[str], own: list[str]) -> Iterator[Sequence[str]]:
         indexes = [name for name in own if is_index(name) and self._is_of_weights(below, name)]
