@@ -85,14 +85,15 @@ def convert(
 
     with ExitStack() as staging:
         with ExitStack() as reading:
-            if isinstance(source, BaseCheckpoint):
-                checkpoint = source
-            else:
-                with output.steady():
+            with output.steady():
+                if isinstance(source, BaseCheckpoint):
+                    checkpoint = source
+                else:
                     checkpoint = reading.enter_context(Checkpoint(source, **keywords))
-            reading.enter_context(Within(checkpoint.source))
-            facts = checkpoint.files, checkpoint.format, checkpoint._keywords["member"] is not None
-            replaces = origin and output.follow(origin, *facts)
+                reading.enter_context(Within(checkpoint.source))
+                member = checkpoint._keywords["member"] is not None
+                facts = checkpoint.files, checkpoint.format, member
+                replaces = origin and output.follow(origin, *facts)
             chosen = checkpoint._select(names, exclude)
             catalogue, new = checkpoint._catalogue, renamed(chosen, rename)
             name_rules(catalogue, options, ())  # for its warning of patterns that match nothing

@@ -109,7 +109,7 @@ class Output:
         return draft._replace(shards=[draft.shards[0]._replace(layout=layout)])
 
     def steady(self) -> AbstractContextManager[None]:
-        """The context in which to open the source."""
+        """The context in which to open the source and to `follow` it."""
         place = self._place
         return place.steady() if isinstance(place, FolderDestination) else nullcontext()
 
@@ -134,7 +134,9 @@ class Output:
         """Warn if the folder would not load as what is about to be written."""
         if isinstance(self._place, FolderDestination):
             new = [shard.file for shard in draft.shards] + list(filter(None, [draft.index_name]))
-            for doubt in self._place.doubts(new):
+            with self.steady():
+                doubts = self._place.doubts(new)
+            for doubt in doubts:
                 warn(f"{self.label}: {doubt}")
 
     def _possible_formats(self, name: str | None) -> list[type[Format]]:

@@ -96,11 +96,11 @@ def rewrite(
         with ExitStack() as reading:
             with output.steady():
                 checkpoint = reading.enter_context(Checkpoint(source, **keywords))
-            reading.enter_context(Within(checkpoint.source))
-            if unnamed:
-                output = Output(place, _LIKE_SOURCE.get(checkpoint.format, "torch"), *writing)
-            facts = checkpoint.files, checkpoint.format, member is not None
-            replaced = origin if origin and output.follow(origin, *facts) else None
+                reading.enter_context(Within(checkpoint.source))
+                if unnamed:
+                    output = Output(place, _LIKE_SOURCE.get(checkpoint.format, "torch"), *writing)
+                facts = checkpoint.files, checkpoint.format, member is not None
+                replaced = origin if origin and output.follow(origin, *facts) else None
             job = Job(checkpoint, changes)
             job.require_matches()
             output.review(draft := job.draft(output))
