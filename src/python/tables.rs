@@ -182,8 +182,8 @@ pub(super) struct Table(pub table::Table, OnceBox<(Vec<u32>, usize)>);
 
 impl Table {
     /// Found without a lock, which a forked child could inherit held.
-    fn saved(&self) -> Result<&(Vec<u32>, usize)> {
-        self.1.get_or_try_init(|| self.0.saved_tensors().map(Box::new))
+    fn saved(&self, py: Python<'_>) -> Result<&(Vec<u32>, usize)> {
+        self.1.get_or_try_init(|| py.detach(|| self.0.saved_tensors()).map(Box::new))
     }
 
     /// For each of the graph's tensors, the one of `leaves` that stands for it, if it is saved.
@@ -192,7 +192,7 @@ impl Table {
         leaves: &Bound<'py, PyList>,
     ) -> Result<Vec<Option<Bound<'py, PyAny>>>> {
         let mut by_index = collected(self.0.graph.tensors.iter().map(|_| None))?;
-        for (&index, leaf) in self.saved()?.0.iter().zip(leaves) {
+        for (&index, leaf) in self.saved(leaves.py())?.0.iter().zip(leaves) {
             by_index[index as usize] = Some(leaf);
         }
         Ok(by_index)
@@ -225,7 +225,7 @@ impl Table {
     /// The saved tensors as `columns::of_tensors` gives them, and each one's index. Then, for each
     /// name, its tensor's position among those, and whether it is one rank's part.
     fn columns<'py>(&self, py: Python<'py>) -> Object<'py> {
-        let (indices, rows) = (&self.saved()?.0, &self.0.names.rows);
+        let (indices, rows) = (&self.saved(py)?.0, &self.0.names.rows);
         let mut positions = filled(self.0.graph.tensors.len(), 0)?;
         (0..).zip(indices).for_each(|(position, &index)| positions[index as usize] = position);
         let named = arrays::matrix(py, (2, rows.len()), |cells| {
@@ -304,8 +304,8 @@ impl Table {
     }
 
     /// How many of the columns are for tensors in the saved structure.
-    fn saved_count(&self) -> PyResult<usize> {
-        Ok(self.saved()?.1)
+    fn saved_count(&self, py: Python<'_>) -> PyResult<usize> {
+        Ok(self.saved(py)?.1)
     }
 
     /// The saved object and the constants, as `pthrs._model.nodes`, with one of `leaves` standing
@@ -325,7 +325,7 @@ impl Table {
     /// are the table's own, and the protocol.
     fn lossless<'py>(&self, py: Python<'py>) -> Object<'py> {
         let (graph, Reached { calls, mut tensors }) = (&self.0.graph, self.0.reached()?);
-        let own = &self.saved()?.0;
+        let own = &self.saved(py)?.0;
         own.iter().for_each(|&index| tensors[index as usize] = false);
         let others = (0..).zip(tensors).filter_map(|(index, reached)| reached.then_some(index));
         let indices = collected(own.iter().copied().chain(others))?;
