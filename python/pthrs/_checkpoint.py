@@ -178,12 +178,14 @@ class BaseCheckpoint(Mapping[str, T]):
                 raise TypeError(f"{keyword} must map names to values, not be a {kind}")
         if index or out:
             require(self.source, self._catalogue.rows, chain(index or (), out or ()))
-        names = list(out) if names is None and out is not None else names
-        # It is gone through twice.
-        names = list(names) if isinstance(names, Iterator) else names
-        chosen = self._select(names, exclude)
-        if out and (unfilled := sorted(out.keys() - self._select(names))):
-            raise ValueError(f"out has buffers that names does not select: {listing(unfilled)}")
+        if names is None and out is not None:
+            chosen = list(out) if exclude is None else self._select(list(out), exclude)
+        else:
+            # It is gone through twice.
+            names = list(names) if isinstance(names, Iterator) else names
+            chosen = self._select(names, exclude)
+            if out and (unfilled := sorted(out.keys() - self._select(names))):
+                raise ValueError(f"out has buffers that names does not select: {listing(unfilled)}")
         return self._load(options, chosen, rename, index, out)
 
     def stream(
