@@ -91,8 +91,8 @@ def convert(
                 else:
                     checkpoint = reading.enter_context(Checkpoint(source, **keywords))
                 reading.enter_context(Within(checkpoint.source))
-                member = checkpoint._keywords["member"] is not None
-                facts = checkpoint.files, checkpoint.format, member
+                of_member = checkpoint._keywords["member"] is not None
+                facts = checkpoint.files, checkpoint.format, of_member
                 replaces = origin and output.follow(origin, *facts)
             chosen = checkpoint._select(names, exclude)
             catalogue, new = checkpoint._catalogue, renamed(chosen, rename)
