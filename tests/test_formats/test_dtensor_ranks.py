@@ -137,6 +137,7 @@ def test_two_runs_in_one_folder_are_told_apart(tmp_path):
         ("w", dtensor(W[:, 2:], (5, 4), [shard(1)], (2,), (1,)), "cut otherwise"),
         ("w", dtensor(W[3:], (5, 4), [shard(0)], (3,), (1,)), "cut otherwise"),
         ("w", forge.tensor(W), "'w'"),
+        ("v", dtensor(MODEL["v"][4:], (9, 2), [shard(0)], (2,), (1,)), r"of shape \[9, 2\]"),
         ("v", dtensor(W[:3, :2], (8, 2), [shard(0)], (2,), (1,)), r"shape \[3, 2\].*\[4, 2\]"),
         ("v", dtensor(np.ones((4, 2), "e"), (8, 2), [shard(0)], (2,), (1,)), "float16"),
         ("v", None, "lacks"),
@@ -220,3 +221,19 @@ def test_more_ranks_than_may_be_open_at_once(tmp_path):
     paths = ranks.write(tmp_path / "in", ranks.dtensors(model, (100,))), tmp_path / "out.pt"
     subprocess.run([sys.executable, "-c", script, *paths], check=True)
     assert_same(pthrs.load(paths[1]), model)
+
+
+def test_plain_views_of_other_parts_of_one_buffer_are_warned_of(tmp_path):
+    files = ranks.dtensors(MODEL, (2,))
+    for rank, saved in enumerate(files.values()):
+        storage = forge.Storage(np.arange(4, dtype=np.float32))
+        saved["expert"] = forge.view(storage, 2 * rank, (2,), (1,))
+        saved["copy"] = forge.view(storage, 1, (2,), (1,))
+    (warned,) = ranks.loaded(ranks.write(tmp_path, files))[1]
+    assert "different values of 'expert', which" in warned
+
+
+def test_a_rank_must_have_every_tensor_of_one_shape(tmp_path):
+    files = ranks.dtensors({"w": W, "twin": -W}, (2,))
+    del files[verl_file(2, 1)]["twin"]
+    refuses(tmp_path, files, f"{verl_file(2, 1)}.*lacks the tensor 'twin'")

@@ -70,7 +70,9 @@ def test_norms_that_differ_are_warned_of(tmp_path):
     assert file(1) in warned
 
 
-@pytest.mark.parametrize(("name", "shape"), [("vision.proj", (2, 2)), ("output.bias", (6,))])
+@pytest.mark.parametrize(
+    ("name", "shape"), [("vision.proj", (2, 2)), ("output.bias", (6,)), ("output.scale", (6,))]
+)
 def test_a_weight_of_no_known_rule_is_refused(tmp_path, name, shape):
     model, files = ranks.llama(2)
     for rank in range(2):
@@ -85,3 +87,26 @@ def test_only_a_part_warns_when_opened_alone(tmp_path):
     assert "one rank's part" in warned
     assert warned.endswith(repr(str(tmp_path / "a")))
     assert ranks.loaded(ranks.write(tmp_path / "b", ranks.llama(1)[1]) / file(0))[1] == []
+
+
+@pytest.mark.parametrize("name", ["output.weight", "tok_embeddings.weight"])
+def test_a_matrix_that_every_rank_holds_whole_is_not_doubled(tmp_path, name):
+    model, files = ranks.llama(2)
+    files[file(0)][name] = files[file(1)][name] = forge.tensor(model.pop(name))
+    with pytest.raises(pthrs.UnsupportedError, match=f"{name}.*every rank holds the same"):
+        pthrs.load(ranks.write(tmp_path, files))
+    assert_same(pthrs.load(tmp_path, exclude=name), model)
+
+
+def test_a_rank_saved_again_under_anothers_name_does_not_load(tmp_path):
+    files = ranks.llama(2)[1]
+    with pytest.raises(pthrs.UnsupportedError, match="a rank is repeated"):
+        pthrs.load(ranks.write(tmp_path, files | {file(1): files[file(0)]}))
+
+
+def test_the_structure_warns_of_values_that_are_no_tensors(tmp_path):
+    model, files = ranks.llama(2)
+    files[file(0)]["step"] = 5
+    assert_same(pthrs.load(ranks.write(tmp_path, files)), model)
+    with pytest.warns(pthrs.CheckpointWarning, match="not a tensor, under 'step'"):
+        assert_same(pthrs.load_object(tmp_path), model)

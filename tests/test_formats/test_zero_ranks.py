@@ -198,3 +198,32 @@ def test_one_ranks_file_warns_and_names_the_folder(tmp_path, stage, file):
 
 def test_the_models_own_file_is_whole_before_stage_3(tmp_path):
     assert ranks.loaded(ranks.write(tmp_path, saved(2)) / STATES)[1] == []
+
+
+def with_state_dict(stage, trained, change):
+    files = ranks.zero(stage, 2, [trained])
+    for model in (own for own in files.values() if "module" in own):
+        model["module"] = change(model["module"])
+    return files
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_master_weights_go_by_their_names_without_torchs_wrapper(tmp_path, stage):
+    name = "1._checkpoint_wrapped_module.weight"
+    files = with_state_dict(stage, {name: MODEL["a"]}, lambda own: {"1.weight": own[name]})
+    assert_same(pthrs.load(ranks.write(tmp_path, files)), {"1.weight": MODEL["a"]})
+
+
+def test_a_parameter_that_a_hook_renamed_is_warned_of(tmp_path):
+    files = with_state_dict(2, {"a": MODEL["a"]}, lambda own: {"renamed": own["a"]})
+    arrays, (warned,) = ranks.loaded(ranks.write(tmp_path, files))
+    assert_identical(arrays["a"], MODEL["a"])
+    assert "master weights 'a'" in warned
+    assert "'renamed'" in warned
+
+
+def test_a_rewrite_warns_of_the_extra_state_that_it_leaves_out(tmp_path):
+    files = with_state_dict(3, GROUPS[0], lambda own: own | {"_extra_state": {"k": 3}})
+    assert_same(pthrs.load(folder := ranks.write(tmp_path / "in", files)), GROUPS[0])
+    with pytest.warns(pthrs.CheckpointWarning, match="not a tensor, under '_extra_state'"):
+        pthrs.rewrite(folder, tmp_path / "out.pt")

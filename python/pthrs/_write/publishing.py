@@ -124,7 +124,10 @@ class FolderDestination:
             return
         if unzipped:
             # Nothing tells its records from the other files there.
-            raise ValueError("an unzipped checkpoint cannot be rewritten in its own folder")
+            raise ValueError(
+                "ranks' files, or an unzipped checkpoint, cannot be rewritten in their own folder; "
+                "write to another path"
+            )
         self._read = here
         if stem := Stem.of(here):
             self.stem, self._kept_stem = stem, True

@@ -12,7 +12,7 @@ from ..._base.errors import CorruptCheckpointError, Within, listing, quote, warn
 from ..._base.limits import Cost
 from ..._base.threads import Worker, default_threads
 from ..._model.columns import Tensors, joined
-from ..._model.table import Table
+from ..._model.table import Graph, Table
 from ..._model.vectors import firsts, vector
 from ..shards import Shards
 from . import names
@@ -163,9 +163,14 @@ class Ranks:
         return np.where(size == stored.size[slots], stored.crc[slots], 0)
 
     def compare(self, copies: Array, originals: Array, titles: Sequence[str]) -> None:
-        """Note the copies, a row for each rank, whose CRCs are not those of their originals."""
+        """Note the copies, a row for each rank, whose CRCs are not those of their originals, or
+        which view another part of the same bytes.
+        """
         sums, expected = self.sums(copies), self.sums(originals)
         odd = (sums != expected) & (sums != 0) & (expected != 0)
+        crc, offset = self.stored.crc, self.stored.offset
+        moved = (offset[copies] != offset[originals]) & self.stored.shape[:, copies].all(axis=0)
+        odd |= moved & (crc[copies] == crc[originals]) & (crc[copies] != 0)
         for at in np.flatnonzero(odd.any(axis=0)).tolist():
             self._differing[titles[at]] = self.file(copies[odd[:, at].argmax(), at])
 
@@ -181,11 +186,21 @@ class Ranks:
                     f"a rank is repeated: {listing(pair)} hold the same values"
                 )
 
-    def finished(self, table: Table) -> Table:
-        """The merged table, with what its files say. Warns of the copies that differ."""
+    def finished(self, table: Table, left_out: Sequence[str] = ()) -> Table:
+        """The merged table, with what its files say. Warns of the copies that differ.
+
+        Whoever asks for its structure is warned of the keys whose values are `left_out`.
+        """
+        label, whole = self.context.label, table.graph
+
+        def graph(*args: object) -> Graph:
+            warn(f"{label}: left out what is not a tensor, under {listing(left_out)}")
+            return whole(*args)
+
+        table = table._replace(graph=graph) if left_out else table
         if self._differing:
             warn(
-                f"{self.context.label}: ranks hold different values of "
+                f"{label}: ranks hold different values of "
                 f"{listing(self._differing)}, which should be copies (see "
                 f"{listing(dict.fromkeys(self._differing.values()))}); those of the lowest rank "
                 "are given. Check that all the files are from one save"

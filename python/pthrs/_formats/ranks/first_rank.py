@@ -76,10 +76,11 @@ class FirstRank:
             self._add(node, place if uses[title] == 1 else None)
         self.wanted += [self._saved[slot] for slot in self.plain if slot in self._saved]
 
+        # With the shape in it, a rank of a model that has one size changed is noticed.
         kinds: dict[Hashable, list[int]] = {}
         for at, split in enumerate(self.splits):
             if isinstance(split, Split):
-                kinds.setdefault((module_of(nodes[at]), split.kind), []).append(at)
+                kinds.setdefault((module_of(nodes[at]), split.kind, split.shape), []).append(at)
         self.kinds = [
             (module_of(nodes[own[0]]), own, Way.of(trails[own[0]], parsing.memory))
             for own in kinds.values()

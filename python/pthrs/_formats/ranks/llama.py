@@ -17,6 +17,7 @@ from . import names
 from .files import Ranks, each, others_in, slots_of
 from .parts import QUERIES
 from .pieces import Pieces, Wholes
+from .values import excerpt
 
 _WEIGHT = re.compile(
     r"(?:layers\.[0-9]+\.(?:attention|feed_forward)\.(w[qkvo123])|(output|tok_embeddings))\.weight"
@@ -25,6 +26,10 @@ _COPY = re.compile(r"(.*[._])?(norm\.(weight|bias)|rope\.freqs)")
 _UNKNOWN = (
     "Llama's files do not say how a tensor was cut, and its name is none of those whose rule is "
     "known; errors='skip' leaves it out"
+)
+_ALIKE = (
+    "every rank holds the same values of it, so it was not cut as Llama's are, or a rank is "
+    "repeated; errors='skip' leaves it out"
 )
 
 
@@ -87,7 +92,9 @@ def parse(shards: Shards, files: Sequence[str]) -> Table:
     ranks.require_all(slots, titles)
     ranks.require_alike(slots, titles)
     table = _merged(ranks, titles, slots, params)
-    return ranks.finished(table._replace(notes=list(first.notes()).copy))
+    values, (saved,) = excerpt(first, [()], ranks.memory)
+    table = table._replace(notes=list(first.notes()).copy)
+    return ranks.finished(table, values.beside_tensors(saved))
 
 
 def _cut(ranks: Ranks, title: str, part: Shape, params: Params) -> tuple[int, int] | None:
@@ -120,8 +127,12 @@ def _merged(ranks: Ranks, titles: list[str], slots: Array, params: Params) -> Ta
     shapes: list[Shape] = []
     for at, title in enumerate(titles):
         part = ranks.shape(slots[0, at])
-        # A bias that starts as zeros is alike on all ranks, though it was cut.
-        is_copy = _COPY.fullmatch(title) or (alike[at] and not title.endswith("bias"))
+        # A bias or a weight's scales may start alike on all ranks, though they were cut.
+        goes_with_rows = part not in ([], [1]) and _WEIGHT.match(
+            f"{title.rpartition('.')[0]}.weight"
+        )
+        doubtful = goes_with_rows or title.endswith("bias")
+        is_copy = _COPY.fullmatch(title) or (alike[at] and not doubtful)
         if count == 1 or (is_copy and len(part) < 2 and not _WEIGHT.fullmatch(title)):
             copies.append(at)
             continue
@@ -131,13 +142,13 @@ def _merged(ranks: Ranks, titles: list[str], slots: Array, params: Params) -> Ta
         shapes.append(tuple(part))
 
     wholes, own = Wholes(ranks, [titles[at] for at in cuts], shapes), slots[:, list(cuts)]
-    for at, cut in enumerate(cuts.values()):
+    for at, (column, cut) in enumerate(cuts.items()):
         if ranks.stored.special[own[0, at]]:
             wholes.blame(at, own[0, at])
-        elif cut is None:
-            wholes.problems[at] = Problem(
-                "unsupported", f"file {quote(ranks.files[0])}: {_UNKNOWN}"
-            )
+        elif cut is None or (alike[column] and ".attention." not in titles[column]):
+            # The params give the attention's sizes, and so prove how it was cut.
+            cause = _ALIKE if cut else _UNKNOWN
+            wholes.problems[at] = Problem("unsupported", f"file {quote(ranks.files[0])}: {cause}")
     axis, repeats = np.array([cut or (0, 1) for cut in cuts.values()], np.int64).reshape(-1, 2).T
     number, spare = np.divmod(np.arange(count)[:, None], repeats)
     ranks.compare(own, np.take_along_axis(own, number * repeats, axis=0), wholes.titles)

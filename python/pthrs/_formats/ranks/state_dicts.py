@@ -1,7 +1,7 @@
 """Files in which each rank saved its state dict, with DTensors or ShardedTensors in it.
 
 Only the first rank's whole graph is built. Of the others it takes their columns, and one tensor of
-each kind to tell which parts they hold.
+each kind and shape to tell which parts they hold.
 """
 
 from collections.abc import Sequence
@@ -107,7 +107,7 @@ def _look(first: FirstRank, memory: Budget, file: str, table: Table) -> _Held:
         memory.spend(len(way.rest) * Cost.STEP)
         title, node, expected = quote(first.titles[own[0]]), way.onward(start), first.splits[own[0]]
         if not (is_distributed(node) and module_of(node) is module):
-            raise names.foreign(file, f"it has no part of the tensor {title}")
+            raise names.foreign(file, f"it lacks its part of the tensor {title}")
         with within(file):
             splits.append(split := module.read(values, node, table.columns().tensors))
         if split[:2] != expected[:2]:

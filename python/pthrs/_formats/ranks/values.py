@@ -67,6 +67,11 @@ class Values:
             raise malformed(what)
         return {k: value for k, value in pairs(self.items(node.entries, what)) if type(k) is str}
 
+    def beside_tensors(self, node: Node) -> list[str]:
+        """The keys of a state dict whose values are no tensors."""
+        entries = self.mapping(node, "state dict") if type(node) is Dict else {}
+        return [key for key, value in entries.items() if self.slot(value) is None]
+
     def fields(self, node: Node, what: str, positional: Sequence[str] = ()) -> dict[str, Any]:
         """An object's attributes and slots. Its arguments go by the `positional` names."""
         if type(node) is not Call:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._base.dtypes import Array
-from ..._base.errors import CorruptCheckpointError, UnsupportedError, listing, quote
+from ..._base.errors import CorruptCheckpointError, UnsupportedError, listing, quote, warn
 from ..._model.records import Problem
 from ..._model.table import Columns, Table, flat
 from ..._model.vectors import spread, vector
@@ -74,7 +74,20 @@ def parse(shards: Shards, files: Sequence[str], beside: Sequence[str]) -> Table:
     fragments = ranks.slots([vector(model.fragments.values()), *(own for _, (_, own) in rest)])
     masters = ranks.slots([optimizer.slots for optimizer in optimizers], len(model_files))
     ranks.require_all(fragments, wanted)
-    return ranks.finished(_merged(ranks, model, optimizers, masters, fragments))
+    _warn_of_renaming(shards.context.label, model)
+    return ranks.finished(_merged(ranks, model, optimizers, masters, fragments), model.others)
+
+
+def _warn_of_renaming(label: str, model: Model) -> None:
+    """A hook may give a parameter another name in the state dict, and nothing pairs the two."""
+    trained = {name: None for group in model.groups for name in group}
+    known = {*trained, *model.frozen, *model.shared, *model.buffers}
+    masters = [name for name in trained if name not in model.module]
+    if masters and (unknown := [name for name in model.module if name not in known]):
+        warn(
+            f"{label}: the master weights {listing(masters)} have no place in the state dict, so "
+            f"keep those names; if they are its {listing(unknown)}, rename them and leave those out"
+        )
 
 
 def _merged(

@@ -1,7 +1,7 @@
 """What DeepSpeed's two kinds of file say: `*_optim_states.pt` and `*_model_states.pt`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ..._base.dtypes import Array
 from ..._base.errors import UnsupportedError, quote
@@ -15,6 +15,7 @@ from .files import within
 from .names import foreign
 from .values import count, excerpt, malformed
 
+T = TypeVar("T")
 #: What must be the same on every rank of one save, by the words for it in a message.
 Facts: TypeAlias = Mapping[str, object]
 
@@ -40,8 +41,11 @@ _MODEL_KEYS = (
     "shared_params",
     "buffer_names",
     "mp_world_size",
+    "module",
 )
 _MODULE = "module."
+# torch's `checkpoint_wrapper` is a step in its parameters' names, but not in the state dict's.
+_WRAPPER = "_checkpoint_wrapped_module."
 _MOST_PADDING = 1 << 32
 
 
@@ -67,6 +71,8 @@ class Model(NamedTuple):
     buffers: set[str]
     #: For each tensor in the state dict: its slot, what it shares with its ties, and its shape.
     module: dict[str, tuple[int, int, Shape]]
+    #: The state dict's keys whose values are no tensors.
+    others: list[str]
     notes: list[Note]
     progress: Facts
 
@@ -121,7 +127,7 @@ def read_model(file: str, table: Table, shards: Shards) -> Model:
     shards.count(table)
     memory = shards.context.parsing().memory
     values, found = excerpt(table, [(key,) for key in _MODEL_KEYS], memory)
-    groups, frozen, fragments, shared, buffers, parallel = found
+    groups, frozen, fragments, shared, buffers, parallel, state_dict = found
 
     def optional(node: Node, what: str) -> dict[str, Node]:
         return {} if node is None else values.mapping(node, what)
@@ -152,7 +158,17 @@ def read_model(file: str, table: Table, shards: Shards) -> Model:
     inside = (note for note in table.notes() if note.name.startswith(_MODULE))
     notes = [note._replace(name=note.name[len(_MODULE) :]) for note in inside]
     progress = read_progress(table, memory)
-    return Model(groups, frozen, fragments, shared, buffers, module, notes, progress)
+
+    def key(name: str) -> str:
+        return name if name in module else name.replace(_WRAPPER, "")
+
+    def keyed(named: Mapping[str, T]) -> dict[str, T]:
+        return {key(name): value for name, value in named.items()}
+
+    parameters = list(map(keyed, groups)), keyed(frozen), keyed(fragments)
+    shared = {key(alias): key(name) for alias, name in shared.items()}
+    others = values.beside_tensors(state_dict)
+    return Model(*parameters, shared, set(map(key, buffers)), module, others, notes, progress)
 
 
 def agree(files: Sequence[str], facts: Sequence[Facts]) -> None:
