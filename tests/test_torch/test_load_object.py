@@ -109,3 +109,9 @@ def test_damage_is_an_error_or_left_out(torch, pt, from_gpus):
         loaded = pt.load_object(damaged, "cpu", errors="skip")
     assert isinstance(loaded["d"], pthrs.TensorInfo)
     assert loaded["a"].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_module_class_is_inert(torch, pt, tmp_path, zipped):
+    torch.save([torch.nn.ReLU], path := tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
+    assert list(map(str, pt.load_object(path))) == ["torch.nn.modules.activation.ReLU"]

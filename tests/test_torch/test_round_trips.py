@@ -80,3 +80,15 @@ def test_save_object_equals_torch_save(torch, pt, saved):
         value = torch.load(path, weights_only=False)
         (out,) = pt.save_object(value, path.with_suffix(".out.pt"))
         assert_alike(torch.load(out, weights_only=False), value)
+
+
+def test_a_plain_tensor_can_be_marked_dynamic_again(torch, external, tmp_path):
+    dynamo, parts = external.module("torch._dynamo"), [torch.ones(2), torch.zeros(3)]
+    dynamo.mark_dynamic(dense := torch.arange(3.0), 0)
+    jagged = torch.nested.nested_tensor(parts, layout=torch.jagged)
+    torch.save([dense, jagged], path := tmp_path / "a.pt")
+    with pytest.warns(pthrs.CheckpointWarning, match="hints for torch.compile"):
+        pthrs.rewrite(path, path, plain=True, overwrite=True)
+    dense, jagged = torch.load(path, weights_only=True)
+    dynamo.mark_dynamic(dense, 0)
+    assert [each.tolist() for each in (dense, *jagged.unbind())] == [[0, 1, 2], [1, 1], [0, 0, 0]]

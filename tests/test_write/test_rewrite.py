@@ -277,3 +277,30 @@ def test_a_flat_output_drops_nothing_in_silence(tmp_path, name, keywords):
 def test_bad_arguments(out, keywords, error):
     with pytest.raises(error, match=next(iter(keywords))):
         pthrs.rewrite(fixtures.path("tiny.pth"), out, **keywords)
+
+
+@pytest.mark.parametrize("write", [pthrs.rewrite, pthrs.convert])
+def test_in_place_it_warns_first_of_the_later_saves(out, write):
+    out.write_bytes(data := forge.legacy({"w": forge.tensor(FLAT)}) * 2)
+    with pytest.raises(pthrs.CheckpointWarning, match="loses the saves after the first"):
+        write(out, out, overwrite=True)
+    assert out.read_bytes() == data
+
+
+@pytest.mark.filterwarnings("ignore:.*nesting")
+@pytest.mark.parametrize("name", ["out.pt", "out.safetensors"])
+@pytest.mark.parametrize(
+    ("keywords", "count"),
+    [
+        ({"dtype": "fp16"}, 2049),
+        ({"dtype": {"*": "fp16"}, "root": "optimizer"}, 2049),
+        ({"dtype": {"*.step": "fp16", "*.exp_avg": "fp16"}}, 2048),
+    ],
+)
+def test_an_optimizers_count_is_rounded_only_on_request(tmp_path, name, keywords, count):
+    state = {"step": forge.tensor(np.array(2049, np.float32)), "exp_avg": forge.tensor(FLAT)}
+    source = forge.checkpoint({"optimizer": {"state": {0: state}}})
+    (path,) = pthrs.rewrite(source, tmp_path / name, **keywords)
+    found = {name.rpartition(".")[2]: array for name, array in pthrs.load(path).items()}
+    assert float(found["step"]) == count
+    assert_identical(found["exp_avg"], FLAT.astype(np.float16))

@@ -119,7 +119,7 @@ def _warn_of_losses(
         chosen_root = checkpoint._keywords["root"] == "auto"
         beyond = losses.beyond_tensors(checkpoint._catalogue, chosen_root)
         lost = beyond + losses.of_header(checkpoint, draft)
-    lost += losses.of_archive(checkpoint, origin)
+    lost += losses.of_file(checkpoint, origin)
     if lost:
         other = beyond and checkpoint.format not in losses.PROGRAMS
         warn(

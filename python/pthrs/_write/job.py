@@ -22,7 +22,7 @@ from .editing import without
 from .feed import Staged
 from .output import Draft, Output
 from .places import keyed, some_paths
-from .retyping import names_by_slot
+from .retyping import names_by_slot, sparing_counters
 from .rooting import under, unwrapped
 from .sites import Survey
 from .structured import Structured
@@ -71,6 +71,7 @@ class Job:
         self._catalogue, self._whole = self._rooted(lossless(table))
         self._dropped = dropped(self._whole.root, changes.drop)
         self._edited = without(self._whole, self._dropped.steps)
+        self._options = sparing_counters(changes.options, self._catalogue)
         patterns = changes.options.patterns
         found = globbed(self._catalogue.rows if self._catalogue else (), patterns)
         self._idle = [pattern for pattern, names in zip(patterns, found, strict=True) if not names]
@@ -109,8 +110,8 @@ class Job:
 
     @cached_property
     def _structured(self) -> Structured:
-        options, plain = self._changes.options, self._changes.plain
-        return Structured(self._checkpoint, self._catalogue, options, self._graph, plain)
+        plain = self._changes.plain
+        return Structured(self._checkpoint, self._catalogue, self._options, self._graph, plain)
 
     @cached_property
     def _names(self) -> list[str]:
@@ -149,7 +150,7 @@ class Job:
         if catalogue is None:
             raise KeyError(f"{self._label}: no tensor has a name under that root")
         names = [name for name in self._names if name not in unwanted]
-        return Conversion(self._checkpoint, catalogue, self._changes.options, names, names, output)
+        return Conversion(self._checkpoint, catalogue, self._options, names, names, output)
 
     def _warn_of_nesting(self, draft: Draft) -> None:
         graph = self._graph

@@ -35,11 +35,12 @@ def of_header(checkpoint: BaseCheckpoint[Any], draft: Draft) -> list[str]:
     return [f"its metadata ({listing(header)})"] if lost else []
 
 
-def of_archive(checkpoint: BaseCheckpoint[Any], origin: Origin) -> list[str]:
-    """What replacing the source loses, if the checkpoint is only an entry of it."""
+def of_file(checkpoint: BaseCheckpoint[Any], origin: Origin) -> list[str]:
+    """What replacing the source loses, if the checkpoint is only a part of it."""
     is_entry = origin.inside or checkpoint.files or checkpoint._keywords["member"] is not None
     lost = is_entry and os.path.isfile(origin.path) and not is_index(origin.path)
-    return ["any other files in the archive"] if lost else []
+    later = ["the saves after the first"] if checkpoint._catalogue.table.continues else []
+    return [*later, "any other files in the archive"] if lost else later
 
 
 def of_records(checkpoint: BaseCheckpoint[Any]) -> list[str]:

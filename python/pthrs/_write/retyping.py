@@ -1,6 +1,7 @@
 """The dtype that each tensor of a graph is written in."""
 
 from functools import cache
+from itertools import compress
 
 import numpy as np
 
@@ -10,8 +11,23 @@ from .._loading import slot_rules
 from .._model.lossless import Lossless
 from .._read.options import ReadOptions
 from .._read.planner import targets
-from .._selection import rule_of
+from .._selection import globbed, rule_of
 from .sites import Survey
+
+_COUNTERS = ("state.*.step", "*.state.*.step")
+
+
+def sparing_counters(options: ReadOptions, catalogue: Catalogue | None) -> ReadOptions:
+    """Keep an optimizer's counts of steps as stored, unless a pattern is meant for them.
+
+    torch does not widen them again, and in bfloat16 a count stops at 256.
+    """
+    asked = set(options.by_rule()).intersection(FLOAT_TARGETS)
+    if not (asked and catalogue) or any(each.endswith("step") for each in options.patterns):
+        return options
+    found = tuple(compress(_COUNTERS, globbed(catalogue.rows, _COUNTERS)))
+    dtypes = ("stored",) * len(found) + options.pattern_dtypes
+    return options._replace(patterns=found + options.patterns, pattern_dtypes=dtypes)
 
 
 def names_by_slot(catalogue: Catalogue | None, graph: Lossless) -> dict[int, list[str]]:

@@ -116,7 +116,7 @@ def rewrite(
 
 def _warn_of_losses(checkpoint: Checkpoint, origin: Origin) -> None:
     """Say what goes with the source that the call has not named."""
-    lost = losses.of_archive(checkpoint, origin)
+    lost = losses.of_file(checkpoint, origin)
     if checkpoint.root:
         lost.append(f"all that is outside {quote(checkpoint.root)}")
     if lost:

@@ -61,8 +61,8 @@ class _TorchBuilder(Builder):
     def _value(self, node: Node) -> Any:
         if id(node) in self._built:
             return self._built[id(node)]
-        if type(node) is Global:
-            return _CONSTANTS.get(modern_name(node), node)
+        if type(name := meaning(node)) is Global:
+            return _CONSTANTS.get(modern_name(name), name)
         if (slot := self._graph.slot(node)) is not None:
             # The TAR format mentions a tensor by an id, where others refer to the same call.
             if type(node) is Call and node.function is None:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from ..._base.errors import CorruptCheckpointError
 from ..._base.limits import Cost
 from ..._base.weights_only import is_allowed
-from ..._model.nodes import Call, Dict, Global, Node, Sparse, meaning
+from ..._model.nodes import Call, Dict, Global, Node, Sparse, meaning, pairs
 from ..traits import function_name, traits
 from .job import Job, class_name, dotted, mapping
 from .objects import attributes
@@ -110,13 +110,24 @@ def converted(job: Job, call: Call) -> Rule:
     return (yield from _rebuilt(job, call, name, list(args)))
 
 
+def _attributes(job: Job, state: Node) -> Dict:
+    """`mark_dynamic` leaves a set of objects, and fails on one that was made plain."""
+    saved = list(pairs((fields := attributes(job, [state])).entries))
+    if all(key != "_dynamo_dynamic_range" for key, _ in saved):
+        return fields
+    job.lost("tensors' hints for torch.compile")
+    return Dict(
+        [node for pair in saved if not str(pair[0]).startswith("_dynamo_") for node in pair]
+    )
+
+
 def _rebuilt(job: Job, call: Call, name: str, args: list[Node]) -> Rule:
     hooks = _FLAGS.get(name, len(args)) + 1
     if hooks < len(args) and type(held := meaning(args[hooks])) is Dict and held.entries:
         job.lost("tensors' backward hooks")
         args[hooks] = mapping("OrderedDict", [])
     if name == _PARAMETERS[1] and len(args) > 3:
-        args[3] = attributes(job, args[3:4])
+        args[3] = _attributes(job, args[3])
     if type(call.meaning) is Sparse and type(args[0]) is Global:
         args[0] = Call(Global("torch.serialization", "_get_layout"), (str(args[0]),))
     made = yield tuple(args)
@@ -134,7 +145,7 @@ def _subclass(job: Job, call: Call) -> Rule:
         job.changed(name or "a tensor subclass", "tensor")
         kind = Global("torch", "Tensor")
     inner = yield _call(function, args, call)
-    fields = yield attributes(job, [state])
+    fields = yield _attributes(job, state)
     if not fields.entries:
         return inner
     if type(inner) is not Call:
