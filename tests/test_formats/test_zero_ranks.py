@@ -196,6 +196,13 @@ def test_one_ranks_file_warns_and_names_the_folder(tmp_path, stage, file):
     assert str(caught[0].message).endswith(f"open their folder {str(tmp_path)!r}")
 
 
+def test_an_optimizers_file_with_nothing_to_merge_it_with_is_read_as_it_is(tmp_path):
+    file = optimizer_file(1)
+    arrays, warned = ranks.loaded(ranks.write(tmp_path, {file: saved(2)[file]}) / file)
+    assert f"optimizer_state_dict.{KEYS[2]}.0" in arrays
+    assert warned == []
+
+
 def test_the_models_own_file_is_whole_before_stage_3(tmp_path):
     assert ranks.loaded(ranks.write(tmp_path, saved(2)) / STATES)[1] == []
 

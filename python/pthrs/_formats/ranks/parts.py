@@ -1,5 +1,7 @@
 """Telling that a file which was opened alone is only one rank's part. Every load asks."""
 
+import glob
+import os
 import re
 
 from ..._base.errors import quote
@@ -47,12 +49,20 @@ def is_cut_llama(table: Table) -> bool:
     return len(shape) == 2 and 0 < shape[0] < shape[1] and shape[1] % shape[0] == 0
 
 
+def _lies_alone(path: str) -> bool:
+    """Whether it is a local file with no other of DeepSpeed's beside it."""
+    folder, name = os.path.split(path)
+    return os.path.isfile(path) and set(glob.glob("*_states.pt", root_dir=folder or ".")) <= {name}
+
+
 def whole_of(context: Context, table: Table) -> str:
     """What a file of ZeRO's or Llama's is a part of, in words. For any other, nothing."""
     if table.format in _MERGED or not table.length:
         return ""
     if table.names()[-1].startswith(_MASTER_WEIGHTS):
-        return "a DeepSpeed ZeRO checkpoint, with the weights flattened"
+        # Flat partitions cannot be taken for a model, so this only points to the way to one.
+        flattened = "a DeepSpeed ZeRO checkpoint, with the weights flattened"
+        return "" if _lies_alone(context.label) else flattened
     path = context.files[0] if context.files else context.label
     if "_model_states" in path and re.match(r"zero_pp_rank_.*_model_states", _place(context)[1]):
         return "a DeepSpeed ZeRO checkpoint, with only placeholders for the weights"
