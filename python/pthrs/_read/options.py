@@ -44,6 +44,10 @@ class ReadOptions(NamedTuple):
         """The dtype asked for under each rule."""
         return [*(dtype or self.dtype for dtype in self.pattern_dtypes), self.dtype]
 
+    def float_targets(self) -> set[str]:
+        """The floating dtypes that any rule asks for."""
+        return set(dtypes.FLOAT_TARGETS).intersection(self.by_rule())
+
     def keeps_stored(self, rules: Array | None, count: int) -> Array:
         """Which of some tensors are asked for as they are stored."""
         stored = np.array([dtype == "stored" for dtype in self.by_rule()])

@@ -22,7 +22,7 @@ def sparing_counters(options: ReadOptions, catalogue: Catalogue | None) -> ReadO
 
     torch does not widen them again, and in bfloat16 a count stops at 256.
     """
-    asked = set(options.by_rule()).intersection(FLOAT_TARGETS)
+    asked = options.float_targets()
     if not (asked and catalogue) or any(each.endswith("step") for each in options.patterns):
         return options
     found = tuple(compress(_COUNTERS, globbed(catalogue.rows, _COUNTERS)))

@@ -103,7 +103,7 @@ class Part:
 
     def main_dtype(self) -> str | None:
         """The dtype that most of the model will have, if that is one that was asked for."""
-        asked = set(self._options.by_rule()).intersection(FLOAT_TARGETS)
+        asked = self._options.float_targets()
         tensors, sizes = self.checkpoint.tensors, Counter[str]()
         for name, dtype in self._dtypes.items() if asked else ():
             if dtype in FLOAT_TARGETS:
