@@ -221,6 +221,14 @@ def test_master_weights_go_by_their_names_without_torchs_wrapper(tmp_path, stage
     assert_same(pthrs.load(ranks.write(tmp_path, files)), {"1.weight": MODEL["a"]})
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_two_names_that_differ_only_by_torchs_wrapper_are_refused(tmp_path, stage):
+    trained = {"1._checkpoint_wrapped_module.weight": MODEL["a"], "1.weight": MODEL["a"] + 1}
+    files = with_state_dict(stage, trained, lambda own: {"1.weight": own["1.weight"]})
+    with pytest.raises(pthrs.CorruptCheckpointError, match="lists a parameter twice"):
+        pthrs.load(ranks.write(tmp_path, files))
+
+
 def test_a_parameter_that_a_hook_renamed_is_warned_of(tmp_path):
     files = with_state_dict(2, {"a": MODEL["a"]}, lambda own: {"renamed": own["a"]})
     arrays, (warned,) = ranks.loaded(ranks.write(tmp_path, files))

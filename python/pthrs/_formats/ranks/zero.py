@@ -14,7 +14,15 @@ from ..shards import Shards
 from . import names
 from .files import Ranks, each, slots_of
 from .pieces import Wholes, charge, from_vector
-from .zero_states import Model, Optimizer, agree, read_model, read_optimizer, read_progress
+from .zero_states import (
+    Model,
+    Optimizer,
+    agree,
+    listed_twice,
+    read_model,
+    read_optimizer,
+    read_progress,
+)
 
 _REFUSED = (
     ("expert", "expert parallelism"),
@@ -96,7 +104,7 @@ def _merged(
     cuts_each, trained = optimizers[0].cuts_each, [*(p for g in model.groups for p in g.items())]
     cut = trained + [(name, model.frozen[name]) for name in model.fragments if cuts_each]
     if len(found := {name: at for at, (name, _) in enumerate(cut)}) < len(cut):
-        raise CorruptCheckpointError(f"file {quote(ranks.files[0])}: it lists a parameter twice")
+        raise listed_twice(ranks.files[0])
     rows = _Rows(model, found, len(cut), cuts_each)
     lost = [(name, ()) for name in rows.placeholders]
     wholes = Wholes(ranks, [name for name, _ in cut + lost], [shape for _, shape in cut + lost])

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ..._base.dtypes import Array
-from ..._base.errors import UnsupportedError, quote
+from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
 from ..._base.limits import Budget
 from ..._model.nodes import Node
 from ..._model.records import Shape
@@ -81,6 +81,10 @@ def _experts() -> UnsupportedError:
     return UnsupportedError(
         "it was saved by DeepSpeed with expert parallelism, and only the model's code can join that"
     )
+
+
+def listed_twice(file: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(f"file {quote(file)}: it lists a parameter twice")
 
 
 def _scalar(node: Node) -> Any:
@@ -163,7 +167,9 @@ def read_model(file: str, table: Table, shards: Shards) -> Model:
         return name if name in module else name.replace(_WRAPPER, "")
 
     def keyed(named: Mapping[str, T]) -> dict[str, T]:
-        return {key(name): value for name, value in named.items()}
+        if len(found := {key(name): value for name, value in named.items()}) < len(named):
+            raise listed_twice(file)
+        return found
 
     parameters = list(map(keyed, groups)), keyed(frozen), keyed(fragments)
     shared = {key(alias): key(name) for alias, name in shared.items()}
