@@ -17,7 +17,7 @@ from ._formats import locations
 from ._formats.locations import Location
 from ._model.info import TensorInfo
 from ._model.records import INLINE
-from ._model.slices import Index
+from ._model.slices import AnyIndex
 from ._read.buffers import ABSENT, Buffers, as_array
 from ._read.context import Context
 from ._read.options import Cast, Errors, ReadOptions, Verify, read_options
@@ -124,7 +124,7 @@ class BaseCheckpoint(Mapping[str, T]):
         self,
         name: str,
         *,
-        index: Index = None,
+        index: AnyIndex = None,
         out: Any = None,
         dtype: Any = None,
         cast: Cast = "floats",
@@ -136,6 +136,7 @@ class BaseCheckpoint(Mapping[str, T]):
     ) -> T:
         """One tensor or a basic slice of it, touching only the bytes that it needs.
 
+        A list of slices as `index` gives those parts, joined along the axis in which they differ.
         Given `out`, a writable array of the result's shape, it converts to that array's dtype,
         fills it and returns it. With nothing else to return, it raises even if `errors="skip"`.
         """
@@ -156,7 +157,7 @@ class BaseCheckpoint(Mapping[str, T]):
         names: Names | None = None,
         exclude: Names | None = None,
         rename: Rename | None = None,
-        index: Mapping[str, Index] | None = None,
+        index: Mapping[str, AnyIndex] | None = None,
         out: Mapping[str, Any] | None = None,
         dtype: Any = None,
         cast: Cast = "floats",

@@ -83,6 +83,10 @@ def sliced(source, shapes):
     pthrs.open(source).load(index={name: forms[at % 4] for at, name in enumerate(shapes)})
 
 
+def joined(source, shapes):
+    pthrs.open(source).load(index={name: [np.s_[1:], np.s_[:1, ...]] for name in shapes})
+
+
 def into_buffers(source, shapes):
     pthrs.open(source).load(out={name: np.empty(shape, "f2") for name, shape in shapes.items()})
 
@@ -106,6 +110,7 @@ WAYS = {
     "patterns": (lambda source, _: pthrs.load(source, names=["*1", "w*"], exclude=["*7"]), 0),
     "mapped": (lambda source, _: pthrs.load(source, mmap=True), 0),
     "sliced": (sliced, 0),
+    "joined": (joined, 0),
     "buffers": (into_buffers, 0),
     "fused buffer": (into_columns, 0),
     "load_object": (lambda source, _: pthrs.load_object(source), 0),

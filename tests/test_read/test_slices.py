@@ -83,7 +83,7 @@ def test_an_empty_slice_of_a_packed_tensor_reads_nothing_past_it(backend):
         ((..., ...), IndexError, "one ellipsis"),
         (np.s_[::0], ValueError, "zero"),
         (np.s_[0.5:], TypeError, "integers"),
-        ([0, 1], TypeError, "not list"),
+        (np.s_[:, [0, 1]], TypeError, "not list"),
         (np.array([0]), TypeError, "not ndarray"),
         (True, TypeError, "not bool"),
         ("row", TypeError, "not str"),

@@ -86,4 +86,4 @@ class Parts(NamedTuple):
         owner, piece = np.hstack(found)
         pieces = tensors.take(piece)
         boxes, corner = intersect(self.boxes.take(owner), pieces.corner, pieces.shape)
-        return Parts(pieces, boxes, corner, self.output[owner])
+        return Parts(pieces, boxes, corner + self.corner[:, owner], self.output[owner])

@@ -12,6 +12,8 @@ from .vectors import spread
 
 _Item: TypeAlias = SupportsIndex | slice | EllipsisType | None
 Index: TypeAlias = _Item | tuple[_Item, ...]
+#: A list holds slices, or tuples with slices, whose results are joined.
+AnyIndex: TypeAlias = Index | list[Any]
 #: A range along each axis.
 Box: TypeAlias = tuple[range, ...]
 

@@ -19,6 +19,7 @@ class Step(NamedTuple):
     """A box of a tensor to compute, and its `place` in an output of the `target` dtype.
 
     With no place it only gathers the scheme of an output that stays quantized along `axis`.
+    If it `follows`, the output's earlier steps have gathered that of the channels before these.
     """
 
     tensor: Tensor
@@ -26,6 +27,7 @@ class Step(NamedTuple):
     target: str
     place: tuple[slice, ...] | None
     axis: int | None = None
+    follows: bool = False
 
 
 class Scheme(NamedTuple):
@@ -55,7 +57,7 @@ def is_direct(tensor: Tensor, target: str) -> bool:
 
 def ingredients(step: Step) -> list[tuple[View, str]]:
     """The views to read for a step, each with the dtype to read it as."""
-    tensor, box, target, place, _ = step
+    tensor, box, target, place = step[:4]
     view = tensor.view
     assert view is not None
     if place is None:
@@ -81,16 +83,18 @@ def _channels(tensor: Tensor, box: Box) -> list[tuple[View, str]]:
     ]
 
 
-def scheme_of(step: Step, parts: list[Array]) -> Scheme:
+def scheme_of(step: Step, parts: list[Array], earlier: Scheme | None) -> Scheme:
     """From the arrays read for the `ingredients` of a step with no place."""
     scheme = step.tensor.quantization
+    if earlier and step.follows:
+        parts = list(map(np.append, earlier[:2], parts))
     scale, zero_point = scheme if isinstance(scheme, PerTensor) else parts
     return Scheme(scale, zero_point, step.axis)
 
 
 def derive(backend: Backend, step: Step, parts: list[Array], output: Array) -> None:
     """Fill a step's place in its output, from the arrays read for its `ingredients`."""
-    tensor, box, target, place, _ = step
+    tensor, box, target, place = step[:4]
     assert tensor.view is not None
     # Only axes of length 1 come or go, so this is a view.
     out = output[(*(place or ()), ...)].reshape(tuple(map(len, box)))  # type: ignore[arg-type]

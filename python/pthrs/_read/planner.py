@@ -19,6 +19,7 @@ from .._model.vectors import firsts, grouped, rises, vector
 from .checks import checks
 from .computed import can_convert
 from .context import Context
+from .joining import Joins
 from .options import ReadOptions
 from .staging import Staging, set_apart, settle_quantized
 
@@ -83,11 +84,13 @@ def plan(
     deliveries: Deliveries | None = None,
     budget: Budget | None = None,
     rules: Array | None = None,
+    joins: Joins | None = None,
 ) -> Work:
     """The work that gives an output for each slot, none of whose tensors has a problem.
 
     Each is whole or one of `boxes`. `out` has buffers for some, and their dtypes' codes or -1.
-    `rules` says which of the options' patterns decides each one's dtype.
+    `rules` says which of the options' patterns decides each one's dtype. With `joins`, the
+    outputs are made of those, and `boxes` are their extents.
     """
     budget = budget or context.output_budget()
     rows = tensors if len(slots) == len(tensors) and rises(slots) else tensors.take(slots)
@@ -113,8 +116,13 @@ def plan(
     if boxes or faults or sharded or np.count_nonzero(odd):
         origin = np.zeros(rows.shape.shape, np.int64)
         parts = Parts(rows, boxes or Boxes.at(origin, rows.shape, ndim), origin, output)
+        if joins:
+            owners = joins.owners()
+            parts = Parts(rows.take(owners), joins.boxes, joins.corner, owners)
         if faults or sharded:
-            parts = parts.take(np.delete(output, list(faults))).in_pieces(tensors, slots)
+            sound = np.flatnonzero(~np.isin(parts.output, list(faults)))
+            parts = parts.take(sound).in_pieces(tensors, slots)
+        if joins or faults or sharded:
             odd = odd_ones(parts.tensors, target[parts.output])
         if np.count_nonzero(odd):
             copies, output, staging = set_apart(parts, odd, target[parts.output], faults)

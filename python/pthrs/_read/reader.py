@@ -80,7 +80,8 @@ class Reader:
                 output, parts = int(outputs[at]), staged[slice(*bounds[at : at + 2] - bounds[low])]
                 try:
                     if steps[at].place is None:
-                        self.schemes[first + output] = computed.scheme_of(steps[at], parts)
+                        earlier = self.schemes.get(first + output)
+                        self.schemes[first + output] = computed.scheme_of(steps[at], parts, earlier)
                     elif first + output not in self.faults:
                         computed.derive(self.backend, steps[at], parts, arrays[output])
                 except UnsupportedError as error:

@@ -12,10 +12,11 @@ from .._base.limits import Budget
 from .._base.progress import Progress
 from .._io.sources import detached
 from .._model.columns import Tensors
-from .._model.slices import Boxes, Index
+from .._model.slices import AnyIndex, Boxes
 from .._model.vectors import firsts, grouped
 from .buffers import ABSENT, Buffers
 from .context import Context
+from .joining import resolve
 from .options import ReadOptions
 from .planner import Deliveries, plan, targets
 from .reader import Reader
@@ -76,14 +77,14 @@ class Request:
         slots: Array,
         name: Namer,
         *,
-        index: list[Index] | None = None,
+        index: list[AnyIndex] | None = None,
         out: Buffers | None = None,
         chunks: Boxes | None = None,
         deliveries: Deliveries | None = None,
         budget: Budget | None = None,
         rules: Array | None = None,
     ) -> None:
-        backend, boxes = context.backend, chunks
+        backend, boxes, joins = context.backend, chunks, None
         self.omissions, self._options, self._name = Omissions(options.skip), options, name
         self._length, self.asked = len(slots), self.omissions.readable(tensors, slots, name, out)
         asked = chosen = self.asked
@@ -96,10 +97,11 @@ class Request:
             return name(int(chosen[at]))
 
         if index:
-            boxes = backend.boxes(index, tensors.shape[:, slots], tensors.ndim[slots], named)
+            stored = tensors.shape[:, slots], tensors.ndim[slots]
+            boxes, joins = resolve(backend, index, *stored, named)
         self.outputs = np.arange(len(slots))
         if chunks is None and len(slots) > 1 and (ties := tensors.ties(slots)) is not None:
-            keys = [*(boxes or ()), *(out[1:] if out else ())]
+            keys = [*(boxes or ()), *(out[1:] if out else ()), joins.keys() if joins else None]
             if rules is not None:
                 target = targets(options, tensors.dtype[slots], rules)
                 # A buffer's own dtype overrules the pattern's.
@@ -108,7 +110,7 @@ class Request:
             first = np.flatnonzero(ties == self.outputs)
             self.outputs, slots, chosen = first.searchsorted(ties), slots[first], asked[first]
             boxes, out = boxes and boxes.take(first), out and out.take(first)
-            rules = None if rules is None else rules[first]
+            rules, joins = None if rules is None else rules[first], joins and joins.take(first)
         given = None
         if out:
             ndim = boxes.ndim if boxes else tensors.ndim[slots]
@@ -118,7 +120,8 @@ class Request:
             out.check_disjoint(backend, context.memory(), named)
             given = [None if array is ABSENT else array for array in out.arrays], codes
         self._buffered = given[1] >= 0 if given else np.zeros(len(slots), bool)
-        work = plan(context, options, tensors, slots, boxes, given, deliveries, budget, rules)
+        wanted = tensors, slots, boxes, given
+        work = plan(context, options, *wanted, deliveries, budget, rules, joins)
         self.reader = Reader(backend, work, options.threads)
         self.count, self.nbytes = len(slots), work.plan.nbytes()
         if not options.skip:

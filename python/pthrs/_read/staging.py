@@ -80,7 +80,9 @@ def set_apart(
         if numbers != NAMES[target[at]]:
             box = parts.boxes.box(at, len(tensor.shape))
             axis = _channel_axis(tensor, parts.boxes, at)
-            steps.append((at, Step(tensor, box, numbers, None, axis)))
+            scheme = tensor.quantization
+            follows = isinstance(scheme, PerChannel) and bool(parts.corner[scheme.axis, at])
+            steps.append((at, Step(tensor, box, numbers, None, axis, follows)))
     steps = sorted(steps + _chunks(parts, derived, target), key=lambda step: step[0])
 
     plain, found = np.flatnonzero(~odd), parts.tensors.viewing(vector(direct), [*direct.values()])
