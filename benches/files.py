@@ -31,6 +31,7 @@ def even_tensors(count):
 CONTENTS = {
     "float16": lambda: language_model(torch.float16),
     "bfloat16": lambda: language_model(torch.bfloat16),
+    "huge": lambda: language_model(torch.float16, layers=77),
     "many": lambda: small_tensors(20_000),
     "very_many": lambda: small_tensors(200_000),
     "many_bfloat16": lambda: small_tensors(20_000, torch.bfloat16),

@@ -140,16 +140,7 @@ class BaseCheckpoint(Mapping[str, T]):
         Given `out`, a writable array of the result's shape, it converts to that array's dtype,
         fills it and returns it. With nothing else to return, it raises even if `errors="skip"`.
         """
-        options = self._options(**locals())._replace(skip=False)
-        self._catalogue.require(name)
-        if options.patterns:
-            rule = rule_of(name, self._catalogue.rows, options.patterns)
-            options = options.with_dtype(options.by_rule()[rule])
-        whole = index is None and out is None and not (options.mmap or progress)
-        if whole and (found := self._prepared(options).read(name, options.threads)) is not None:
-            return typing.cast(T, found)
-        indices, buffers = ({} if given is None else {name: given} for given in (index, out))
-        return self._load(options, [name], None, indices, buffers, lookup=True)[name]
+        return self._read(name, index, out, self._options(**locals()))
 
     def load(
         self,
@@ -172,22 +163,7 @@ class BaseCheckpoint(Mapping[str, T]):
         `index` and `out` map names, before any renaming, to slices and to buffers. With `out`
         and no `names`, its keys are the names, and with both, each of its keys must be selected.
         """
-        options = self._options(**locals())
-        for keyword, given in (("index", index), ("out", out)):
-            if not isinstance(given, Mapping | None):
-                kind = type(given).__name__
-                raise TypeError(f"{keyword} must map names to values, not be a {kind}")
-        if index or out:
-            require(self.source, self._catalogue.rows, chain(index or (), out or ()))
-        if names is None and out is not None:
-            chosen = list(out) if exclude is None else self._select(list(out), exclude)
-        else:
-            # It is gone through twice.
-            names = list(names) if isinstance(names, Iterator) else names
-            chosen = self._select(names, exclude)
-            if out and (unfilled := sorted(out.keys() - self._select(names))):
-                raise ValueError(f"out has buffers that names does not select: {listing(unfilled)}")
-        return self._load(options, chosen, rename, index, out)
+        return self._load_many(names, exclude, rename, index, out, self._options(**locals()))
 
     def stream(
         self,
@@ -204,9 +180,7 @@ class BaseCheckpoint(Mapping[str, T]):
         progress: ProgressOption = None,
     ) -> Iterator[tuple[str, T]]:
         """`(name, array)` pairs in file order, reading ahead in bounded memory."""
-        options, chosen = self._options(**locals()), self._select(names, exclude)
-        with Within(self.source):
-            return _loading.stream(options, self._catalogue, chosen, renamed(chosen, rename))
+        return self._stream(names, exclude, rename, self._options(**locals()))
 
     def verify(self, *, threads: int | None = None, progress: ProgressOption = None) -> None:
         """Check every CRC and every view's bounds. Raises one error that lists what is wrong."""
@@ -217,7 +191,69 @@ class BaseCheckpoint(Mapping[str, T]):
             verify(self._context, options, self._catalogue.table)
 
     _options = staticmethod(read_options)
-    _as_array = staticmethod(as_array)
+
+    def _read(self, name: str, index: AnyIndex, out: Any, options: ReadOptions) -> T:
+        options = options._replace(skip=False)
+        self._catalogue.require(name)
+        if options.patterns:
+            rule = rule_of(name, self._catalogue.rows, options.patterns)
+            options = options.with_dtype(options.by_rule()[rule])
+        whole = index is None and out is None and not (options.mmap or options.progress)
+        whole = whole and not (options.devices and options.devices.in_use)
+        if whole and (found := self._prepared(options).read(name, options.threads)) is not None:
+            return typing.cast(T, found)
+        indices, buffers = ({} if given is None else {name: given} for given in (index, out))
+        return self._load(options, [name], None, indices, buffers, lookup=True)[name]
+
+    def _load_many(
+        self,
+        names: Names | None,
+        exclude: Names | None,
+        rename: Rename | None,
+        index: Mapping[str, AnyIndex] | None,
+        out: Mapping[str, Any] | None,
+        options: ReadOptions,
+    ) -> dict[str, T]:
+        for keyword, given in (("index", index), ("out", out)):
+            if not isinstance(given, Mapping | None):
+                kind = type(given).__name__
+                raise TypeError(f"{keyword} must map names to values, not be a {kind}")
+        if out and not all(map(self._catalogue.rows.__contains__, out)):
+            out = self._without_second_names(options, out)
+        if index or out:
+            require(self.source, self._catalogue.rows, chain(index or (), out or ()))
+        if names is None and out is not None:
+            chosen = list(out) if exclude is None else self._select(list(out), exclude)
+        else:
+            # It is gone through twice.
+            names = list(names) if isinstance(names, Iterator) else names
+            chosen = self._select(names, exclude)
+            if out and (unfilled := sorted(out.keys() - self._select(names))):
+                raise ValueError(f"out has buffers that names does not select: {listing(unfilled)}")
+        return self._load(options, chosen, rename, index, out)
+
+    def _stream(
+        self,
+        names: Names | None,
+        exclude: Names | None,
+        rename: Rename | None,
+        options: ReadOptions,
+    ) -> Iterator[tuple[str, T]]:
+        chosen = self._select(names, exclude)
+        with Within(self.source):
+            return _loading.stream(options, self._catalogue, chosen, renamed(chosen, rename))
+
+    def _buffers(self, options: ReadOptions, given: list[Any]) -> Buffers:
+        convert = options.devices.as_array if options.devices else as_array
+        return Buffers.of(self._context.backend, given, convert)
+
+    def _without_second_names(self, options: ReadOptions, out: Mapping[str, Any]) -> dict[str, Any]:
+        """Less the names that the checkpoint lacks, where it fills their buffers by others."""
+        twins = dict(
+            zip(out, self._buffers(options, [*out.values()]).twins().tolist(), strict=True)
+        )
+        filled = {twin for name, twin in twins.items() if name in self}
+        return {name: out[name] for name in out if name in self or twins[name] not in filled}
 
     def _select(self, names: Names | None, exclude: Names | None = None) -> list[str]:
         if names is None and exclude is None:
@@ -240,7 +276,7 @@ class BaseCheckpoint(Mapping[str, T]):
     ) -> dict[str, T]:
         keys, indices = renamed(names, rename), list(map(index.get, names)) if index else None
         given = list(map(out.get, names, repeat(ABSENT))) if out else None
-        buffers = Buffers.of(self._context.backend, given, self._as_array) if given else None
+        buffers = self._buffers(options, given) if given else None
         with Within(self.source):
             results, omitted = _loading.load(
                 options, self._catalogue, names, indices, buffers, lookup

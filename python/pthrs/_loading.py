@@ -17,7 +17,7 @@ from ._base.threads import default_threads
 from ._catalogue import Catalogue
 from ._model.info import describe
 from ._model.records import DEFLATED, INT64_MAX
-from ._model.vectors import firsts, vector
+from ._model.vectors import firsts, rises, vector
 from ._notices import (
     flat_part,
     oddities,
@@ -72,6 +72,10 @@ def load(
     """The tensors with these names, and whether `None` stands for any that is left out."""
     context, (tensors, slots, partial) = catalogue.context, catalogue.columns(names)
     rules = name_rules(catalogue, options, names)
+    if out and len(names) > 1 and not rises(first := out.twins()):
+        from ._read.ties import filled_once
+
+        slots = filled_once(context, options, tensors, slots, first, names.__getitem__)
     wanted = tensors, slots, names.__getitem__
     request = Request(context, options, *wanted, index=index, out=out, rules=rules)
     results, omitted = request.load(), request.omissions.valueless or request.omissions.skipped

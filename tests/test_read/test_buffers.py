@@ -3,6 +3,7 @@
 import random
 import sys
 from array import array as Array
+from itertools import combinations, starmap
 
 import ml_dtypes
 import numpy as np
@@ -132,7 +133,7 @@ def test_columns_of_a_fused_buffer_are_not_compared_in_pairs(backend, monkeypatc
 
 def test_buffers_are_refused_exactly_when_numpy_says_that_they_overlap(backend):
     rng, memory, refused = random.Random(0), np.empty(200, "float32"), 0
-    with pthrs.open(serving.saved({name: np.ones((3, 2), "float32") for name in "abc"})) as source:
+    with pthrs.open(serving.saved(serving.weights(3, (3, 2)))) as source:
         for _ in range(400):
             out = {}
             for name in source:
@@ -140,7 +141,7 @@ def test_buffers_are_refused_exactly_when_numpy_says_that_they_overlap(backend):
                 step = rng.choice([1, 3]) if width > 3 else 1
                 rows = memory[start : start + 3 * width].reshape(3, width)[:, : 2 * step : step]
                 out[name] = rows[:: rng.choice([1, -1]), :: rng.choice([1, -1])]
-            if any(np.shares_memory(out[one], out[other]) for one, other in ("ab", "ac", "bc")):
+            if any(starmap(np.shares_memory, combinations(out.values(), 2))):
                 refused += 1
                 with pytest.raises(ValueError, match="overlaps"):
                     source.load(out=out)
@@ -149,10 +150,29 @@ def test_buffers_are_refused_exactly_when_numpy_says_that_they_overlap(backend):
     assert 50 < refused < 350
 
 
-def test_one_buffer_for_weights_that_are_only_repeated_says_what_to_do(backend):
-    data = serving.saved({name: np.ones(3, "float32") for name in "ab"})
-    with pthrs.open(data) as checkpoint, pytest.raises(ValueError, match="leave one out"):
-        checkpoint.load(out=dict.fromkeys("ab", np.empty(3, "float32")))
+@pytest.mark.parametrize("shape", [(), (3,), (70, 50)])
+def test_one_buffer_takes_repeated_weights_unless_any_bit_differs(backend, monkeypatch, shape):
+    monkeypatch.setattr("pthrs._read.ties._BLOCK", 100)
+    monkeypatch.setattr("pthrs._read.reader.ROUND_BYTES", 2000)
+    same, other = np.zeros(shape, "float32"), np.zeros(shape, "float32")
+    other[(-1,) * len(shape)] = -0.0
+    out = np.ones(shape, "float32")
+    with pthrs.open(serving.saved({"a": same, "b": same.copy(), "c": other})) as checkpoint:
+        with pytest.raises(ValueError, match=r"'a' overlaps out for 'c'.*leave one out"):
+            checkpoint.load(out=dict.fromkeys("abc", out))
+        assert out.all()
+        assert list(checkpoint.load(out=dict.fromkeys("ab", out))) == ["a", "b"]
+    assert_identical(out, same)
+
+
+def test_a_name_that_is_not_saved_needs_a_buffer_that_another_fills(backend):
+    wanted, out = serving.weights(1, (2, 2)), np.zeros((2, 2), "float32")
+    with pthrs.open(serving.saved(wanted)) as checkpoint:
+        for stranger in (out.copy(), out.T, out.view("int32")):
+            with pytest.raises(KeyError, match="head"):
+                checkpoint.load(out={"head": stranger, "w0": out})
+        assert list(checkpoint.load(out={"head": out[...], "w0": out})) == ["w0"]
+    assert_identical(out, wanted["w0"])
 
 
 def test_a_buffer_that_names_leaves_out_is_refused_unless_excluded(model):

@@ -12,7 +12,7 @@ import numpy as np
 from .._backends.protocol import Backend
 from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS, Array, result_dtype
 from .._base.errors import Namer, quote
-from .._model.vectors import dense_strides, spread, vector
+from .._model.vectors import are_distinct, dense_strides, firsts, spread, vector
 
 #: Stands for the buffer of a tensor that has none.
 ABSENT = np.empty(0, np.uint8)
@@ -54,6 +54,14 @@ class Buffers(NamedTuple):
     def take(self, chosen: Array) -> Buffers:
         arrays = list(map(self.arrays.__getitem__, chosen.tolist()))
         return Buffers(arrays, self.dtype[chosen], self.layout[:, chosen])
+
+    def twins(self) -> Array:
+        """For each buffer, the first that is the same memory seen in the same way."""
+        every, given = np.arange(len(self.dtype)), self.dtype >= 0
+        if are_distinct(self.layout[0, given]):
+            return every
+        apart = np.where(given & _axes(self.layout)[0].all(axis=0), -1, every)
+        return firsts(self.layout, self.dtype, apart)
 
     def targets(self, ndim: Array, shape: Array, stored: Array, bits: Array, name: Namer) -> Array:
         """The dtype to convert each result to, so that it fills its buffer; or -1.
@@ -99,7 +107,9 @@ class Buffers(NamedTuple):
                 raise ValueError(f"out for {quote(name(one))} overlaps the checkpoint's own bytes")
             problem = f"out for {quote(name(one))} overlaps out for {quote(name(other))}"
             if (layout[:, one] == layout[:, other]).all():
-                problem += "; the checkpoint does not tie them, so leave one out"
+                problem += (
+                    "; they are one buffer, but what is read for them differs, so leave one out"
+                )
             raise ValueError(problem)
 
 

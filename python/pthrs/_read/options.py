@@ -10,6 +10,7 @@ from .._base import dtypes
 from .._base.dtypes import Array
 from .._base.progress import ProgressOption
 from .._base.threads import default_threads
+from .devices import Devices
 
 # However many threads are asked for, more than this would only use up the process's own.
 _MOST = 256
@@ -39,6 +40,8 @@ class ReadOptions(NamedTuple):
     #: the first pattern that matches its name, or their number if none does.
     patterns: tuple[str, ...] = ()
     pattern_dtypes: tuple[str | None, ...] = ()
+    #: For a call whose buffers or results may be on devices.
+    devices: Devices | None = None
 
     def by_rule(self) -> list[str | None]:
         """The dtype asked for under each rule."""

@@ -39,7 +39,7 @@ class Reader:
     """
 
     def __init__(self, backend: Backend, work: Work, threads: int) -> None:
-        self.backend, self.work, self.threads = backend, work, threads
+        self.backend, self.work, self.plan, self.threads = backend, work, work.plan, threads
         self.faults = dict(work.faults)
         self.failures: dict[int, CheckpointError] = {}
         self.schemes: dict[int, computed.Scheme] = {}

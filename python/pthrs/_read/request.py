@@ -1,7 +1,7 @@
 """One reading call: from the tensors asked for to their results, their errors and warnings."""
 
 from itertools import repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from .joining import resolve
 from .options import ReadOptions
 from .planner import Deliveries, plan, targets
 from .reader import Reader
+
+if TYPE_CHECKING:
+    from .relay import Relay
 
 
 class Omissions:
@@ -121,9 +124,16 @@ class Request:
             given = [None if array is ABSENT else array for array in out.arrays], codes
         self._buffered = given[1] >= 0 if given else np.zeros(len(slots), bool)
         wanted = tensors, slots, boxes, given
-        work = plan(context, options, *wanted, deliveries, budget, rules, joins)
-        self.reader = Reader(backend, work, options.threads)
-        self.count, self.nbytes = len(slots), work.plan.nbytes()
+        self.reader: Reader | Relay
+        if options.devices and options.devices.in_use and len(slots):
+            from . import relay
+
+            self.reader = relay.Relay(context, options, *wanted, deliveries, budget, rules, joins)
+            self._buffered |= self.reader.sent
+        else:
+            work = plan(context, options, *wanted, deliveries, budget, rules, joins)
+            self.reader = Reader(backend, work, options.threads)
+        self.count, self.nbytes = len(slots), self.reader.plan.nbytes()
         if not options.skip:
             self.report(0, self.count)
 
@@ -140,10 +150,12 @@ class Request:
     def deliver(self, first: int, results: list[Any]) -> list[Any]:
         """Arrays from this output on, as the caller gets them. `None` stands for a skipped one."""
         last, reader, wrap = first + len(results), self.reader, self._options.wrap
+        if not isinstance(reader, Reader):
+            reader.settle(first)
         if wrap:
             wanted = ~self._buffered[first:last]
             wanted[[at - first for at in list(reader.faults) if first <= at < last]] = False
-            for code, own in grouped(reader.work.plan.outputs[0, first:last], wanted.nonzero()[0]):
+            for code, own in grouped(reader.plan.outputs[0, first:last], wanted.nonzero()[0]):
                 outputs = (own + first).tolist()
                 arrays = list(map(results.__getitem__, own.tolist()))
                 try:

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
+from torch.nn.modules.module import _IncompatibleKeys
 
 from .._api import load_as
-from .._base.dtypes import DTYPES, Array, carrier
 from .._base.errors import Within
 from .._base.limits import Limits
 from .._base.progress import ProgressOption
 from .._checkpoint import BaseCheckpoint, opening
 from .._formats.locations import Location
+from .._model.slices import AnyIndex
 from .._notices import warn_of_file
-from .._read.buffers import as_array
 from .._read.options import Cast, Errors, ReadOptions, Verify, flag, read_options
-from .._selection import Names, Rename
+from .._selection import Names, Rename, renamed
+from ._devices import Device, Link
 from ._placing import MapLocation, Placer
-from ._tensors import as_tensors, dtype_name
 
-__all__ = ["Checkpoint", "load", "load_object", "open", "save", "save_object"]
+__all__ = ["Checkpoint", "load", "load_into", "load_object", "open", "save", "save_object"]
 
 if TYPE_CHECKING:
     from ._saving import save, save_object
@@ -40,66 +39,107 @@ else:
         return sorted({*globals(), *__all__})
 
 
-def _refusal(out: torch.Tensor) -> str | None:
-    """Why a tensor's memory cannot simply be written to."""
-    if torch.nn.parameter.is_lazy(out):
-        return "is not initialized yet"
-    if out.device.type != "cpu":
-        return f"is on {out.device}; read into a CPU tensor, pinned if you like, and copy that"
-    if out.layout != torch.strided or out.is_nested or out.is_quantized:
-        return "is sparse, nested or quantized"
-    if out.is_conj() or out.is_neg():
-        return "is a lazily conjugated or negated view"
-    if dtype_name(out.dtype) not in DTYPES:
-        return f"has dtype {out.dtype}, which no tensor can be read as"
-    if type(out).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return f"is a {type(out).__name__}; pass the plain tensor that holds its values"
-    last = sum((n - 1) * step for n, step in zip(out.shape, out.stride(), strict=True))
-    needed = (out.storage_offset() + last + 1) * out.element_size()
-    if out.numel() and needed > out.untyped_storage().nbytes():
-        return "has had its storage freed or shrunk"
-    return None
-
-
-class _Memory:
-    """Lends a tensor's memory to NumPy. `Tensor.numpy` would make its storage unresizable."""
-
-    def __init__(self, tensor: torch.Tensor, dtype: np.dtype[Any]) -> None:
-        self._storage = tensor.untyped_storage()
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": tuple(tensor.shape),
-            "strides": tuple(step * dtype.itemsize for step in tensor.stride()),
-            "typestr": dtype.str,
-            "data": (tensor.data_ptr(), False),
-        }
-
-
 class Checkpoint(BaseCheckpoint[torch.Tensor]):
-    """As `pthrs.Checkpoint`, giving torch tensors and taking them as `out`."""
+    """As `pthrs.Checkpoint`, giving torch tensors and taking them as `out`, on any device."""
 
     @staticmethod
-    def _options(**arguments: Any) -> ReadOptions:
-        return read_options(**arguments)._replace(raw=True, wrap=as_tensors)
+    def _options(*, device: Device = None, **arguments: Any) -> ReadOptions:
+        link = Link(device)
+        return read_options(**arguments)._replace(raw=True, wrap=link.wrap, devices=link)
 
-    @staticmethod
-    def _as_array(out: Any) -> tuple[Array, str | None]:
-        if not isinstance(out, torch.Tensor):
-            return as_array(out)
-        if reason := _refusal(out):
-            raise TypeError(f"out {reason}")
-        # As after any write in place, autograd must refuse a graph that saved the old values.
-        if not out.is_inference():
-            torch.autograd.graph.increment_version(out)
-        name = dtype_name(out.dtype)
-        if not out.numel():  # and so it may have no address
-            return np.empty(out.shape, carrier(name)), name
-        return np.asarray(_Memory(out, carrier(name))), name
+    def read(
+        self,
+        name: str,
+        *,
+        index: AnyIndex = None,
+        out: Any = None,
+        device: Device = None,
+        dtype: Any = None,
+        cast: Cast = "floats",
+        mmap: bool = False,
+        verify: Verify = "auto",
+        errors: Errors = "raise",
+        threads: int | None = None,
+        progress: ProgressOption = None,
+    ) -> torch.Tensor:
+        """As `pthrs.Checkpoint.read`. Without `out`, the tensor is made on `device`."""
+        return self._read(name, index, out, self._options(**locals()))
+
+    def load(
+        self,
+        *,
+        names: Names | None = None,
+        exclude: Names | None = None,
+        rename: Rename | None = None,
+        index: Mapping[str, AnyIndex] | None = None,
+        out: Mapping[str, Any] | None = None,
+        device: Device = None,
+        dtype: Any = None,
+        cast: Cast = "floats",
+        mmap: bool = False,
+        verify: Verify = "auto",
+        errors: Errors = "raise",
+        threads: int | None = None,
+        progress: ProgressOption = None,
+    ) -> dict[str, torch.Tensor]:
+        """As `pthrs.Checkpoint.load`. The tensors that have no `out` are made on `device`."""
+        return self._load_many(names, exclude, rename, index, out, self._options(**locals()))
+
+    def stream(
+        self,
+        *,
+        names: Names | None = None,
+        exclude: Names | None = None,
+        rename: Rename | None = None,
+        device: Device = None,
+        dtype: Any = None,
+        cast: Cast = "floats",
+        mmap: bool = False,
+        verify: Verify = "auto",
+        errors: Errors = "raise",
+        threads: int | None = None,
+        progress: ProgressOption = None,
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """As `pthrs.Checkpoint.stream`, with the tensors made on `device`."""
+        return self._stream(names, exclude, rename, self._options(**locals()))
 
 
 def load(
     source: Location,
     *,
+    names: Names | None = None,
+    exclude: Names | None = None,
+    rename: Rename | None = None,
+    root: str | None = None,
+    member: str | None = None,
+    variant: str | None = None,
+    limits: Limits | None = None,
+    backend: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    device: Device = None,
+    dtype: Any = None,
+    cast: Cast = "floats",
+    mmap: bool = False,
+    verify: Verify = "auto",
+    errors: Errors = "raise",
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> dict[str, torch.Tensor]:
+    """As `pthrs.load`, giving tensors in their stored dtypes. Nothing in the file is run.
+
+    Tied weights are one tensor, and quantized tensors stay quantized. `dtype` may be a
+    `torch.dtype`. With `mmap=True` the tensors are copy-on-write: writable, leaving the file alone.
+    They are made on `device`, by default the CPU, through a few buffers of pinned memory.
+    """
+    return load_as(Checkpoint, locals())
+
+
+def load_into(
+    model: torch.nn.Module,
+    source: Location,
+    *,
+    strict: bool = True,
+    device: Device = None,
     names: Names | None = None,
     exclude: Names | None = None,
     rename: Rename | None = None,
@@ -116,13 +156,32 @@ def load(
     errors: Errors = "raise",
     threads: int | None = None,
     progress: ProgressOption = None,
-) -> dict[str, torch.Tensor]:
-    """As `pthrs.load`, giving CPU tensors in their stored dtypes. Nothing in the file is run.
+) -> _IncompatibleKeys:
+    """Fill a module's parameters and buffers in place, and return what `load_state_dict` does.
 
-    Tied weights are one tensor, and quantized tensors stay quantized. `dtype` may be a
-    `torch.dtype`. With `mmap=True` the tensors are copy-on-write: writable, leaving the file alone.
+    Names and shapes are checked before anything is written. Tied weights stay tied, and need only
+    one of their names in the checkpoint. A DTensor reads only this rank's part.
+
+    Args:
+        strict: Raise unless the names, once selected and renamed, are those of the state dict.
+        device: Where meta tensors are made: by default the CPU, or a DTensor's own kind of device.
+            The others stay where they are.
+        dtype: What meta tensors are made as: by default their own dtype, or with `"stored"` the
+            checkpoint's. The others keep theirs.
+        mmap: Make meta tensors on the CPU as copy-on-write mappings, where the bytes allow.
+
+    Raises:
+        RuntimeError: The names or shapes do not fit.
     """
-    return load_as(Checkpoint, locals())
+    from ._modules import Filling
+
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    options, strict = Checkpoint._options(**locals() | {"device": None}), flag("strict", strict)
+    with Checkpoint(source, **opening(locals())) as checkpoint:
+        chosen = checkpoint._select(names, exclude)
+        stored = dict(zip(renamed(chosen, rename), chosen, strict=True))
+        return Filling(model, checkpoint, stored, strict).run(options, device)
 
 
 def load_object(

@@ -1,0 +1,156 @@
+"""Filling a model, and loading onto a GPU, beside safetensors and torch, in one run, on Linux.
+
+    python benches/serving.py [--folder DIR] [--device cuda]
+
+Each contender has a process of its own, and its values are compared with those that were saved.
+"""
+
+import argparse
+import gc
+import multiprocessing
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import files
+import measure
+import safetensors.torch
+import torch
+
+import pthrs.torch
+
+MIB = 1 << 20
+
+
+def built(state, device):
+    """A module with this state dict's names and shapes, whose memory has been touched."""
+    model = torch.nn.Module()
+    for name, tensor in state.items():
+        module, (*path, last) = model, name.split(".")
+        for step in path:
+            if not hasattr(module, step):
+                module.add_module(step, torch.nn.Module())
+            module = getattr(module, step)
+        values = torch.ones(tensor.shape, dtype=tensor.dtype, device=device)
+        module.register_parameter(last, torch.nn.Parameter(values))
+    return model
+
+
+def load_into(path, model, device):
+    pthrs.torch.load_into(model, path)
+    return model.state_dict()
+
+
+def load_state_dict(load, path, model, device):
+    model.load_state_dict(load(path))
+    return model.state_dict()
+
+
+def load(path, model, device):
+    return pthrs.torch.load(path, device=device)
+
+
+def stream(path, model, device):
+    with pthrs.torch.open(path) as checkpoint:
+        return dict(checkpoint.stream(device=device))
+
+
+def load_file(path, model, device, **options):
+    return safetensors.torch.load_file(path, device=device, **options)
+
+
+def torch_load(path, model, device, **options):
+    return torch.load(path, map_location=device, **options)
+
+
+# The first of each is the peer that the others are set beside.
+FILLING = [
+    (
+        "load_state_dict(load_file(...))",
+        "safetensors",
+        partial(load_state_dict, safetensors.torch.load_file),
+    ),
+    ("load_state_dict(torch.load(...))", "pt", partial(load_state_dict, torch.load)),
+    ("load_into, torch file", "pt", load_into),
+    ("load_into, safetensors", "safetensors", load_into),
+]
+LOADING = [
+    ("load_file(device=...)", "safetensors", load_file),
+    ('load_file(device=..., backend="pread")', "safetensors", partial(load_file, backend="pread")),
+    ("torch.load(map_location=...)", "pt", torch_load),
+    ("torch.load(map_location=..., mmap=True)", "pt", partial(torch_load, mmap=True)),
+    ("pthrs.torch.load, torch file", "pt", load),
+    ("pthrs.torch.load, safetensors", "safetensors", load),
+    ("stream, torch file", "pt", stream),
+]
+
+
+def resident(field):
+    with open("/proc/self/status") as file:
+        return int(file.read().partition(f"{field}:")[2].split()[0]) << 10
+
+
+def contend(work, path, reference, device, fills, repeats):
+    """The first call's seconds and its rise in the host's peak memory, and the others' median."""
+    wanted = torch.load(reference, mmap=True)
+    model, times, rise = built(wanted, device) if fills else None, [], 0
+    torch.ones(1, device=device).cpu()
+    measure.sequential_read(path)
+    for _ in range(repeats + 1):
+        result = None
+        gc.collect()
+        if device != "cpu":
+            torch.cuda.empty_cache()  # A server's one load has to allocate too.
+        Path("/proc/self/clear_refs").write_text("5")
+        before, start = resident("VmRSS"), time.perf_counter()
+        result = work(path, model, device)
+        if device != "cpu":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+        rise = max(rise, resident("VmHWM") - before)
+    assert result.keys() == wanted.keys()
+    for name, tensor in result.items():
+        assert tensor.device.type == torch.device(device).type, name
+        assert torch.equal(tensor, wanted[name].to(device)), name
+    return times[0], statistics.median(times[1:]), rise
+
+
+def race(cases, file, *settings):
+    print("| Call | First, ms | Times as fast | Later, ms | Times as fast | Host MiB |")
+    print("|---|--:|--:|--:|--:|--:|")
+    peer = None
+    for label, suffix, work in cases:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            own = process.submit(contend, work, file(suffix), file("pt"), *settings).result()
+        peer = peer or own
+        cells = "".join(f" {own[at] * 1e3:.0f} | {peer[at] / own[at]:.2f} |" for at in range(2))
+        print(f"| {label} |{cells} {own[2] / MIB:.0f} |", flush=True)
+    print()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--folder", type=Path, help="keep the files here between runs")
+    parser.add_argument("--device", default="cpu", help="a GPU reads 8 GB, and the CPU 1 GB")
+    parser.add_argument("--repeats", type=int, default=7)
+    args = parser.parse_args()
+
+    peers = ", ".join(f"{name} {version(name)}" for name in ("torch", "safetensors"))
+    print(f"{pthrs.build_info()}; {peers}\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        stem = "float16" if args.device == "cpu" else "huge"
+
+        def file(suffix):
+            return files.path(args.folder or Path(scratch), f"{stem}.{suffix}")
+
+        if args.device != "cpu":
+            race(LOADING, file, args.device, False, args.repeats)
+        race(FILLING, file, args.device, True, args.repeats)
+
+
+if __name__ == "__main__":
+    main()

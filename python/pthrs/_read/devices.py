@@ -1,0 +1,58 @@
+"""What reading needs of memory that an engine cannot write to, such as a GPU's."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from .._base.dtypes import Array
+from .._model.records import Shape
+
+#: Returns once the copies that it stands for have ended.
+Wait: TypeAlias = Callable[[], None]
+
+
+class Elsewhere(np.ndarray[Any, np.dtype[Any]]):
+    """Stands for a `target` on a device while it is checked as a buffer.
+
+    It has the target's shape, strides and dtype, and an address that is only to be compared.
+    """
+
+    target: Any
+
+    def __repr__(self) -> str:
+        return f"<a buffer of shape {self.shape} on a device>"
+
+    __str__ = __repr__
+
+
+class Stage(Protocol):
+    """Bytes in the host's memory from which devices can copy by themselves."""
+
+    array: Array
+
+    def send(self, start: int, target: Any, place: tuple[slice, ...]) -> None:
+        """Begin to copy the row-major elements from this byte on to a box of a target."""
+
+
+class Devices(Protocol):
+    """One call's way to its devices.
+
+    Attributes:
+        takes_all: The results that have no buffer are to be made on a device.
+        in_use: That, or some buffer is on one.
+    """
+
+    takes_all: bool
+    in_use: bool
+
+    def as_array(self, out: Any) -> tuple[Array, str | None]:
+        """A caller's buffer as an array or an `Elsewhere`, and the dtype that it holds."""
+
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        """A target for a result that has no buffer."""
+
+    def stage(self, nbytes: int) -> Stage: ...
+
+    def mark(self) -> Wait:
+        """A way to wait for all the copies begun so far."""

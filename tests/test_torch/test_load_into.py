@@ -1,0 +1,281 @@
+"""`load_into`, against `load_state_dict`."""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pthrs
+from support import serving
+
+
+@pytest.fixture
+def pt(torch, backend):
+    return importlib.import_module("pthrs.torch")
+
+
+@pytest.fixture
+def nn(torch):
+    return torch.nn
+
+
+@pytest.fixture
+def saved(torch, tmp_path):
+    def save(state, name="model.pt"):
+        if name.endswith(".safetensors"):
+            from safetensors.torch import save_file
+
+            save_file({key: value.clone() for key, value in state.items()}, tmp_path / name)
+        else:
+            torch.save(state, tmp_path / name)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture
+def build(torch, nn):
+    def tied(device="cpu"):
+        with torch.device(device):
+            model = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(4), nn.Linear(4, 9))
+        model[2].weight = model[0].weight
+        model[2].bias.requires_grad_(False)
+        if device == "cpu":
+            model(torch.arange(9))
+        return model.eval()
+
+    return tied
+
+
+@pytest.fixture
+def assert_same(torch):
+    def check(model, wanted):
+        wanted = wanted if isinstance(wanted, dict) else wanted.state_dict()
+        torch.testing.assert_close(model.state_dict(), wanted, rtol=0, atol=0)
+
+    return check
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("how", ["tied", "repeated", "first only", "second only"])
+def test_tied_weights_stay_tied_however_they_were_saved(
+    torch, pt, build, saved, assert_same, how, mmap, device
+):
+    state, model = (wanted := build()).state_dict(), build(device)
+    state.pop({"first only": "2.weight", "second only": "0.weight"}.get(how), None)
+    before = list(model.parameters())
+    path = saved(state, "model.pt" if how == "tied" else "model.safetensors")
+    result = pt.load_into(model, path, mmap=mmap)
+    assert repr(result) == "<All keys matched successfully>"
+    assert_same(model, wanted)
+    assert model[0].weight is model[2].weight
+    assert [p.requires_grad for p in model.parameters()] == [p.requires_grad for p in before]
+    assert all(type(p) is torch.nn.Parameter for p in model.parameters())
+    assert device == "meta" or list(map(id, model.parameters())) == list(map(id, before))
+    assert torch.equal(model(torch.arange(9)), wanted(torch.arange(9)))
+    model(torch.arange(9)).sum().backward()
+    assert model[0].weight.grad.any()
+
+
+@pytest.mark.parametrize("how", ["repeated", "first only"])
+def test_a_state_dict_with_tied_weights_serves_as_out(pt, build, saved, assert_same, how):
+    state, model = (wanted := build()).state_dict(), build()
+    state.pop("2.weight" if how == "first only" else None, None)
+    with pt.open(saved(state, "model.safetensors")) as checkpoint:
+        checkpoint.load(out=model.state_dict())
+    assert_same(model, wanted)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_tied_weights_with_two_values_are_refused(pt, build, saved, device):
+    state = build().state_dict()
+    state["2.weight"] = state["2.weight"] + 1
+    with pytest.raises(ValueError, match=r"'0\.weight' overlaps out for '2\.weight'.*differ"):
+        pt.load_into(build(device), saved(state))
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_weights_that_only_the_checkpoint_ties_stay_apart(pt, nn, build, saved, mmap):
+    model = build("meta")
+    model[2].weight = nn.Parameter(model[0].weight.clone())
+    pt.load_into(model, saved(build().state_dict()), mmap=mmap)
+    model[0].weight.data += 1
+    assert (model[0].weight != model[2].weight).all()
+
+
+def test_keys_are_reported_as_torch_reports_them(pt, build, saved, assert_same):
+    state = build().state_dict()
+    state["extra"], state["1.more"] = state.pop("1.weight"), state.pop("2.bias")
+    ours, theirs = build(), build()
+    theirs.load_state_dict(ours.state_dict())
+    result = pt.load_into(ours, saved(state), strict=False)
+    wanted = theirs.load_state_dict(state, strict=False)
+    assert (type(result), result) == (type(wanted), wanted)
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("change", "strict", "words"),
+    [
+        (lambda s: s.pop("2.bias"), True, r"missing key\(s\) '2\.bias'"),
+        (lambda s: s.update(more=s["2.bias"]), True, r"unexpected key\(s\) 'more'"),
+        (lambda s: s.update({"2.bias": s["2.bias"][1:]}), False, r"'2\.bias', \(8,\) .* \(9,\)"),
+    ],
+)
+def test_a_misfit_is_refused_before_anything_is_written(
+    pt, build, saved, assert_same, change, strict, words
+):
+    change(state := build().state_dict())
+    model = build()
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    with pytest.raises(RuntimeError, match=words):
+        pt.load_into(model, saved(state), strict=strict)
+    assert_same(model, before)
+
+
+def test_selecting_and_renaming_come_first(pt, build, saved, assert_same):
+    wanted = build()
+    state = {f"module.old.{key}": value for key, value in wanted.state_dict().items()}
+    path = saved({"model": state | {"module.old.spare": wanted[2].bias}, "epoch": 3})
+    pt.load_into(
+        model := build(), path, root="auto", exclude="*spare", rename=lambda name: name[4:]
+    )
+    assert_same(model, wanted)
+
+
+def test_the_models_dtype_holds_unless_meta_tensors_are_asked_for_another(
+    torch, pt, build, saved, assert_same
+):
+    path = saved((wanted := build().bfloat16()).state_dict())
+    cases = [(None, torch.float32), ("stored", torch.bfloat16), (torch.float64, torch.float64)]
+    for asked, due in cases:
+        pt.load_into(model := build("meta"), path, dtype=asked)
+        assert_same(model, wanted.to(due))
+    pt.load_into(model := build(), path, dtype="stored")
+    assert_same(model, wanted.float())
+    pt.load_into(model := build("meta"), path, dtype={"1.*": "float16"})
+    assert (model[1].weight.dtype, model[2].bias.dtype) == (torch.float16, torch.float32)
+    assert model[1].num_batches_tracked.dtype == torch.int64
+
+
+@serving.linux_only
+def test_mapping_makes_meta_tensors_views_of_the_file(pt, build, saved):
+    pt.load_into(model := build("meta"), path := saved(build().state_dict()), mmap=True)
+    assert serving.is_mapped(model[1].weight.data_ptr(), path)
+
+
+def test_a_made_parameter_keeps_its_layout_class_and_attributes(torch, nn, pt, saved):
+    class Marked(nn.Parameter):
+        pass
+
+    model = nn.Conv2d(3, 4, 2, device="meta").to(memory_format=torch.channels_last)
+    model.bias = Marked(model.bias)
+    model.bias.note = "kept"
+    pt.load_into(model, saved((wanted := nn.Conv2d(3, 4, 2)).state_dict()))
+    assert model.weight.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(model.weight, wanted.weight)
+    assert (type(model.bias), model.bias.note) == (Marked, "kept")
+
+
+def test_a_recurrent_layer_uses_its_new_parameters(torch, nn, pt, saved):
+    pt.load_into(model := nn.GRU(3, 4, device="meta"), saved((wanted := nn.GRU(3, 4)).state_dict()))
+    assert torch.equal(model(given := torch.rand(5, 3))[0], wanted(given)[0])
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_parameters_keep_their_identity_where_torch_swaps(
+    torch, pt, build, saved, assert_same, monkeypatch, device
+):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    before = list((model := build(device)).parameters())
+    pt.load_into(model, saved((wanted := build()).state_dict()))
+    assert list(map(id, model.parameters())) == list(map(id, before))
+    assert_same(model, wanted)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_old_checkpoints_fit_as_they_do_for_torch(torch, pt, build, saved, device):
+    state = dict(build().state_dict())
+    for counter in (None, torch.tensor([7])):
+        state.pop("1.num_batches_tracked", None)
+        state |= {} if counter is None else {"1.num_batches_tracked": counter}
+        (wanted := build(device)).load_state_dict(state, assign=True)
+        pt.load_into(model := build(device), saved(state))
+        assert torch.equal(model[1].num_batches_tracked, wanted[1].num_batches_tracked)
+
+
+def test_buffers_that_no_state_dict_holds_are_warned_of_if_meta(torch, pt, build, saved):
+    model = build("meta")
+    model.register_buffer("angles", torch.empty(3, device="meta"), persistent=False)
+    with pytest.warns(pthrs.CheckpointWarning, match="still on the meta device: 'angles';"):
+        pt.load_into(model, saved(build().state_dict()))
+
+
+def test_hooks_and_extra_state_do_what_they_do_for_torch(torch, nn, pt, saved, assert_same):
+    class Hooked(nn.Linear):
+        def __init__(self):
+            super().__init__(3, 3)
+            self.extra, self.calls = torch.rand(2), []
+            self.register_load_state_dict_post_hook(lambda module, _: module.calls.append(1))
+
+        def _save_to_state_dict(self, state, prefix, keep_vars):
+            super()._save_to_state_dict(state, prefix, keep_vars)
+            state["weight"] = state["weight"] * 2
+
+        def _load_from_state_dict(self, state, *rest):
+            state.update(weight=state["weight"] / 2, bias=-state["bias"])
+            super()._load_from_state_dict(state, *rest)
+
+        def get_extra_state(self):
+            return self.extra
+
+        def set_extra_state(self, extra):
+            self.extra = extra
+
+    path = saved(Hooked().state_dict() | {"_extra_state": torch.rand(5)})
+    (wanted := Hooked()).load_state_dict(torch.load(path))
+    pt.load_into(model := Hooked(), path)
+    assert_same(model, wanted)
+    assert model.calls == [1]
+
+
+def test_wrapped_and_lazy_modules_are_filled(torch, nn, pt, saved):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    path, given = saved((wanted := nn.Sequential(nn.Linear(3, 4))).state_dict()), torch.rand(3)
+    for layer in (checkpoint_wrapper(nn.Linear(3, 4, device="meta")), nn.LazyLinear(4)):
+        pt.load_into(model := nn.Sequential(layer), path)
+        assert torch.equal(model(given), wanted(given))
+
+
+def test_a_state_dict_of_more_than_tensors_is_refused(nn, pt, saved):
+    model = nn.Linear(2, 2)
+    model.register_state_dict_post_hook(lambda _, state, *rest: state.update(kind="int8"))
+    with pytest.raises(TypeError, match=r"'kind' is not a tensor.*load_object"):
+        pt.load_into(model, saved(model.state_dict()))
+
+
+def test_damage_leaves_a_meta_model_alone_or_is_reported_as_missing(pt, build, saved):
+    data = bytearray(saved(state := build().state_dict()).read_bytes())
+    data[data.index(state["2.bias"].numpy().tobytes())] ^= 1
+    with pytest.raises(pthrs.CorruptCheckpointError, match=r"'2\.bias'"):
+        pt.load_into(model := build("meta"), data)
+    assert all(parameter.is_meta for parameter in model.parameters())
+    with pytest.warns(pthrs.CheckpointWarning, match="skipped 1"):
+        assert pt.load_into(model, data, errors="skip").missing_keys == ["2.bias"]
+    assert [name for name, own in model.named_parameters() if own.is_meta] == ["2.bias"]
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.opt_in)])
+def test_each_rank_of_a_distributed_model_reads_its_part(torch, tmp_path, ranks):
+    script = Path(__file__).with_name("fill_ranks.py")
+    commands = ([sys.executable, script, tmp_path, str(rank), str(ranks)] for rank in range(ranks))
+    workers = [subprocess.Popen(command) for command in commands]
+    try:
+        assert [worker.wait(200) for worker in workers] == [0] * ranks
+    finally:
+        for worker in workers:
+            worker.kill()
