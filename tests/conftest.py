@@ -12,6 +12,7 @@ def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=BACKENDS, help="default: both")
     parser.addoption("--opt-in", action="store_true", help="also run the tests marked opt_in")
     parser.addoption("--libraries", action="store_true", help="also run those marked libraries")
+    parser.addoption("--vllm", action="store_true", help="also run those marked vllm")
     parser.addoption(
         "--require-external",
         action="store_true",
@@ -36,6 +37,8 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.filterwarnings(action))
             if not config.option.libraries:
                 item.add_marker(pytest.mark.skip(reason="run by scripts/test-libraries"))
+        if item.get_closest_marker("vllm") and not config.option.vllm:
+            item.add_marker(pytest.mark.skip(reason="run by scripts/test-vllm"))
         if item.get_closest_marker("opt_in") and not config.option.opt_in:
             item.add_marker(pytest.mark.skip(reason="needs --opt-in"))
 
