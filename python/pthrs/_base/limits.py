@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from .errors import LimitError
+from .threads import counting
 
 # Widening float8 to float64 multiplies a file by 8, and real weights deflate by less than 4.
 _BYTES_PER_SOURCE_BYTE = 32
@@ -82,6 +83,7 @@ class Budget:
         self._field, self._what = field, what
         self.left = self.limit = limit
 
+    @counting
     def spend(self, amount: int) -> None:
         self.left -= amount
         if self.left < 0:
@@ -98,6 +100,7 @@ class Memory(Budget):
         limit = _MEMORY_ALWAYS_ALLOWED if limits.max_memory is None else limits.max_memory
         super().__init__("max_memory", limit, "the memory for its structure")
 
+    @counting
     def allow_for(self, source_size: int) -> None:
         more = self._grows * _MEMORY_PER_SOURCE_BYTE * source_size
         self.limit, self.left = self.limit + more, self.left + more

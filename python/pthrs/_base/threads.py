@@ -1,16 +1,44 @@
-"""How many threads a call may usefully run, and threads that end with it."""
+"""How many threads a call may usefully run, threads that end with it, and counts they share."""
 
 import math
 import mmap
 import os
+import sys
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Past this, memory bandwidth and the kernel's page allocator are the limit.
 _MOST_THREADS = 16
 # More address space than a thread's stack and first frames take.
 _ROOM_PER_THREAD = 16 << 20
+
+_HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
+_COUNTING = threading.RLock()
+if not _HAS_GIL and hasattr(os, "register_at_fork"):
+    # So that a child never inherits it from a thread that is gone.
+    os.register_at_fork(
+        before=_COUNTING.acquire,
+        after_in_parent=_COUNTING.release,
+        after_in_child=_COUNTING.release,
+    )
+
+
+def counting(method: Callable[P, T]) -> Callable[P, T]:
+    """For a method that adds to a count which threads share. The GIL keeps `+=` whole for free."""
+    if _HAS_GIL:
+        return method
+
+    @wraps(method)
+    def in_turn(*args: P.args, **keywords: P.kwargs) -> T:
+        with _COUNTING:
+            return method(*args, **keywords)
+
+    return in_turn
 
 
 def default_threads() -> int:

@@ -10,6 +10,7 @@ from .._backends.protocol import Backend
 from .._base.dtypes import Array
 from .._base.errors import FAULTS, UnsupportedError
 from .._base.limits import Budget, Cost, Limits, Memory, Parsing, byte_limit, exceeded
+from .._base.threads import counting
 from .._io.folders import Folder, Span
 from .._io.sources import BufferSource, Source, spool
 from .._model.records import DEFLATED, Record, bare_record
@@ -74,6 +75,7 @@ class Context:
         count = Budget("max_tensors", self.limits.max_tensors, "the number of tensor names")
         return count, Budget("max_bytes", self.max_bytes, "the text of the tensors' names")
 
+    @counting
     def adopt(self, source: S) -> S:
         """Take on one of the caller's files, to be closed with the checkpoint."""
         self._adopted.append(source)
@@ -95,6 +97,7 @@ class Context:
         """The caller's own bytes that are being read from."""
         return [source.handle() for source in self._adopted if isinstance(source, BufferSource)]
 
+    @counting
     def charge(self, nbytes: int, what: str = "the inflated data") -> None:
         """Count bytes that opening has produced against `max_bytes`."""
         self._inflated += nbytes
