@@ -1,6 +1,7 @@
 """`load_into`, against `load_state_dict`."""
 
 import importlib
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -104,6 +105,20 @@ def test_weights_that_only_the_checkpoint_ties_stay_apart(pt, nn, build, saved, 
     pt.load_into(model, saved(build().state_dict()), mmap=mmap)
     model[0].weight.data += 1
     assert (model[0].weight != model[2].weight).all()
+
+
+def test_the_keywords_are_numpys_and_device(pt):
+    def keywords(function):
+        parameters = inspect.signature(function).parameters.values()
+        return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+    pairs = [(pt.load, pthrs.load)]
+    pairs += [
+        (vars(pt.Checkpoint)[m], getattr(pthrs.Checkpoint, m)) for m in ("read", "load", "stream")
+    ]
+    for ours, numpys in pairs:
+        assert keywords(ours) == keywords(numpys) | {"device": None}
+    assert keywords(pt.load_into) == keywords(pt.load) | {"strict": True}
 
 
 def test_keys_are_reported_as_torch_reports_them(pt, build, saved, assert_same):
