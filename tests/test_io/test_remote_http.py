@@ -109,13 +109,15 @@ def gigabyte(tmp_path_factory):
 
 @pytest.mark.parametrize("file", ["zip", "safetensors"])
 @pytest.mark.parametrize("name", ["small", "large", "layers.20.weight"])
-def test_one_tensor_of_a_gigabyte_costs_little_more_than_itself(gigabyte, file, name):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_one_tensor_of_a_gigabyte_costs_little_more_than_itself(gigabyte, file, name, threads):
     with HttpServer(gigabyte) as server:
-        array = pthrs.load(f"{server.url}/{file}", names=[name])[name]
+        array = pthrs.load(f"{server.url}/{file}", names=[name], threads=threads)[name]
     assert array.nbytes == MEBIBYTES[name] * MIB
     assert_identical(array[-len(MARK) :], MARK)
     assert not array[: -len(MARK)].any()
-    assert len(server.requests) <= 8
+    parts = {"small": 1, "large": 32, "layers.20.weight": 8}[name] if threads > 1 else 1
+    assert len(server.requests) <= {"zip": 6, "safetensors": 3}[file] + parts
     assert server.bytes_sent <= array.nbytes + MIB
 
 

@@ -16,7 +16,7 @@ from .._model.nodes import Dict, Node, meaning
 from .._model.records import Problem, Record, Shape, StoredPiece, Tensor, bare_record, broken
 from .._model.table import Graph, Leaves, Note, Table, of_objects, settle
 from .dcp_metadata import Declared, Item, Path, Place, read_items
-from .dcp_saves import Saves, checksum, rank_of
+from .dcp_saves import Piece, Saves, checksum, rank_of
 from .shards import Shards, assembled, inherit
 
 METADATA = ".metadata"
@@ -56,10 +56,9 @@ def missing_metadata(file: str) -> CorruptCheckpointError:
 
 def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
     """The checkpoint that these metadata files describe between them."""
-    shards.open(files)
     tables: list[Table] = []
     listed: dict[str, list[Item]] = {}
-    for file in files:
+    for file in shards.in_turn(files):
         table = shards.parse(file)
         with Within(f"file {quote(file)}"):
             for name, item in read_items(table.graph().root, shards.steps).items():
@@ -99,6 +98,11 @@ def _places(items: Iterable[Item]) -> Iterator[Place]:
             yield from (chunk.place for chunk in value.chunks)
 
 
+def _whole(items: Iterable[Item]) -> list[Place]:
+    """Where ranks saved an item that is not cut into pieces."""
+    return [item.value for item in items if isinstance(item.value, Place)]
+
+
 def _items(
     shards: Shards,
     saves: Saves,
@@ -111,9 +115,9 @@ def _items(
     values: dict[Place, Node] = {}
     leaves: list[tuple[Node, Tensor]] = []
     disputed = []
-    for name, items in listed.items():
-        accounts = [item.value for item in items]
-        places = [account for account in accounts if isinstance(account, Place)]
+    for name in saves.ahead(list(listed), lambda name: _whole(listed[name])):
+        accounts = [item.value for item in listed[name]]
+        places = _whole(listed[name])
         try:
             if len(places) < len(accounts):
                 shards.names.spend(1)
@@ -169,7 +173,7 @@ def _tensor(saves: Saves, name: str, accounts: list[Declared | Place | Problem])
 
     pieces = []
     for (offsets, sizes), places in copies.items():
-        (file, span, _), stored = places[0], partial(saves.piece, places, dtype, sizes)
+        (file, span, _), stored = places[0], Piece(saves, places, dtype, sizes)
         pieces.append(StoredPiece(offsets, sizes, file, rank_of(file), stored, span.start))
     tensor = assembled(name, dtype, shape, pieces)
     try:

@@ -1,10 +1,11 @@
 """The `torch.save` archives that lie end to end in a distributed checkpoint's data files."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self, TypeVar
 
 from .._base import errors
 from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, quote
@@ -15,6 +16,8 @@ from .._read.context import Context
 from .dcp_metadata import Place
 from .shards import Shards
 
+T = TypeVar("T")
+
 _ZSTD = r"stream\.zstd/1(\.[0-9.]*)?"
 
 
@@ -24,6 +27,21 @@ class Save(NamedTuple):
     tensor: Tensor | None
     globals: frozenset[str]
     records: Sequence[Record]
+
+
+class Piece(NamedTuple):
+    """A piece that has not been parsed, with the places where ranks saved it."""
+
+    saves: "Saves"
+    copies: Sequence[Place]
+    dtype: str
+    shape: Shape
+
+    def __call__(self) -> Tensor:
+        return self.saves.piece(self.copies, self.dtype, self.shape)
+
+    def prepare(self, pieces: Sequence[Self]) -> None:
+        self.saves.prepare([place for piece in pieces for place in piece.copies])
 
 
 def rank_of(file: str) -> int | None:
@@ -48,6 +66,7 @@ class Saves:
                     f"of {quote(one.file)}"
                 )
         shards.open(place.file for place in self._places)
+        self._is_remote = shards.is_remote()
         # A zstd frame can only be read from its start, so all are unpacked now, into one source.
         packed = [place for place in self._places if re.fullmatch(_ZSTD, place.transform or "")]
         spans = shards.context.keep_all(partial(self._unpack, p) for p in packed) if packed else []
@@ -99,8 +118,23 @@ class Saves:
             raise known.error()
         return known
 
+    def ahead(self, items: Sequence[T], places: Callable[[T], Iterable[Place]]) -> Iterator[T]:
+        """Items whose `places` are about to be parsed."""
+
+        def parts(item: T) -> Iterator[tuple[str, range]]:
+            return (p[:2] for p in places(item) if p.transform is None and p not in self._known)
+
+        return self._shards.ahead(items, parts)
+
+    def prepare(self, places: Sequence[Place]) -> None:
+        """Parse now, together, what would take requests one after another."""
+        for place in self.ahead(places, lambda place: [place]) if self._is_remote else ():
+            with suppress(*FAULTS):
+                self._save(place)
+
     def sound(self) -> Iterator[Save]:
         """Every archive that can be parsed. The others are some tensor's problem."""
+        self.prepare(self._places)
         for place in self._places:
             try:
                 yield self._save(place)

@@ -13,7 +13,7 @@ from .._read.context import Context
 from . import choice as rule
 from . import dcp, huggingface, left_out, unzipped, weight_names
 from .choice import Choice, Search
-from .left_out import MOST_PROBED, Chosen, starts_as_checkpoint
+from .left_out import MOST_PROBED, Chosen, starting_as_checkpoints
 from .ranks import finding
 from .ranks import names as rank_names
 from .shards import Shards
@@ -21,6 +21,7 @@ from .single import Contents
 
 #: What to look for where a folder cannot be listed.
 USUAL_NAMES = [*weight_names.usual_names(), dcp.METADATA, dcp.rank_metadata(0)]
+CONFIG = "config.json"
 _USUAL_VARIANT = "fp16"
 _LONGEST_CONFIG = 1 << 20
 
@@ -178,7 +179,7 @@ class View:
         names = self.listed(top)
         files = [n for n in names if not (n.endswith("/") or weight_names.is_companion(n))]
         if len(files) <= MOST_PROBED:
-            files = [name for name in files if starts_as_checkpoint(self._folder, top + name)]
+            files = starting_as_checkpoints(self._folder, files, top)
             if files:
                 return Contents(partial(self._open, top, top, Choice("loose", files)), {})
         holding = f"it holds {listing(names)}" if names else "it is empty"
@@ -197,7 +198,7 @@ class View:
 
     def _unlisted_shards(self, shards: Shards) -> list[str]:
         names = weight_names.skipped_numbers(shards.files, MOST_PROBED)
-        return [name for name in names if starts_as_checkpoint(self._folder, shards.below + name)]
+        return starting_as_checkpoints(self._folder, names, shards.below)
 
     def _open(self, top: str, below: str, choice: Choice, roots: Sequence[str]) -> Table:
         context, names = self._context, self.listed(below)
@@ -226,9 +227,9 @@ class View:
         others = {n for n in self.listed(below) if n.endswith(ends)}
         others = {n for n in others - {*choice.files[:1]} if not weight_names.NUMBERED.search(n)}
         unlisted = not self._folder.listable
-        if (others or unlisted) and self._has(below, "config.json"):
+        if (others or unlisted) and self._has(below, CONFIG):
             with suppress(FileNotFoundError, PermissionError, CheckpointError):
-                text = self._folder.head(f"{below}config.json", _LONGEST_CONFIG)
+                text = self._folder.head(below + CONFIG, _LONGEST_CONFIG)
                 name = parse_object(text, "the config").get("transformers_weights")
                 if type(name) is not str:
                     return None

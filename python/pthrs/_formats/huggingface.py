@@ -36,8 +36,7 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
 
     tables: dict[str, Table] = {}
     if all(file.endswith(".safetensors") for file in files):
-        shards.open(files)
-        tables = {file: shards.parse(file, roots=roots) for file in files}
+        tables = {file: shards.parse(file, roots=roots) for file in shards.in_turn(files)}
         if any(SHARDING_INFO in table.metadata for table in tables.values()):
             _require_all_numbers(files)
             return saved_offsets.parse(shards, tables)

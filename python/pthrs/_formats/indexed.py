@@ -74,11 +74,10 @@ def parse(shards: Shards, files: dict[str, str]) -> Table:
     """The files' tensors in the index's order, and then those that it omits."""
     numbers = dict(zip(sorted(set(files.values())), count()))
     positions, homes = dict(zip(files, count())), vector(map(numbers.__getitem__, files.values()))
-    shards.open(numbers)
     parsed: list[_Shard] = []
     lacks = "the index puts it in {}, which lacks it"
     problems = {file: Problem("corrupt", lacks.format(quote(file))) for file in numbers}
-    for file, number in numbers.items():
+    for number, file in enumerate(shards.in_turn(list(numbers))):
         try:
             parsed.append(_Shard(shards, file, positions, homes == number))
         except FAULTS as error:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import NamedTuple
 
 from .._base.errors import CheckpointError
@@ -16,10 +17,16 @@ MOST_PROBED = 32
 _DEEPEST_BESIDE = 2
 
 
-def starts_as_checkpoint(folder: Folder, name: str) -> bool:
+def _starts_as_checkpoint(folder: Folder, name: str) -> bool:
     with suppress(OSError, CheckpointError):
         return is_checkpoint(folder.head(name, HEAD))
     return False
+
+
+def starting_as_checkpoints(folder: Folder, names: Sequence[str], below: str = "") -> list[str]:
+    """Those of a subfolder's files that start as a checkpoint does."""
+    answers = folder.each(lambda name: _starts_as_checkpoint(folder, below + name), names)
+    return list(compress(names, answers))
 
 
 class Chosen(NamedTuple):
@@ -97,7 +104,9 @@ def _confirmed(folder: Folder, found: Sequence[str]) -> list[str]:
     likely = {path for path in found if weight_names.may_be_weights(path.rpartition("/")[2])}
     doubtful = dict.fromkeys(path for path in found if not weight_names.says_weights(path))
     probed = sorted(doubtful, key=lambda path: path not in likely)[:MOST_PROBED]
-    seen = {path: starts_as_checkpoint(folder, path) for path in probed}
+    seen = dict.fromkeys(probed, False) | dict.fromkeys(
+        starting_as_checkpoints(folder, probed), True
+    )
     kept = (p for p in found if p not in doubtful or seen.get(p, p in likely))
     return list(dict.fromkeys(kept))
 

@@ -18,7 +18,13 @@ def examine(context: Context, url: str, options: Mapping[str, Any]) -> single.Co
     store = locate(url, options, context.limits)
     if store.local:
         return store.path
-    place = partial(StoredFolder, store, usual=folder.USUAL_NAMES, numbered=rank_metadata)
+    place = partial(
+        StoredFolder,
+        store,
+        usual=folder.USUAL_NAMES,
+        numbered=rank_metadata,
+        wanted_next=[folder.CONFIG],
+    )
     parent, name = store.split(store.path)
     if not name or is_index(name):
         return folder.examine(context, place(parent), name or None)

@@ -1,10 +1,12 @@
 """What the sharded formats share: their files, one set of limits, and tensors made of pieces."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
 import numpy as np
 
-from .._base.errors import CorruptCheckpointError, Within, listing, quote
+from .._base.errors import FAULTS, CorruptCheckpointError, Within, listing, quote
 from .._base.limits import Budget
 from .._io.folders import Folder, Span
 from .._model.columns import joined
@@ -13,6 +15,8 @@ from .._model.table import SHARDING_INFO, Table
 from .._model.tiling import find_flaw
 from .._read.context import Context
 from .single import check_unless_summed, open_range
+
+T = TypeVar("T")
 
 
 class Shards:
@@ -56,6 +60,29 @@ class Shards:
                 "download or copy it again"
             )
         return span._replace(start=span.start + part.start, end=span.start + part.stop)
+
+    def is_remote(self) -> bool:
+        return any(span and span.source.remote for span in self.files.values())
+
+    def ahead(
+        self, items: Sequence[T], parts: Callable[[T], Iterable[tuple[str, range | None]]]
+    ) -> Iterator[T]:
+        """Items whose `parts` of files are about to be parsed, which are fetched for together."""
+        if not self.is_remote():
+            return iter(items)
+        from .scouting import ahead
+
+        def spans(item: T) -> Iterator[Span]:
+            for part in parts(item):
+                with suppress(*FAULTS):
+                    yield self.span(*part)
+
+        return ahead(self.context.backend, items, spans)
+
+    def in_turn(self, files: Sequence[str]) -> Iterator[str]:
+        """Open these files, which are about to be parsed."""
+        self.open(files)
+        return self.ahead(files, lambda file: [(file, None)])
 
     def read(self, file: str) -> bytes:
         source, start, end = self.span(file).checked()

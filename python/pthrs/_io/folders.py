@@ -5,10 +5,12 @@ import os
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from .._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, quote
 from .sources import Descriptor, FileSource, Source, changed, open_descriptor
+
+T = TypeVar("T")
 
 _MOST_HELD_OPEN = 1024
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
@@ -105,15 +107,15 @@ class Folder:
                 return None
             raise
 
-    def find_all(self, names: Sequence[str]) -> Iterator[Source | None]:
-        """`find` for each name, which a distant folder does in parallel."""
-        return map(self.find, names)
+    def each(self, action: Callable[[str], T], names: Sequence[str]) -> Iterator[T]:
+        """The result for each name, which a distant folder works out side by side."""
+        return map(action, names)
 
     def spans(
         self, names: Sequence[str], adopt: Callable[[Source], Source]
     ) -> Iterator[Span | None]:
         """Where these files are. Each source that is opened for them is given to `adopt`."""
-        for source in self.find_all(names):
+        for source in self.each(self.find, names):
             yield None if source is None else Span(adopt(source), 0, source.size)
 
     def check_in_place(self, name: str, source: Source) -> None:

@@ -147,6 +147,13 @@ class Tensors:
             return (info := describe("", self.tensor(slot))).device, info.pieces
         return self.labels[self.device[slot]] or "cpu", ()
 
+    def prepare(self, slots: Array) -> None:
+        """Before `tensor` for each: the unparsed pieces among them may be fetched side by side."""
+        specials = (self.specials[number - 1] for number in self.special[slots].tolist() if number)
+        pieces = [s.stored for s in specials if isinstance(s, StoredPiece) and callable(s.stored)]
+        if pieces:
+            pieces[0].prepare(pieces)
+
     def tensor(self, slot: int) -> Tensor:
         """One, as an object whose identity is its slot. For a piece, this may parse and fail."""
         column = self.data[:, slot].tolist()

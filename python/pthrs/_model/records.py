@@ -1,8 +1,8 @@
 """Where a tensor's bytes are and what they mean: the terms shared with both backends."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from .._base.dtypes import DTYPES, UNKNOWN
 from .._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError
@@ -122,6 +122,15 @@ class Jagged(NamedTuple):
     axis: int
 
 
+class Deferred(Protocol):
+    """Gives a piece's tensor, for which its file's metadata has to be read."""
+
+    def __call__(self) -> "Tensor": ...
+
+    def prepare(self, pieces: Sequence[Any], /) -> None:
+        """Be told that these of its checkpoint's pieces are about to be called."""
+
+
 class StoredPiece(NamedTuple):
     """A rectangle of a sharded tensor. `stored` is its tensor, or a way to get that later."""
 
@@ -129,7 +138,7 @@ class StoredPiece(NamedTuple):
     shape: Shape
     file: str
     rank: int | None
-    stored: "Tensor | Callable[[], Tensor]"
+    stored: "Tensor | Deferred"
     #: Where in its file it starts, if that is known before its tensor is.
     start: int = 0
 

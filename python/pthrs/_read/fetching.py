@@ -1,70 +1,41 @@
-"""Running a plan against remote files, in few requests.
+"""Running a plan against remote files, in few requests that are made side by side.
 
 An engine reads a block at a time, which would be a request for every block. So the plan's copies
-are first turned into byte ranges, and neighbouring ones into parts. Each part is a source for one
-thread, whose reads are served from one response for each range, as it arrives.
+are first turned into byte ranges, for a feed to fetch ahead. The engine then reads them in order
+on the caller's thread, which is quicker than the network, and meets their errors in that order.
 """
 
-from bisect import bisect_right
-from collections import deque
-from collections.abc import Mapping
-from itertools import pairwise
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from operator import methodcaller
+from typing import Any
 
 import numpy as np
 
+from .._backends.protocol import Backend, Outcome
 from .._base.dtypes import WIDTHS, Array
-from .._io.remote.source import MOST_REQUESTS, Chunks, Extent, RemoteSource, copy_from
-from .._io.sources import Source
+from .._io.remote.feed import Feed, Range
+from .._io.remote.lanes import MOST_REQUESTS, each
+from .._io.remote.source import RemoteSource
+from .._io.sources import Source, Tuning
 from .._model.columns import Tensors
 from .._model.plan import UNCHECKED, Plan
 from .._model.records import STORED
 from .._model.vectors import grouped, vector
 
-_SMALLEST_PART = 8 << 20
-# Views that overlap make an engine step back a little.
-_CHUNKS_KEPT = 2
-# Threads mostly wait here, so there are more of them than cores.
-_REQUESTS_PER_CORE = 4
 
+class _Fed(Source):
+    """One of a feed's files, for an engine."""
 
-class _Part(Source):
-    """A remote file, of which these ranges are about to be read in order."""
+    def __init__(self, feed: Feed, file: int, source: Source) -> None:
+        self.size, self._feed, self._file = source.size, feed, file
+        self.tuning = source.tuning._replace(serial=True)
 
-    def __init__(self, source: RemoteSource, starts: list[int], ends: list[int]) -> None:
-        self.size, self.source, self.starts, self.ends = source.size, source, starts, ends
-        self.tuning = source.tuning._replace(serial=True, transient=True)
-
-    def handle(self) -> Source:
-        return _Responses(self)
-
-
-class _Responses(Source):
-    """A part while it is being read. Dropping it closes its response."""
-
-    def __init__(self, part: _Part) -> None:
-        self.size, self._part = part.size, part
-        self._recent: deque[Extent] = deque(maxlen=_CHUNKS_KEPT)
-        self._chunks: Chunks | None = None
-        #: What the open response has still to deliver.
-        self._coming = range(0)
+    def read(self, offset: int, length: int) -> bytes:
+        return self._feed.read(self._file, offset, length)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        while buffer:
-            if count := copy_from(self._recent, offset, buffer):
-                offset, buffer = offset + count, buffer[count:]
-                continue
-            if self._chunks is None or offset not in self._coming[:_SMALLEST_PART]:
-                # The response covers the read, and the rest of the range in which that ends.
-                part, end = self._part, offset + len(buffer)
-                at = bisect_right(part.starts, end - 1)
-                end = max(end, min(part.ends[at - 1], self.size) if at else 0)
-                self._chunks, self._coming = part.source.stream(offset, end), range(offset, end)
-                self._recent.clear()
-            # An error ends the response, and the engine may go on to another record.
-            coming, self._coming = self._coming, range(0)
-            chunk = next(self._chunks)
-            self._recent.append(Extent(coming.start, chunk))
-            self._coming = coming[len(chunk) :]
+        buffer[:] = self.read(offset, len(buffer))
 
 
 def _runs(copies: Tensors, at: int, gap: int) -> tuple[Array, int]:
@@ -80,54 +51,70 @@ def _runs(copies: Tensors, at: int, gap: int) -> tuple[Array, int]:
     return starts, length
 
 
-def _ranges(copies: Tensors, check: Array, sums: Mapping[int, tuple[int, int]], gap: int) -> Array:
-    """A column for each range to be read, in order: its record's start, its own, and its end."""
-    (low, high), held, start = copies.spans(), copies.held(), copies.start
+def _ranges(
+    copies: Tensors, check: Array, sums: Mapping[int, tuple[int, int]], tuning: Tuning
+) -> Array:
+    """A column for each range to be read: its start and its end."""
+    (low, high), held, start, gap = copies.spans(), copies.held(), copies.start, tuning.gap
     # A header's length is not known until it is read, but it cannot exceed this.
     slack, reached = np.maximum(copies.end - start - copies.packed, 0), 0 * start
     for number, (offset, _) in sums.items():
         reached[copies.record == number] = offset
-    whole = copies.method != STORED
+    # An engine takes a small record in one read, if what is not wanted of it is only a gap.
+    record = np.unique(copies.record, return_inverse=True)[1]
+    whole = (np.bincount(record, held)[record] + gap >= copies.size) & (check == UNCHECKED)
+    whole = (whole & (copies.end - start <= tuning.block)) | (copies.method != STORED)
     sparse = (high - low - held > gap) & ~whole
     kinds = (
         (whole | (slack > 0), start, np.where(whole, copies.end, start + slack)),
         (~whole & (check != UNCHECKED), start + reached, start + slack + check),
         (~whole & (held > 0) & ~sparse, start + low, start + slack + high),
     )
-    found = [np.vstack([start, *ends])[:, wanted] for wanted, *ends in kinds]
+    found = [np.vstack(ends)[:, wanted] for wanted, *ends in kinds]
     for at in np.flatnonzero(sparse).tolist():
         runs, length = _runs(copies, at, gap)
         runs += start[at] + low[at]
-        found.append(np.vstack([np.full_like(runs, start[at]), runs, runs + slack[at] + length]))
-    ranges = np.hstack(found)
-    return ranges[:, np.lexsort(ranges[::-1])]
+        found.append(np.vstack([runs, runs + slack[at] + length]))
+    return np.hstack(found)
 
 
-def reroute(plan: Plan, sums: Mapping[int, tuple[int, int]], threads: int) -> int:
-    """Have a plan read remote files by parts. Gives the number of threads to run it on."""
-    threads = 1 if threads == 1 else min(threads * _REQUESTS_PER_CORE, MOST_REQUESTS)
-    copies = plan.copies
-    used = (copies.sources[number] for number in set(copies.source.tolist()))
-    if any(source.remote and source.tuning.serial for source in used):
-        threads = 1
-    for number, chosen in list(grouped(copies.source, np.arange(len(copies)))):
-        if not isinstance(source := copies.sources[number], RemoteSource):
-            continue
-        gap = source.tuning.gap
-        record, low, high = _ranges(copies.take(chosen), plan.check[chosen], sums, gap)
-        high = np.maximum.accumulate(high)
-        before = np.append(low[:1], high[:-1])
-        apart, sizes = low - before > gap, high - np.maximum(low, before)
-        # A part starts with a record: one that lies apart, or that starts another share.
-        firsts = np.flatnonzero(np.diff(record, prepend=-1))
-        share = max(_SMALLEST_PART, sizes.sum() // (2 * threads))
-        shares = (sizes.cumsum() - sizes)[firsts] // share
-        cuts = firsts[apart[firsts] | (np.diff(shares, prepend=0) > 0)]
-        parts = record[cuts].searchsorted(copies.start[chosen], "right")
-        copies.source[chosen] = len(copies.sources) + parts
-        for first, last in pairwise([0, *cuts.tolist(), len(record)]):
-            breaks = first + 1 + np.flatnonzero(apart[first + 1 : last])
-            starts = [*low[first:last][:1].tolist(), *low[breaks].tolist()]
-            ends = [*high[breaks - 1].tolist(), *high[first:last][-1:].tolist()]
-            copies.sources.append(_Part(source, starts, ends))
-    return threads
+def _merged(ranges: Array, source: Source) -> list[list[int]]:
+    """Ranges in order that lie apart, and within the file."""
+    low, high = np.minimum(ranges[:, ranges[0].argsort()], source.size)
+    high = np.maximum.accumulate(high)
+    apart = low[1:] - high[:-1] > source.tuning.gap
+    low, high = np.append(low[:1], low[1:][apart]), np.append(high[:-1][apart], high[-1:])
+    merged: list[list[int]] = np.column_stack([low, high])[low < high].tolist()
+    return merged
+
+
+def execute(
+    backend: Backend,
+    plan: Plan,
+    given: Any,
+    sums: dict[int, tuple[int, int]],
+    threads: int,
+    progress: Callable[[float], None] | None,
+) -> Outcome:
+    """As a backend's, for all of a plan whose list of sources may be changed."""
+    copies, files, numbers, ranges = plan.copies, list[RemoteSource](), list[int](), list[Range]()
+    for number, own in grouped(copies.source, np.arange(len(copies))):
+        if isinstance(source := copies.sources[number], RemoteSource):
+            wanted = _ranges(copies.take(own), plan.check[own], sums, source.tuning)
+            ranges += [Range(len(files), *span) for span in _merged(wanted, source)]
+            files.append(source)
+            numbers.append(number)
+    with closing(Feed(files, ranges, _side_by_side(files, threads))) as feed:
+        for file, number in enumerate(numbers):
+            copies.sources[number] = _Fed(feed, file, files[file])
+        count = plan.outputs.shape[1]
+        return backend.execute(plan, 0, count, given, sums, 1 if files else threads, progress)
+
+
+def _side_by_side(sources: Sequence[Source], threads: int) -> bool:
+    return threads > 1 and not any(source.remote and source.tuning.serial for source in sources)
+
+
+def check_unchanged(sources: Sequence[Source], threads: int) -> None:
+    width = MOST_REQUESTS if _side_by_side(sources, threads) else 1
+    each(methodcaller("check_unchanged"), sources, width)

@@ -125,6 +125,8 @@ def plan(
         if joins or faults or sharded:
             odd = odd_ones(parts.tensors, target[parts.output])
         if np.count_nonzero(odd):
+            if options.threads > 1:
+                parts.tensors.prepare(np.flatnonzero(odd))
             copies, output, staging = set_apart(parts, odd, target[parts.output], faults)
         else:
             copies, output = parts.copies(), parts.output

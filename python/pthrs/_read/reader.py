@@ -98,13 +98,15 @@ class Reader:
         if self._uses:
             self._inflate(plan, progress)
         if self._remote:
-            from .fetching import reroute
+            from . import fetching
 
-            threads = reroute(plan, self._sums, threads)
-        outcome = self.backend.execute(plan, first, last, given, self._sums, threads, report)
-        # After failures too: those that are skipped must not hide a change from the rest.
-        for source in touched or outcome[2]:
-            source.check_unchanged()
+            outcome = fetching.execute(self.backend, plan, given, self._sums, threads, report)
+            fetching.check_unchanged(touched, threads)
+        else:
+            outcome = self.backend.execute(plan, first, last, given, self._sums, threads, report)
+            # After failures too: those that are skipped must not hide a change from the rest.
+            for source in touched or outcome[2]:
+                source.check_unchanged()
         self.blame(dict(outcome[1]))
         progress.advance(share)
         return outcome[0]

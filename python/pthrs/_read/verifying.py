@@ -29,6 +29,8 @@ def verify(context: Context, options: ReadOptions, table: Table) -> None:
     faults: dict[int, CheckpointError] = {}
     views: list[View] = []
     origins: list[int] = []
+    if options.threads > 1:
+        tensors.prepare(np.flatnonzero(tensors.special))
     for slot in np.flatnonzero(tensors.special).tolist():
         try:
             tensor = tensors.tensor(slot)

@@ -44,6 +44,8 @@ class Kept(NamedTuple):
 class Blocks(RemoteSource):
     """The `origin` is opened only when a block is missing. `note` is the file that holds `kept`."""
 
+    grain = _BLOCK
+
     def __init__(self, note: str, kept: Kept, origin: Callable[[], Source]) -> None:
         super().__init__(kept.size, kept.version)
         self._note, self._kept, self._origin = note, kept, origin

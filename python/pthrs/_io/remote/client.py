@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ..._base.extras import require
-from .connection import Connection, fsspec
+from .connection import Connection, awaited, fsspec
 from .urls import guarded, redacted
 
 CHUNK = 1 << 20
@@ -95,6 +95,8 @@ class Client:
             self.defaults["timeout"] = self.aiohttp.ClientTimeout(**patience)
         protocol = url.partition(":")[0].lower()
         self.system = Connection(url, partial(filesystem, protocol, **options))
+        #: Another object each time that a range has got further.
+        self.advanced = object()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, self._arguments
@@ -162,7 +164,9 @@ class Response:
         def run() -> Any:
             aiohttp = self._aiohttp
             try:
-                return fsspec().asyn.sync(self._system.loop, coroutine, *args)
+                return awaited(self._system.loop, partial(coroutine, *args))
+            except TimeoutError:
+                raise TimeoutError("the server did not answer in time") from None
             except aiohttp.ClientConnectorCertificateError as error:
                 raise OSError(
                     f"its certificate is not trusted ({error.certificate_error}); to trust "
@@ -172,8 +176,6 @@ class Response:
                 raise
             except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
                 raise ConnectionError(f"the connection failed: {error}") from None
-            except fsspec().FSTimeoutError:
-                raise TimeoutError("the server did not answer in time") from None
 
         return guarded(self._url, run)
 

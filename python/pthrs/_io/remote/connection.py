@@ -1,12 +1,15 @@
 """fsspec's objects, kept safe across `fork` and from other threads."""
 
+import asyncio
 import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import wait
 from typing import Any
 
 from ..._base.extras import require
+from .lanes import check_wanted, dropping
 from .urls import guarded
 
 # A child that collected its parent's session would unregister sockets from the selector that the
@@ -22,9 +25,24 @@ if hasattr(os, "register_at_fork"):
 # A lock for each process: one inherited through fork may be held by a thread that is gone.
 _locks: dict[int, threading.RLock] = {}
 
+_POLL_SECONDS = 0.05
+
 
 def fsspec(module: str = "") -> Any:
     return require(f"fsspec.{module}".rstrip("."), extra="remote", purpose="reading a URL")
+
+
+def awaited(loop: Any, coroutine: Callable[[], Any]) -> Any:
+    """Its result, from fsspec's event loop. A lane stops waiting once that is not wanted."""
+    if dropping() is None or loop is None:
+        return fsspec("asyn").sync(loop, coroutine)
+    future = asyncio.run_coroutine_threadsafe(coroutine(), loop)
+    try:
+        while not wait([future], _POLL_SECONDS).done:
+            check_wanted()
+        return future.result()
+    finally:
+        future.cancel()
 
 
 def turn() -> threading.RLock:

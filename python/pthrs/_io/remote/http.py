@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from ..._base.errors import CorruptCheckpointError
 from ..sources import BufferSource, Source, changed, spool
 from .client import CHUNK, BusyError, Client, Response
+from .lanes import check_wanted, dropping
 from .source import HEAD, Chunks, RemoteSource
 from .store import Store
 from .urls import guarded, redacted
@@ -25,29 +26,34 @@ _PAUSES = (0.1, 0.5, 2.0)
 _LONGEST_WAIT = 60
 # Enough to reach a given one of four replicas all but once in a million times.
 _REPLICAS_TRIED = 48
+_GLIMPSE = 64
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
 class _Patience:
     """How much longer to go on after failures in a row."""
 
-    def __init__(self) -> None:
+    def __init__(self, client: Client) -> None:
         self._pauses, self._seconds = iter(_PAUSES), _LONGEST_WAIT
+        self._client, self._advanced = client, client.advanced
 
     def wait(self, error: ConnectionError) -> bool:
         """Whether to try again, once the time for that has come."""
+        # A server that limits a client's connections refuses one request while it serves another.
+        served, self._advanced = self._advanced is not self._client.advanced, self._client.advanced
         if isinstance(error, BusyError):
-            self._seconds -= error.seconds
+            self._seconds = (_LONGEST_WAIT if served else self._seconds) - error.seconds
             pause: float | None = error.seconds if self._seconds >= 0 else None
         else:
-            pause = next(self._pauses, None)
+            pause = next(self._pauses, _PAUSES[-1] if served else None)
         if pause is not None:
-            time.sleep(pause)
+            dropped.wait(pause) if (dropped := dropping()) else time.sleep(pause)
+            check_wanted()
         return pause is not None
 
 
-def _persistently(attempt: Callable[[], T]) -> T:
-    patience = _Patience()
+def _persistently(client: Client, attempt: Callable[[], T]) -> T:
+    patience = _Patience(client)
     while True:
         try:
             return attempt()
@@ -56,13 +62,21 @@ def _persistently(attempt: Callable[[], T]) -> T:
                 raise
 
 
-def _open(client: Client, url: str) -> Source:
+def _is_stand_in(response: Response, head: bytes) -> bool:
+    """Some servers answer every unknown path with a page, and status 200."""
+    start = head[:_GLIMPSE].lstrip(b"\xef\xbb\xbf \t\r\n")
+    return response.is_page() and (start[:1] in (b"<", b"") or bool(response.compression))
+
+
+def _open(client: Client, url: str, *, guessed: bool = False) -> Source:
     """The file at a URL. It is downloaded whole unless its ranges can be had."""
     # Taken raw at first, since the label of a compression has three meanings.
     with closing(Response(client, url, range(HEAD), decode=False)) as response:
         if response.status == 416:
             return BufferSource(b"")
         head, extent = response.read(HEAD + 1), response.extent()
+        if guessed and _is_stand_in(response, head):
+            raise FileNotFoundError
         mislabelled = response.compression == "gzip" and not _GZIP_MAGIC.startswith(head[:2])
         plain = response.compression is None or mislabelled
         if response.status == 200 and plain:
@@ -128,7 +142,7 @@ class _HttpFile(RemoteSource):
         )
 
     def _fetch(self, start: int, end: int) -> Chunks:
-        patience, most = _Patience(), end - start
+        patience, most = _Patience(self._client), end - start
         while start < end:
             asked = range(start, end)[:most]
             try:
@@ -142,7 +156,8 @@ class _HttpFile(RemoteSource):
                             raise ConnectionError(f"{redacted(self._url)}: the answer broke off")
                         at += len(chunk)
                         if at > start:
-                            chunk, start, patience = chunk[start - at :], at, _Patience()
+                            chunk, start, self._client.advanced = chunk[start - at :], at, object()
+                            patience = _Patience(self._client)
                             yield chunk
                 most = min(2 * most, end)
             except ConnectionError as error:
@@ -184,23 +199,25 @@ class Web(Store):
         return parts._replace(path=parent).geturl(), unquote(name)
 
     def open(self, path: str) -> Source:
-        return _persistently(partial(_open, self._client, path))
+        return _persistently(self._client, partial(_open, self._client, path))
 
     def names(self, path: str) -> list[str]:
         """The links on the folder's page, if it has one."""
-        return sorted(_persistently(partial(self._linked, self.join(path, ""))))
+        return sorted(_persistently(self._client, partial(self._linked, self.join(path, ""))))
 
     def exists(self, path: str) -> bool | None:
-        return _persistently(partial(self._exists, path))
+        return self._if_there(partial(self._exists, path))
 
-    def _exists(self, url: str) -> bool | None:
+    def probe(self, path: str) -> Source | bool | None:
+        return self._if_there(partial(_open, self._client, path, guessed=True))
+
+    def _exists(self, url: str) -> bool:
+        with closing(Response(self._client, url, range(_GLIMPSE), decode=False)) as response:
+            return not _is_stand_in(response, response.read(_GLIMPSE))
+
+    def _if_there(self, attempt: Callable[[], T]) -> T | bool | None:
         try:
-            with closing(Response(self._client, url, range(64), decode=False)) as response:
-                # Some servers answer every unknown path with a page, and status 200.
-                start = response.read(64).lstrip(b"\xef\xbb\xbf \t\r\n")
-                return not (
-                    response.is_page() and (start[:1] in (b"<", b"") or response.compression)
-                )
+            return _persistently(self._client, attempt)
         except FileNotFoundError:
             return False
         except PermissionError:  # which is also how a bucket says that it has no such key

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from ..._base.extras import require
 from ..sources import Source
+from .source import LARGEST_REQUEST
 from .systems import FileSystem, InPieces
 from .urls import guarded
 
@@ -60,6 +61,9 @@ class Hub(FileSystem):
 
 
 class _HubFile(InPieces):
+    # The Hub rations requests, whatever their size.
+    least_request = LARGEST_REQUEST
+
     def __init__(self, url: str, info: Mapping[str, Any], address: str, token: Any) -> None:
         super().__init__(url, info)
         self._address, self._token = address, token

@@ -1,8 +1,9 @@
 """A file that is fetched by ranges, with a small cache for the scattered reads of parsing."""
 
 import io
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ..sources import Source, Tuning, cut_short
@@ -15,7 +16,8 @@ GAP = 256 << 10
 _LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 8 << 20
 _EXTENTS_KEPT = 8
 _CHUNK = 1 << 20
-MOST_REQUESTS = 16
+#: What one of several requests may ask for, and so hold in memory.
+LARGEST_REQUEST = 8 << 20
 
 Chunks = Generator[bytes, None, None]
 
@@ -48,6 +50,8 @@ class RemoteSource(Source):
     """
 
     tuning, remote = Tuning(1 << 20, GAP), True
+    #: A range is cut into requests of at least this size, at offsets that `grain` divides.
+    least_request, grain = 2 << 20, 1
 
     def __init__(self, size: int, version: str | None, head: bytes = b"") -> None:
         self.size = size
@@ -116,6 +120,11 @@ class RemoteSource(Source):
         self._cache = (extent, *(e for e in cache if len(e.data) <= GAP))[:_EXTENTS_KEPT]
         return extent
 
+    def remember(self, extents: Sequence[Extent]) -> None:
+        """Keep what a `Scout` has fetched, for the reads that come next."""
+        small = (extent for extent in self._cache if len(extent.data) <= GAP)
+        self._cache = (*extents, *islice(small, _EXTENTS_KEPT))
+
     def whole(self) -> Chunks:
         """All of one version of the file, for a caller that has used none of it yet."""
         yield from self.stream(0, self.size)
@@ -130,6 +139,21 @@ class RemoteSource(Source):
 
     def close(self) -> None:
         self._closed, self._cache = True, (Extent(0, b""),)
+
+
+class Scout(RemoteSource):
+    """Reads a file for one thread, and notes what that `fetched` without touching its cache."""
+
+    def __init__(self, source: RemoteSource) -> None:
+        super().__init__(source.size, None)
+        self._source, self._cache, self.fetched = source, source._cache, list[Extent]()
+
+    def _fetch(self, start: int, end: int) -> Chunks:
+        return self._source.stream(start, end)
+
+    def _read_ahead(self, offset: int, length: int) -> Extent:
+        self.fetched.append(extent := super()._read_ahead(offset, length))
+        return extent
 
 
 def chunks_between(source: Source, start: int, end: int) -> Chunks:

@@ -1,15 +1,19 @@
 """What every kind of URL leads to: files by path, and folders of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import call
 from typing import Any, TypeVar
 
 from ..folders import Folder
 from ..sources import Source
-from .source import MOST_REQUESTS
+from .lanes import MOST_REQUESTS, each
 from .urls import redacted
 
 T = TypeVar("T")
+
+# A folder's page, its config and the usual names of its weights are all asked for at once.
+_MOST_QUESTIONS = 20
 
 
 class Store:
@@ -44,6 +48,10 @@ class Store:
         """Whether there is such a file, or `None` if the store refuses to say."""
         raise NotImplementedError
 
+    def probe(self, path: str) -> Source | bool | None:
+        """As `exists`, but it gives the file itself if that takes no further request."""
+        return self.exists(path)
+
     def join(self, path: str, name: str) -> str:
         return (path and path.rstrip("/") + "/") + name
 
@@ -52,36 +60,40 @@ class Store:
         parent, slash, name = path.rpartition("/")
         return parent or slash, name
 
-    def each(self, action: Callable[[str], T], names: Sequence[str]) -> list[T]:
-        if not self.concurrent:
-            return list(map(action, names))
-        pool = ThreadPoolExecutor(MOST_REQUESTS, "pthrs-open")
-        try:
-            return list(pool.map(action, names))
-        finally:
-            pool.shutdown(cancel_futures=True)
-
 
 class StoredFolder(Folder):
     """A folder in a store.
 
-    Where that cannot list it, it asks for the `usual` names and for the `numbered` ones.
+    Where that cannot list it, it asks for the `usual` names and for the `numbered` ones. What
+    it learns is kept, since each question is a request. Those that may be `wanted_next` are asked
+    for along with the first.
     """
 
     def __init__(
-        self, store: Store, path: str, usual: Sequence[str], numbered: Callable[[int], str]
+        self,
+        store: Store,
+        path: str,
+        usual: Sequence[str],
+        numbered: Callable[[int], str],
+        wanted_next: Sequence[str] = (),
     ) -> None:
         self._store, self._path, self._usual, self._numbered = store, path, usual, numbered
-        self.listable = store.listable
+        self.listable, self._wanted_next = store.listable, wanted_next
+        #: The names on each subfolder's page, and whether each file that was asked for exists.
+        self._linked: dict[str, list[str]] = {}
+        self._exists: dict[str, bool | None] = {}
+        #: The files that came with those answers, until they are opened.
+        self._ready: dict[str, Source] = {}
 
     def open(self, name: str) -> Source:
         try:
-            return self._store.open(self._store.join(self._path, name))
+            ready = self._ready.pop(name, None)
+            return ready or self._store.open(self._store.join(self._path, name))
         except IsADirectoryError:
             raise FileNotFoundError(f"{redacted(self._store.url)}: {name!r} is a folder") from None
 
-    def find_all(self, names: Sequence[str]) -> Iterator[Source | None]:
-        return iter(self._store.each(self.find, names))
+    def each(self, action: Callable[[str], T], names: Sequence[str]) -> Iterator[T]:
+        return iter(each(action, names, MOST_REQUESTS if self._store.concurrent else 1))
 
     def names(self, below: str = "") -> list[str]:
         if below:
@@ -91,15 +103,17 @@ class StoredFolder(Folder):
     def look(self, below: str, expected: Sequence[str]) -> list[str]:
         """As `names`, asking for each of the `expected` ones where there is no listing."""
         path = self._store.join(self._path, below)
-        names = set(self._store.names(path))
         if self.listable:
-            return sorted(names)
-        refusals = self._probe(path, [name for name in expected if name not in names], names)
+            return sorted(set(self._store.names(path)))
+        self._ask(below, expected)
+        names, answers = set(self._linked[below]), self._exists
+        refusals = any(answers[below + name] is None for name in expected if name not in names)
+        names.update(name for name in expected if answers.get(below + name))
         rank = 0
         while self._numbered(rank) in names:
             rank += 1
-            if self._numbered(rank) not in names:
-                self._probe(path, [self._numbered(rank)], names)
+            self._ask(below, [following := self._numbered(rank)])
+            names.update([following] if answers.get(below + following) else ())
         if not names:
             raise (PermissionError if refusals else FileNotFoundError)(
                 f"{redacted(path)}: the server "
@@ -108,9 +122,21 @@ class StoredFolder(Folder):
             )
         return sorted(names)
 
-    def _probe(self, path: str, wanted: Sequence[str], found: set[str]) -> bool:
-        """Add the files that exist. Returns whether any was refused."""
-        store = self._store
-        answers = store.each(store.exists, [store.join(path, name) for name in wanted])
-        found.update(name for name, exists in zip(wanted, answers, strict=True) if exists)
-        return None in answers
+    def _ask(self, below: str, names: Sequence[str]) -> None:
+        """Find out all at once what is not yet known of a subfolder's page and of these files."""
+        questions, linked = [], set(self._linked.get(below, ()))
+        if below not in self._linked:
+            questions, names = [partial(self._list, below)], [*names, *self._wanted_next]
+        paths = (below + name for name in dict.fromkeys(names) if name not in linked)
+        questions += [partial(self._probe, path) for path in paths if path not in self._exists]
+        each(call, questions, _MOST_QUESTIONS if self._store.concurrent else 1)
+
+    def _list(self, below: str) -> None:
+        self._linked[below] = self._store.names(self._store.join(self._path, below))
+
+    def _probe(self, name: str) -> None:
+        # An index or a config is small, and likely to be read.
+        ask = self._store.probe if name.endswith(".json") else self._store.exists
+        if isinstance(answer := ask(self._store.join(self._path, name)), Source):
+            self._ready[name], answer = answer, True
+        self._exists[name] = answer

@@ -8,15 +8,14 @@ from typing import IO, Any, TypeVar
 from urllib.parse import unquote
 
 from ..sources import Source, changed, from_path, spool
-from .connection import Connection, fsspec, turn
-from .source import Chunks, RemoteSource
+from .connection import Connection, awaited, fsspec, turn
+from .lanes import check_wanted
+from .source import LARGEST_REQUEST, Chunks, RemoteSource
 from .store import Store
 from .urls import guarded, redacted
 
 T = TypeVar("T")
 
-# fsspec returns a range all at once, so this much is in memory for each request under way.
-LARGEST_REQUEST = 8 << 20
 # What S3, GCS, Azure, Hugging Face, SFTP, FTP and memory call a file's version.
 _VERSION_FIELDS = (
     "ETag", "etag", "generation", "blob_id", "LastModified", "mtime", "modify", "created"
@@ -78,6 +77,7 @@ class FileSystem(Store):
         if self.concurrent:
             return guarded(self.url, partial(action, self.system()))
         with turn():
+            check_wanted()
             try:
                 return guarded(self.url, partial(action, self.system()))
             except FileNotFoundError:
@@ -138,8 +138,10 @@ class FileSystem(Store):
 
 
 def _read(path: str, start: int, end: int, system: Any) -> bytes:
-    if system.async_impl or type(system).cat_file is not fsspec().AbstractFileSystem.cat_file:
+    if type(system).__module__.partition(".")[0] in _OBJECT_STORES:
         # By keyword: s3fs takes a version as its second argument.
+        return bytes(awaited(system.loop, partial(system._cat_file, path, start=start, end=end)))
+    if system.async_impl or type(system).cat_file is not fsspec().AbstractFileSystem.cat_file:
         return bytes(system.cat_file(path, start=start, end=end))
     with system.open(path, "rb") as file:
         # What it would read ahead is lost when it closes.

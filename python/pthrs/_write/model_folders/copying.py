@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._base.errors import Within, quote
 from ..._formats import weight_names
-from ..._formats.left_out import MOST_PROBED, starts_as_checkpoint
+from ..._formats.left_out import MOST_PROBED, starting_as_checkpoints
 from ..._io.sources import Source, changed
 from ..._read.context import Context
 from .. import layout
@@ -61,4 +61,4 @@ def checkpoints_among(tree: Tree, paths: Sequence[str], trainers: bool) -> list[
 
     likely = [path for path in paths if is_likely(path.rpartition("/")[2])]
     probed, rest = likely[:MOST_PROBED], likely[MOST_PROBED:]
-    return [path for path in probed if starts_as_checkpoint(tree.folder, tree.top + path)] + rest
+    return starting_as_checkpoints(tree.folder, probed, tree.top) + rest
