@@ -4,7 +4,10 @@ import itertools
 import random
 import threading
 import time
+import zipfile
+from operator import call
 
+import aiohttp
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -146,6 +149,58 @@ def test_a_server_that_allows_few_connections(server, one, monkeypatch):
     server.tamper = tamper
     assert_same(pthrs.load(one[0], threads=2), one[1])
     assert refused
+
+
+@pytest.mark.parametrize("others", ["wait", "are refused"])
+def test_a_server_that_sends_slowly_on_one_connection(server, small_requests, monkeypatch, others):
+    monkeypatch.setattr("pthrs._io.remote.http._PAUSES", (0.01, 0.01, 0.3))
+    monkeypatch.setattr("pthrs._io.remote.http._CHUNK_SECONDS", 0.01)
+    safetensors.numpy.save_file(arrays := noise(1, 4 * REQUEST), server.folder / "one")
+    first, done = itertools.count(), threading.Event()
+
+    def trickle(write, data):
+        for at in range(0, len(data), step := len(data) // 40 + 1):
+            write(data[at : at + step])
+            time.sleep(0.03)
+        done.set()
+
+    def tamper(request, reply):
+        if not next(first):
+            reply.body = (server.folder / "one").read_bytes()[reply.span.start : reply.span.stop]
+            write = request.wfile.write
+            request.wfile.write = lambda data: (trickle if data == reply.body else call)(
+                write, data
+            )
+        elif not done.wait(10 if others == "wait" else 0):
+            reply.become_page(503)
+
+    options = {"timeout": aiohttp.ClientTimeout(sock_read=0.5)}
+    with pthrs.open(f"{server.url}/one", storage_options=options) as checkpoint:
+        server.tamper = tamper
+        assert_same(checkpoint.load(threads=2), arrays)
+
+
+@pytest.fixture
+def blocks(tmp_path):
+    return {"blockcache": {"cache_storage": str(tmp_path / "cache")}}
+
+
+def test_a_cache_of_blocks_keeps_an_archives_crc_checked(server, blocks):
+    with zipfile.ZipFile(path := server.folder / "a.zip", "w") as archive:
+        archive.writestr("model", safetensors.numpy.save(noise(1, 12 * MIB)))
+    path.write_bytes(forge.flipped(path.read_bytes(), 7 * MIB))
+    with pytest.raises(pthrs.CorruptCheckpointError, match="CRC"):
+        pthrs.load(
+            f"blockcache::zip://model::{server.url}/a.zip", storage_options=blocks, threads=2
+        )
+
+
+def test_a_cache_fetches_each_block_once(server, blocks):
+    whole = noise(1, 6 * MIB)["w00"].reshape(16, -1)
+    safetensors.numpy.save_file({"w": whole}, server.folder / "one")
+    with pthrs.open(f"blockcache::{server.url}/one", storage_options=blocks) as checkpoint:
+        assert np.array_equal(checkpoint.read("w", index=np.s_[:, :9], threads=2), whole[:, :9])
+    assert server.bytes_sent < 6.5 * MIB
 
 
 def test_damage_is_its_own_tensors(server, backend, small_requests):

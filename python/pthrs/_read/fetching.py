@@ -78,9 +78,10 @@ def _ranges(
     return np.hstack(found)
 
 
-def _merged(ranges: Array, source: Source) -> list[list[int]]:
-    """Ranges in order that lie apart, and within the file."""
+def _merged(ranges: Array, source: RemoteSource) -> list[list[int]]:
+    """Ranges in order that lie apart, and within the file. No two share a block of a cache."""
     low, high = np.minimum(ranges[:, ranges[0].argsort()], source.size)
+    low, high = low - low % source.grain, np.minimum(high + -high % source.grain, source.size)
     high = np.maximum.accumulate(high)
     apart = low[1:] - high[:-1] > source.tuning.gap
     low, high = np.append(low[:1], low[1:][apart]), np.append(high[:-1][apart], high[-1:])

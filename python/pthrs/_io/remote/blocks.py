@@ -46,8 +46,9 @@ class Blocks(RemoteSource):
 
     grain = _BLOCK
 
-    def __init__(self, note: str, kept: Kept, origin: Callable[[], Source]) -> None:
+    def __init__(self, note: str, kept: Kept, origin: Callable[[], Source], serial: bool) -> None:
         super().__init__(kept.size, kept.version)
+        self.tuning = self.tuning._replace(serial=serial)
         self._note, self._kept, self._origin = note, kept, origin
 
     def _file(self, offset: int) -> str:

@@ -20,7 +20,7 @@ from fsspec import AbstractFileSystem
 from ..._base.errors import CorruptCheckpointError
 from ..sources import Source, from_path
 from .blocks import Blocks, Kept, keep
-from .connection import fsspec
+from .connection import fsspec, turn
 from .source import Chunks, RemoteSource, SourceFile, chunks_between
 from .store import Store
 from .systems import chunks_of
@@ -127,6 +127,9 @@ class Cache(Store):
     def _system(self, download: _Download) -> Any:
         return fsspec().filesystem(self._kind, fs=download, **self._options)
 
+    def reads_in_order(self) -> bool:
+        return self._origin.reads_in_order()
+
     def join(self, path: str, name: str) -> str:
         return self._origin.join(path, name)
 
@@ -200,7 +203,13 @@ class Cache(Store):
 
     def _confirm(self) -> None:
         """Once anything is fetched, what was kept must be current, or shards of two saves mix."""
-        for path, version in self._unconfirmed.copy().items() if self._fetching else ():
+        if self._fetching and self._unconfirmed:
+            # Or else each of the threads that get here would ask about every file.
+            with turn():
+                self._confirm_each()
+
+    def _confirm_each(self) -> None:
+        for path, version in self._unconfirmed.copy().items():
             with suppress(FileNotFoundError):
                 if repr(self._origin.open(path).version) == version:
                     self._unconfirmed.pop(path, None)
@@ -246,4 +255,4 @@ class Cache(Store):
             if not (kept and due and source.version is not None and kept.describes(source)):
                 shutil.rmtree(f"{note}.blocks", ignore_errors=True)
                 kept = self._record(source, "blocks", path)
-        return Blocks(note, kept, origin)
+        return Blocks(note, kept, origin, self._origin.reads_in_order())

@@ -187,21 +187,21 @@ class Response:
             url = self._system.encode_url(self._url)
         return await (await self._system.set_session()).get(url, **options)
 
-    async def _receive(self, most: int) -> bytes:
-        parts: list[bytes] = []
+    async def _receive(self, most: int, seconds: float) -> bytes:
+        parts, due = list[bytes](), time.monotonic() + seconds
         try:
             while most and (part := await self._response.content.read(most)):
                 parts.append(part)
-                most -= len(part)
+                most = most - len(part) if time.monotonic() < due else 0
         except self._aiohttp.ClientError:
             # What arrived before a break is good, and the next read fails in the same way.
             if not parts:
                 raise
         return b"".join(parts)
 
-    def read(self, most: int = CHUNK) -> bytes:
-        """More of the body, or nothing at its end."""
-        data: bytes = self._run(self._receive, most)
+    def read(self, most: int = CHUNK, seconds: float = math.inf) -> bytes:
+        """More of the body, or nothing at its end. After `seconds` it waits for only a byte."""
+        data: bytes = self._run(self._receive, most, seconds)
         return data
 
     def close(self) -> None:

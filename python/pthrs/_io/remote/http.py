@@ -27,6 +27,8 @@ _LONGEST_WAIT = 60
 # Enough to reach a given one of four replicas all but once in a million times.
 _REPLICAS_TRIED = 48
 _GLIMPSE = 64
+# So that the other requests soon learn that a slow one is getting further.
+_CHUNK_SECONDS = 0.1
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -37,10 +39,12 @@ class _Patience:
         self._pauses, self._seconds = iter(_PAUSES), _LONGEST_WAIT
         self._client, self._advanced = client, client.advanced
 
-    def wait(self, error: ConnectionError) -> bool:
+    def wait(self, error: OSError) -> bool:
         """Whether to try again, once the time for that has come."""
-        # A server that limits a client's connections refuses one request while it serves another.
+        # A server that limits a client's connections refuses or holds one while it serves another.
         served, self._advanced = self._advanced is not self._client.advanced, self._client.advanced
+        if isinstance(error, TimeoutError):
+            return served
         if isinstance(error, BusyError):
             self._seconds = (_LONGEST_WAIT if served else self._seconds) - error.seconds
             pause: float | None = error.seconds if self._seconds >= 0 else None
@@ -151,7 +155,7 @@ class _HttpFile(RemoteSource):
                     # A server may send more than the range, or less.
                     at, stop = held.start, min(held.stop, end)
                     while at < stop:
-                        chunk = response.read(min(CHUNK, stop - at))
+                        chunk = response.read(min(CHUNK, stop - at), _CHUNK_SECONDS)
                         if not chunk:
                             raise ConnectionError(f"{redacted(self._url)}: the answer broke off")
                         at += len(chunk)
@@ -160,9 +164,9 @@ class _HttpFile(RemoteSource):
                             patience = _Patience(self._client)
                             yield chunk
                 most = min(2 * most, end)
-            except ConnectionError as error:
+            except (ConnectionError, TimeoutError) as error:
                 # aiohttp discards what it holds of a broken answer, so ask for a shorter one.
-                if start == asked.start and not isinstance(error, BusyError):
+                if start == asked.start and not isinstance(error, BusyError | TimeoutError):
                     most = HEAD
                 if not patience.wait(error):
                     raise

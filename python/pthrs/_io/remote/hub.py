@@ -29,6 +29,9 @@ class Hub(FileSystem):
     def __reduce__(self) -> tuple[Any, ...]:
         return Hub, (self.url, self._options, self._commit)
 
+    def reads_in_order(self) -> bool:
+        return False
+
     def _pinned(self, path: str) -> str:
         def pin(system: Any) -> str:
             at = system.resolve_path(path)

@@ -33,6 +33,10 @@ class Store:
     #: A function and the arguments that make it in another process.
     recipe: tuple[Any, ...]
 
+    def reads_in_order(self) -> bool:
+        """Whether one thread is to read its files, as it must a ZIP's to check their CRCs."""
+        return not self.concurrent
+
     def __reduce__(self) -> tuple[Any, ...]:
         return self.recipe
 
