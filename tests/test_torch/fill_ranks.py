@@ -42,7 +42,7 @@ def build(device):
     return model
 
 
-def check_fsdp(ranks, device):
+def check_fsdp(ranks, device, hooked):
     torch.manual_seed(0)
     wanted, model, tokens = build("cpu"), build(device), torch.arange(0, 1001, 100)
     mesh = init_device_mesh("cpu", (2, ranks // 2), mesh_dim_names=("data", "tensor"))
@@ -50,6 +50,8 @@ def check_fsdp(ranks, device):
         parallelize_module(model, mesh["tensor"], {"1": ColwiseParallel(), "2": RowwiseParallel()})
     for part in (model[1], model[2], model):
         fully_shard(part, mesh=mesh["data"])
+    if hooked:
+        model[2].register_load_state_dict_pre_hook(lambda *_: None)
     result = pthrs.torch.load_into(model, file := saved(wanted.state_dict()))
     assert result == ([], [])
     # Opening reads the end of the file, and each slice its header.
@@ -95,7 +97,8 @@ def main(folder, rank, ranks):
     group = {"rank": rank, "world_size": ranks, "timeout": timedelta(seconds=60)}
     dist.init_process_group("gloo", f"file://{folder}/store", **group)
     for device in ("cpu", "meta"):
-        check_fsdp(ranks, device)
+        for hooked in (False, True):
+            check_fsdp(ranks, device, hooked)
     check_placements(ranks)
     dist.barrier()
     dist.destroy_process_group()

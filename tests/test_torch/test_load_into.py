@@ -225,7 +225,8 @@ def test_old_checkpoints_fit_as_they_do_for_torch(torch, pt, build, saved, devic
 def test_buffers_that_no_state_dict_holds_are_warned_of_if_meta(torch, pt, build, saved):
     model = build("meta")
     model.register_buffer("angles", torch.empty(3, device="meta"), persistent=False)
-    with pytest.warns(pthrs.CheckpointWarning, match="still on the meta device: 'angles';"):
+    model[0].scale = torch.ones(3, device="meta")
+    with pytest.warns(pthrs.CheckpointWarning, match="meta device: 'angles', '0.scale';"):
         pt.load_into(model, saved(build().state_dict()))
 
 
@@ -257,6 +258,112 @@ def test_hooks_and_extra_state_do_what_they_do_for_torch(torch, nn, pt, saved, a
     assert model.calls == [1]
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("how", ["override", "hook"])
+def test_a_hook_may_move_values_about(torch, nn, pt, saved, assert_same, how, device):
+    def swap(state, prefix, *_):
+        one, other = f"{prefix}0.weight", f"{prefix}1.weight"
+        state[one], state[other] = state[other].t(), state[one]
+
+    class Swapping(nn.Sequential):
+        def _load_from_state_dict(self, *arguments):
+            swap(*arguments)
+            super()._load_from_state_dict(*arguments)
+
+    def build():
+        pair = (Swapping if how == "override" else nn.Sequential)(nn.Linear(3, 3), nn.Linear(3, 3))
+        if how == "hook":
+            pair.register_load_state_dict_pre_hook(lambda _, *arguments: swap(*arguments))
+        return nn.Sequential(nn.Linear(3, 3), pair)
+
+    (wanted := build()).load_state_dict(torch.load(path := saved(build().state_dict())))
+    pt.load_into(model := build().to(device), path)
+    assert_same(model, wanted)
+
+
+@pytest.mark.parametrize("version", [None, 1, 2])
+@pytest.mark.parametrize("way", ["plain", "root", "rename"])
+def test_a_hook_is_told_the_saved_version(torch, nn, pt, saved, assert_same, version, way):
+    class Migrating(nn.Linear):
+        _version = 2
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            state[f"{prefix}bias"] = state[f"{prefix}bias"] + metadata.get("version", 7)
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def build():
+        return nn.Sequential(Migrating(2, 2))
+
+    (old := build())[0]._version = version
+    state, inside = old.state_dict(), nn.ModuleDict({"net": old}).state_dict()
+    state, inside = (state, inside) if version else (dict(state), dict(inside))
+    (wanted := build()).load_state_dict(state)
+    content, keywords = {
+        "plain": (state, {}),
+        "root": ({"model": inside}, {"root": "model.net"}),
+        "rename": (inside, {"rename": lambda name: name.removeprefix("net.")}),
+    }[way]
+    pt.load_into(model := build(), saved(content), **keywords)
+    assert_same(model, wanted)
+
+
+def test_a_key_that_a_hook_misses_is_reported(nn, pt, saved):
+    path = saved((model := nn.Linear(2, 2)).state_dict())
+    model.register_load_state_dict_pre_hook(lambda *arguments: arguments[5].append("scale"))
+    assert pt.load_into(model, path, strict=False) == (["scale"], [])
+    with pytest.raises(RuntimeError, match=r"missing key\(s\) 'scale'"):
+        pt.load_into(model, path)
+
+
+def test_overlapping_parameters_are_filled_unless_they_are_meta(torch, nn, pt, saved, assert_same):
+    def build():
+        model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 3))
+        model[1].weight = nn.Parameter(model[0].weight.detach().t())
+        return model
+
+    pt.load_into(model := build(), path := saved((wanted := build()).state_dict()))
+    assert_same(model, wanted)
+    with torch.device("meta"), pytest.raises(TypeError, match="a view of another tensor"):
+        pt.load_into(build(), path)
+
+
+def test_mapping_shares_no_memory_that_the_model_does_not(torch, nn, pt, saved):
+    base, model = torch.rand(4, 3), nn.Sequential(*(nn.Linear(3, 3, False, "meta") for _ in "abc"))
+    state = {"0.weight": base[:3], "1.weight": base[1:], "2.weight": torch.rand(3).expand(3, 3)}
+    pt.load_into(model, saved(state), mmap=True)
+    for key, parameter in model.state_dict().items():
+        assert torch.equal(parameter, state[key]), key
+        parameter.mul_(2)
+
+
+def test_a_meta_buffer_tied_to_a_parameter_stays_a_buffer(torch, nn, pt, saved):
+    model = nn.Linear(2, 2, device="meta")
+    model.register_buffer("frozen", model.bias.detach())
+    pt.load_into(model, saved((wanted := nn.Linear(2, 2)).state_dict()))
+    assert [name for name, _ in model.named_buffers()] == ["frozen"]
+    assert model.frozen.data_ptr() == model.bias.data_ptr()
+    assert torch.equal(model.frozen, wanted.bias)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int64", "float8_e4m3fn"])
+def test_floats_are_cast_as_torch_casts_them(torch, nn, pt, saved, dtype):
+    (model := nn.Module()).register_buffer("mask", torch.zeros(3).to(getattr(torch, dtype)))
+    pt.load_into(model, saved({"mask": (values := torch.tensor([0, 1, 2.3]))}))
+    assert model.mask.tolist() == values.to(model.mask.dtype).tolist()
+
+
+def test_a_model_made_in_inference_mode_is_filled(torch, nn, pt, saved, assert_same):
+    with torch.inference_mode():
+        model = nn.Linear(2, 2)
+    pt.load_into(model, saved((wanted := nn.Linear(2, 2)).state_dict()))
+    assert_same(model, wanted)
+
+
+def test_a_wrapper_is_told_to_give_its_module(nn, pt, saved):
+    with pytest.raises(RuntimeError, match=r"pass model\.module"):
+        pt.load_into(nn.DataParallel(layer := nn.Linear(2, 2)), saved(layer.state_dict()))
+
+
 def test_wrapped_and_lazy_modules_are_filled(torch, nn, pt, saved):
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -282,6 +389,11 @@ def test_damage_leaves_a_meta_model_alone_or_is_reported_as_missing(pt, build, s
     with pytest.warns(pthrs.CheckpointWarning, match="skipped 1"):
         assert pt.load_into(model, data, errors="skip").missing_keys == ["2.bias"]
     assert [name for name, own in model.named_parameters() if own.is_meta] == ["2.bias"]
+    before = (model := build())[2].bias.tolist()
+    with pytest.warns(pthrs.CheckpointWarning, match="skipped 1"):
+        pt.load_into(model, data, errors="skip")
+    assert model[2].bias.tolist() == before
+    assert model[2].weight.tolist() == state["2.weight"].tolist()
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.opt_in)])

@@ -118,6 +118,12 @@ def _axes(layout: Array) -> Sequence[Array]:
     return layout[3:middle], layout[middle:]
 
 
+def converts(stored: str, dtype: str) -> bool:
+    """Whether a buffer of this dtype can take such values."""
+    producible = DTYPES[dtype].carrier == dtype or dtype in ("bfloat16", stored)
+    return producible and _RANK[DTYPES[dtype].kind] >= _RANK[DTYPES[stored].kind]
+
+
 def _target(name: str, stored: str, dtype: str, as_stored: bool) -> str:
     what = f"out for {quote(name)} has dtype {dtype}"
     if as_stored or DTYPES[stored].kind == "bits":
@@ -125,8 +131,7 @@ def _target(name: str, stored: str, dtype: str, as_stored: bool) -> str:
         if dtype != target and dtype != f"uint{8 * DTYPES[target].width}":
             raise TypeError(f"{what}, which cannot hold the bits of {stored}")
         return target
-    producible = DTYPES[dtype].carrier == dtype or dtype in ("bfloat16", stored)
-    if not producible or _RANK[DTYPES[dtype].kind] < _RANK[DTYPES[stored].kind]:
+    if not converts(stored, dtype):
         advice = "pass dtype='stored' to receive the bits"
         raise TypeError(f"{what}, which {stored} cannot be converted to; {advice}")
     return dtype

@@ -119,7 +119,8 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             return os.path.join(location, source.subfolder or ""), []
         # A trainer's .pt files may be ranks or optimizers, and a root may lie in only some shards.
         by_rule = settings.root not in (None, "auto") or all(f.endswith(".pt") for f in files)
-        return folder, [] if by_rule and not patterns else sorted(files)
+        files = sorted(files, key=weight_utils._natural_sort_key)
+        return folder, [] if by_rule and not patterns else files
 
     def _stream(self, checkpoint: Checkpoint, source: Any, settings: Settings) -> Weights:
         from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight

@@ -23,7 +23,7 @@ from .feed import Staged
 from .output import Draft, Output
 from .places import keyed, some_paths
 from .retyping import names_by_slot, sparing_counters
-from .rooting import under, unwrapped
+from .rooting import at_root
 from .sites import Survey
 from .structured import Structured
 from .transfer import for_writing
@@ -81,9 +81,7 @@ class Job:
         """The names under the root, unless there is no tensor there, and the graph from it."""
         opened, top = self._checkpoint._catalogue, graph.root
         root = opened.root or (None if self._changes.root == "auto" else self._changes.root)
-        top = under(self._label, top, root) if root else top
-        if opened._is_auto:
-            top = unwrapped(top, opened._prefix.count("."))
+        top = at_root(opened, top, root)
         catalogue = opened if opened.root or not root else None
         if catalogue is None:
             with suppress(KeyError):

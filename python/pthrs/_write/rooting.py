@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from .._base.errors import missing, quote
+from .._catalogue import Catalogue
 from .._model.nodes import Call, Dict, Node, meaning
 from .._model.table import settle
 from .editing import with_entries
@@ -13,7 +14,13 @@ from .places import Step, keyed, some_paths, steps
 _Rename = Callable[[str], str | None]
 
 
-def under(label: str, top: Node, root: str) -> Node:
+def at_root(catalogue: Catalogue, top: Node, root: str | None) -> Node:
+    """The value at a root, less the wrappers that the catalogue's names leave out."""
+    top = _under(catalogue.label, top, root) if root else top
+    return _unwrapped(top, catalogue._prefix.count(".")) if catalogue._is_auto else top
+
+
+def _under(label: str, top: Node, root: str) -> Node:
     """The value at a path. Where that ends inside dotted keys, a mapping of the rest of those."""
     whole: list[Node] = []
     parts: list[Node] = []
@@ -40,7 +47,7 @@ def under(label: str, top: Node, root: str) -> Node:
     return _renamed(parts[0], [step for part in parts for step in steps(part)], str)
 
 
-def unwrapped(node: Node, wrappers: int) -> Node:
+def _unwrapped(node: Node, wrappers: int) -> Node:
     """Without what `torch.compile` adds, and this many levels of `DataParallel`."""
     seen = set[int]()
     while id(node) not in seen:

@@ -24,6 +24,11 @@ def on_host(device: torch.device) -> bool:
     return bool(device.type == "cpu")
 
 
+def last_element(tensor: torch.Tensor) -> int:
+    """How many elements of its storage lie between its first and its last."""
+    return sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def refusal(out: torch.Tensor) -> str | None:
     """Why a tensor's memory cannot simply be written to."""
     if torch.nn.parameter.is_lazy(out):
@@ -32,8 +37,7 @@ def refusal(out: torch.Tensor) -> str | None:
         return "is on meta, so has no memory; pthrs.torch.load_into gives a model's tensors some"
     if reason := unlike_an_array(out):
         return reason
-    last = sum((n - 1) * step for n, step in zip(out.shape, out.stride(), strict=True))
-    needed = (out.storage_offset() + last + 1) * out.element_size()
+    needed = (out.storage_offset() + last_element(out) + 1) * out.element_size()
     if out.numel() and needed > out.untyped_storage().nbytes():
         return "has had its storage freed or shrunk"
     return None

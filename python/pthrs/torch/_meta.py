@@ -1,6 +1,7 @@
 """Real tensors to take the places of a model's meta ones."""
 
-from collections.abc import Hashable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain, repeat
 from typing import Any
 
@@ -11,7 +12,7 @@ from .._base.dtypes import DTYPES, carrier
 from .._checkpoint import BaseCheckpoint
 from .._loading import name_rules
 from .._read.options import ReadOptions
-from ._devices import Device, unlike_an_array
+from ._devices import Device, last_element, unlike_an_array
 from ._distributed import is_dtensor
 from ._tensors import as_tensors, dtype_name, torch_dtype
 
@@ -32,6 +33,36 @@ def memory_of(value: Any) -> Hashable:
     return storage, value.storage_offset(), value.shape, value.stride(), value.dtype
 
 
+def overlapping(tensors: Iterable[torch.Tensor]) -> set[Hashable]:
+    """The memory of those whose spans meet, though they are not simply tied."""
+    spans, found = defaultdict[int, set[tuple[int, int, Any]]](set), set[Hashable]()
+    for tensor in tensors:
+        if not is_dtensor(tensor) and tensor.numel():
+            first, width = tensor.storage_offset(), tensor.element_size()
+            last = first + last_element(tensor)
+            span = first * width, (last + 1) * width, memory_of(tensor)
+            spans[tensor.untyped_storage()._cdata].add(span)
+    for own in spans.values():
+        reach, furthest = 0, None
+        for start, end, memory in sorted(own, key=lambda span: span[:2]):
+            found.update((memory, furthest) if start < reach else ())
+            reach, furthest = (end, memory) if end > reach else (reach, furthest)
+    return found
+
+
+def left_on_meta(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Its parameters, buffers and plain attributes that are on meta, by name."""
+    every = [*model.named_parameters(), *model.named_buffers()]
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            # The older `weight_norm` and its like work out `weight` from `weight_v` at each call.
+            if isinstance(value, torch.Tensor) and not any(
+                own.startswith(f"{name}_") for own in module._parameters
+            ):
+                every.append((f"{path}.{name}".lstrip("."), value))
+    return ((name, tensor) for name, tensor in every if tensor.is_meta)
+
+
 class Successors:
     """Makes one tensor for each set of tied meta ones. The model is left alone until `install`."""
 
@@ -47,6 +78,8 @@ class Successors:
         rules, asked = name_rules(checkpoint._catalogue, options, names), options.by_rule()
         each = repeat(options.dtype) if rules is None else map(asked.__getitem__, rules.tolist())
         self._asked = dict(zip(names, each, strict=False))
+        infos = (checkpoint.tensors[name] for name in names if options.mmap)
+        self._views = Counter(info.entry for info in infos if not info.alias_of)
         self._made: dict[Hashable, torch.Tensor] = {}
         self._accepted: dict[Hashable, torch.Tensor] = {}
 
@@ -55,7 +88,7 @@ class Successors:
             old.device_mesh.device_type if is_dtensor(old) else "cpu"
         )
 
-    def _dtype(self, old: torch.Tensor, name: str) -> torch.dtype:
+    def dtype(self, old: torch.Tensor, name: str) -> torch.dtype:
         if (asked := self._asked[name]) == "stored":
             info = self._checkpoint.tensors[name]
             return old.dtype if info.problem or info.quantization else torch_dtype(info.dtype)
@@ -71,47 +104,47 @@ class Successors:
         if not (self._options.mmap and self._is_simple(old)):
             return False
         info = self._checkpoint.tensors[name]
-        return info.dtype == dtype_name(self._dtype(old, name)) and not (
-            info.alias_of or info.problem
-        )
+        if info.alias_of or info.problem or (info.entry and self._views[info.entry] > 1):
+            return False
+        axes = zip(info.shape, info.strides, old.stride(), strict=False)
+        is_dense = all(length == 1 or saved == own for length, saved, own in axes)
+        return is_dense and info.dtype == dtype_name(self.dtype(old, name))
+
+    def like(self, old: torch.Tensor, name: str) -> torch.Tensor:
+        dtype = self.dtype(old, name)
+        if not self._is_simple(old):
+            return torch.empty_like(old.detach(), dtype=dtype, device=self._home(old))
+        # The backend's memory is in huge pages, and so is filled several times as fast.
+        kind, backend = dtype_name(dtype), self._checkpoint._context.backend
+        return as_tensors(kind, [backend.empty(tuple(old.shape), carrier(kind))], [None])[0]
 
     def empty(self, old: torch.Tensor, name: str) -> torch.Tensor:
         """The tensor to read into."""
         if (memory := memory_of(old)) not in self._made:
-            dtype = self._dtype(old, name)
-            if self._is_simple(old):
-                # The backend's memory is in huge pages, and so is filled several times as fast.
-                kind, backend = dtype_name(dtype), self._checkpoint._context.backend
-                (new,) = as_tensors(kind, [backend.empty(tuple(old.shape), carrier(kind))], [None])
-            else:
-                new = torch.empty_like(old.detach(), dtype=dtype, device=self._home(old))
-            self._made[memory] = _dressed(new, old)
+            self._made[memory] = self.like(old, name)
         return self._made[memory]
 
     def accept(self, old: torch.Tensor, values: torch.Tensor | None) -> None:
-        """Note that a tensor's values have been read. With `None` it is zero, unless they have."""
-        if (memory := memory_of(old)) in self._accepted:
-            return
-        if values is None:
-            self._accepted[memory] = torch.zeros_like(old, device=self._home(old))
-        else:
-            new = self._made.get(memory)
-            self._accepted[memory] = _dressed(values, old) if new is None else new
+        """Note that a tensor has values to come. With `None` it is zero, unless it has."""
+        if (memory := memory_of(old)) not in self._accepted:
+            values = torch.zeros_like(old, device=self._home(old)) if values is None else values
+            self._accepted[memory] = self._made.get(memory, values)
 
     def install(self, model: torch.nn.Module, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Put those accepted in their places. Gives what these tensors have become."""
-        keys, known = list(map(memory_of, tensors)), self._accepted
+        bare = [self._accepted.get(memory_of(tensor), tensor) for tensor in tensors]
         found = [(*place, memory_of(place[2])) for place in places(model) if place[2].is_meta]
+        found = [place for place in found if place[3] in self._accepted]
+        olds = {id(old): (old, memory) for *_, old, memory in found}
+        new = {key: _dressed(self._accepted[memory], old) for key, (old, memory) in olds.items()}
         # As torch does, where it has been told that parameters must keep their identity.
-        swaps, swapped = torch.__future__.get_swap_module_params_on_conversion(), set()
-        for module, attribute, old, memory in found:
-            if memory in known and swaps and memory not in swapped:
-                torch.utils.swap_tensors(old, known[memory])
-                known[memory] = old
-                swapped.add(memory)
-            elif memory in known:
-                setattr(module, attribute, known[memory])
-        return list(map(known.get, keys, tensors))
+        if torch.__future__.get_swap_module_params_on_conversion():
+            for key, (old, _) in olds.items():
+                torch.utils.swap_tensors(old, new[key])
+                new[key] = old
+        for module, attribute, old, _ in found:
+            setattr(module, attribute, new[id(old)])
+        return list(map(new.get, map(id, tensors), bare))
 
 
 def _dressed(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """Filling a module from a checkpoint, with no second copy of it."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,10 +13,17 @@ from torch.nn.parameter import is_lazy
 from .._base.errors import abridge, listing, quote, warn
 from .._checkpoint import BaseCheckpoint
 from .._model.slices import AnyIndex
+from .._read.buffers import converts
 from .._read.options import ReadOptions
+from . import _hooks
 from ._devices import Device, unlike_an_array
 from ._distributed import Shares, is_dtensor, local
-from ._meta import Successors, memory_of, places
+from ._meta import Successors, left_on_meta, memory_of, overlapping, places
+from ._tensors import dtype_name
+
+_BY_TORCH = "model.load_state_dict(pthrs.torch.load_object(source))"
+# What activation checkpointing adds to a module's path, and takes out of its keys.
+_WRAPPER = "_checkpoint_wrapped_module."
 
 
 class Filling:
@@ -32,9 +40,9 @@ class Filling:
         stored: Mapping[str, str],
         strict: bool,
     ) -> None:
-        self._model, self._checkpoint = model, checkpoint
+        self._model, self._checkpoint, self._strict = model, checkpoint, strict
         state = model.state_dict(keep_vars=True)
-        self._versions = getattr(state, "_metadata", None)
+        self._keys, self._hooked = state.keys(), _hooks.hooked(model)
         self._unexpected = [key for key in stored if key not in state]
         self._state = {key: value for key, value in state.items() if not _is_elsewhere(value)}
         self._stored = {key: name for key, name in stored.items() if key in self._state}
@@ -44,24 +52,28 @@ class Filling:
         counters = (m.num_batches_tracked for m in model.modules() if isinstance(m, _NormBase))
         self._counters = [counter for counter in counters if counter is not None]
 
+        missing = self._missing(self._stored)
         problems = [abridge(misfits, "; ")] if (misfits := list(self._misfits())) else []
-        keys = {"missing": self._missing(self._stored), "unexpected": self._unexpected}
-        problems += [f"{how} key(s) {listing(own)}" for how, own in keys.items() if own and strict]
-        if problems:
+        if problems := problems + self._key_problems(missing, self._unexpected):
             raise RuntimeError(
                 f"{checkpoint.source} does not fit {type(model).__name__}, so nothing was loaded: "
-                f"{'; '.join(problems)}. See root=, rename=, exclude= and strict="
+                f"{'; '.join(problems)}. {self._advice(missing)}"
             )
+        self._arrays = self._plain_arrays()
+        self._tangled = overlapping(self._arrays.values())
+        for key, value in ((key, self._state[key]) for key in self._stored):
+            is_own = key in self._arrays and self._memory[key] not in self._tangled
+            if getattr(value, "is_meta", False) and not is_own:
+                raise TypeError(
+                    f"the model's {quote(key)} is on meta, and is lazy, computed, or a view of "
+                    "another tensor, so it cannot be made alone; build that module on a real device"
+                )
 
     def _misfits(self) -> Iterator[str]:
         for key, value in self._state.items():
-            is_extra = key.rpartition(".")[2] == "_extra_state"
-            if not (is_extra or isinstance(value, torch.Tensor)):
-                raise TypeError(
-                    f"the model's {quote(key)} is not a tensor; "
-                    "use model.load_state_dict(pthrs.torch.load_object(source))"
-                )
-            if key not in self._stored or is_extra or is_lazy(value):
+            if not (_is_extra(key) or isinstance(value, torch.Tensor)):
+                raise TypeError(f"the model's {quote(key)} is not a tensor; use {_BY_TORCH}")
+            if key not in self._stored or _is_extra(key) or is_lazy(value):
                 continue
             info, due = self._checkpoint.tensors[self._stored[key]], tuple(value.shape)
             if (info.shape, due) == ((1,), ()):  # as torch before 0.4 saved a number
@@ -69,62 +81,112 @@ class Filling:
             elif info.shape != due and not info.problem:
                 yield f"size mismatch for {quote(key)}, {info.shape} but the model's is {due}"
 
+    def _key_problems(self, missing: list[str], unexpected: list[str]) -> list[str]:
+        keys = {"missing": missing, "unexpected": unexpected} if self._strict else {}
+        return [f"{how} key(s) {listing(own)}" for how, own in keys.items() if own]
+
+    def _advice(self, missing: list[str]) -> str:
+        inner = {key.partition(".")[0] for key in missing}
+        if inner in ({"module"}, {"_orig_mod"}):
+            return f"If the model is a wrapper, pass model.{inner.pop()}"
+        usual = "See root=, rename=, exclude= and strict="
+        if self._hooked or any(map(_is_extra, self._state)):
+            return f"{usual}. If its hooks or extra state are to make it fit, use {_BY_TORCH}"
+        return usual
+
     def _missing(self, loaded: Mapping[str, Any]) -> list[str]:
         """The keys that get no values, either by their own names or by a tied one's."""
         filled = {*map(self._memory.__getitem__, loaded), *map(memory_of, self._counters)}
         return [key for key, memory in self._memory.items() if memory not in filled]
 
-    def run(self, options: ReadOptions, device: Device) -> _IncompatibleKeys:
-        """Read, put real tensors in place of the meta ones, and run the model's hooks."""
-        names = list(self._stored.values())
-        made = Successors(self._checkpoint, options, device, names)
-        direct, out = self._direct(), dict[str, torch.Tensor]()
-        shares, uses = Shares(), Counter(self._memory[key] for key in direct)
-        for key, value in direct.items():
-            name = self._stored[key]
-            if is_dtensor(value):
-                self._index[name] = shares.index(key, value)
-            if not value.is_meta:
-                out[name] = local(value)
-            elif uses[self._memory[key]] > 1 or not made.is_mapped(value, name):
-                out[name] = local(made.empty(value, name))
-        read = self._checkpoint._load(options.with_dtype(None), names, None, self._index, out)
-        loaded: Any = OrderedDict(
-            (k, read[name]) for k, name in self._stored.items() if name in read
-        )
-        del read, out
-
-        missing = self._missing(loaded)
-        filled = {key: value for key, value in direct.items() if key in loaded}
-        for key, value in filled.items():
-            if value.is_meta:
-                made.accept(value, loaded[key])
-        for counter in self._counters:
-            if counter.is_meta:
-                made.accept(counter, None)
-        loaded.update(zip(filled, made.install(self._model, list(filled.values())), strict=True))
-        # A tensor is not copied to itself, so this only runs hooks and takes what is not direct.
-        loaded._metadata = self._versions
-        refused = getattr(self._model.load_state_dict(loaded, strict=False), "unexpected_keys", [])
-        self._warn_of_meta({self._memory[key] for key in missing})
-        return _IncompatibleKeys(
-            missing, self._unexpected + [k for k in refused if k not in direct]
-        )
-
-    def _direct(self) -> dict[str, torch.Tensor]:
-        """The entries to read into: not those that a hook computes, or that are not just arrays."""
+    def _plain_arrays(self) -> dict[str, torch.Tensor]:
+        """The entries to be loaded, less those that a hook computes or that are not just arrays."""
         own = {memory_of(tensor) for *_, tensor in places(self._model)}
         entries = ((key, self._state[key]) for key in self._stored if self._memory[key] in own)
         return {k: v for k, v in entries if not (is_lazy(v) or unlike_an_array(local(v)))}
 
+    def _direct(self, options: ReadOptions, made: Successors) -> set[str]:
+        """The keys to read straight into the model. torch copies the others into it."""
+        barred = _hooks.memory_below(self._hooked) | self._tangled
+        for key, value in self._arrays.items():
+            info = self._checkpoint.tensors[self._stored[key]]
+            dtype = dtype_name(made.dtype(value, info.name) if value.is_meta else value.dtype)
+            # A tensor that is skipped for its damage has to keep the values that it had.
+            if (options.skip and not value.is_meta) or not (
+                info.problem or converts(info.dtype, dtype)
+            ):
+                barred.add(self._memory[key])
+        return {key for key in self._arrays if self._memory[key] not in barred}
+
+    def _read(self, options: ReadOptions, made: Successors, direct: set[str]) -> dict[str, Any]:
+        """Each key's tensor, unless it was skipped."""
+        names, out, apart = list(self._stored.values()), {}, {}
+        shares, uses = Shares(), Counter(self._memory[key] for key in direct)
+        for key, value in self._arrays.items():
+            name = self._stored[key]
+            if is_dtensor(value):
+                self._index[name] = shares.index(key, value)
+                if key not in direct:
+                    apart[key] = made.like(value, name) if value.is_meta else value.detach().clone()
+                    out[name] = local(apart[key])
+            if key in direct and not value.is_meta:
+                out[name] = local(value)
+            elif key in direct and (uses[self._memory[key]] > 1 or not made.is_mapped(value, name)):
+                out[name] = local(made.empty(value, name))
+        read = self._checkpoint._load(options.with_dtype(None), names, None, self._index, out)
+        return {k: apart.get(k, read[name]) for k, name in self._stored.items() if name in read}
+
+    def run(self, options: ReadOptions, device: Device) -> _IncompatibleKeys:
+        """Read, put real tensors in place of the meta ones, and run the model's hooks."""
+        made = Successors(self._checkpoint, options, device, list(self._stored.values()))
+        direct, versions = self._direct(options, made), None
+        if self._hooked:
+            versions = _hooks.saved_versions(self._checkpoint._catalogue, self._stored)
+        loaded: Any = OrderedDict(self._read(options, made, direct))
+        loaded._metadata, missing = versions, self._missing(loaded)
+
+        for key, value in self._arrays.items():
+            if value.is_meta and key in loaded:
+                name = self._stored[key]
+                made.accept(value, loaded[key] if key in direct else made.empty(value, name))
+        for counter in self._counters:
+            if counter.is_meta:
+                made.accept(counter, None)
+        filled = [key for key in loaded if key in direct]
+        successors = made.install(self._model, [self._state[key] for key in filled])
+        loaded.update(zip(filled, successors, strict=True))
+        # A tensor is not copied to itself, so this only runs hooks and takes what is not direct.
+        inference = any(t.is_inference() for *_, t in places(self._model) if not is_lazy(t))
+        with torch.inference_mode() if inference else nullcontext():
+            told = self._model.load_state_dict(loaded, strict=False)
+
+        result = _IncompatibleKeys(
+            missing + self._news(getattr(told, "missing_keys", ())),
+            self._unexpected + [k for k in getattr(told, "unexpected_keys", ()) if k not in direct],
+        )
+        if not options.skip and (problems := self._key_problems(*result)):
+            raise RuntimeError(
+                f"{self._checkpoint.source} was read into {type(self._model).__name__}, but then "
+                f"it had {'; '.join(problems)}"
+            )
+        self._warn_of_meta({self._memory[key] for key in missing})
+        return result
+
+    def _news(self, keys: Iterable[str]) -> list[str]:
+        """The keys that only a hook knows of."""
+        return [key for key in keys if self._hooked and key.replace(_WRAPPER, "") not in self._keys]
+
     def _warn_of_meta(self, reported: set[Hashable]) -> None:
-        every = (*self._model.named_parameters(), *self._model.named_buffers())
-        if left := [name for name, own in every if own.is_meta and memory_of(own) not in reported]:
+        if left := [n for n, own in left_on_meta(self._model) if memory_of(own) not in reported]:
             warn(
                 f"{self._checkpoint.source}: no state dict holds these, so they are still on the "
                 f"meta device: {listing(left)}; compute them again, or build only the parameters "
                 "on meta"
             )
+
+
+def _is_extra(key: str) -> bool:
+    return key.rpartition(".")[2] == "_extra_state"
 
 
 def _is_elsewhere(value: Any) -> bool:
