@@ -9,7 +9,7 @@ import argparse
 import compileall
 import os
 import tempfile
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -23,6 +23,7 @@ import ztensor.numpy
 from measure import check_same, timed
 
 import pthrs
+import pthrs.torch
 
 MIB = 1 << 20
 
@@ -53,9 +54,9 @@ RACES = [
             "torch.load": torch_load,
             "torch.load(mmap=True), clone()": mapped(torch.clone),
             SAFETENSORS: safetensors.numpy.load_file,
-            "plain two-thread copy": measure.plain_copy,
         },
     ),
+    ("Large, as torch tensors", "float16", pthrs.torch.load, {"torch.load": torch_load}),
     (
         "Large bfloat16 to float32",
         "bfloat16",
@@ -103,8 +104,7 @@ def race(file, repeats, title, stem, ours, peers):
     own = timed(partial(ours, path), repeats)
     for label, peer in peers.items():
         source = file(f"{stem}.safetensors") if label == SAFETENSORS else path
-        if peer is not measure.plain_copy:
-            check_same(ours(path), peer(source))
+        check_same(ours(path), peer(source))
         other = timed(partial(peer, source), repeats)
         print(
             f"| {title} | {own * 1e3:.3g} | {label} | {other * 1e3:.4g} | {other / own:.2f} |",
@@ -113,13 +113,64 @@ def race(file, repeats, title, stem, ours, peers):
         yield f"{title}\nbeside {label}", other / own
 
 
-def cold(file, repeats):
-    path = file("float16.pt")
-    ours, plain = (
-        measure.seconds(partial(work, path), repeats, partial(measure.evict, path))
-        for work in (pthrs.load, measure.sequential_read)
+@cache
+def buffers(path):
+    """Memory for every tensor, which a process makes once and so has touched when it is timed."""
+    with pthrs.open(path) as opened:
+        return {name: np.empty(info.shape, info.dtype) for name, info in opened.tensors.items()}
+
+
+touched = cache(measure.huge_pages)
+
+
+def load_out(path):
+    with pthrs.open(path) as opened:
+        return opened.load(out=buffers(path))
+
+
+def read_into_touched(path):
+    return measure.plain_read(path, touched(path))
+
+
+def stream_kept(path):
+    with pthrs.open(path) as opened:
+        return dict(opened.stream())
+
+
+DIRECT = (
+    "Plain read with O_DIRECT, 8 threads",
+    partial(measure.plain_read, threads=8, flags=os.O_DIRECT),
+)
+# The work, its file, how pthrs does it, and what that stands beside. The cold ones start uncached.
+LIMITS = [
+    ("Large, warm", "float16.pt", pthrs.load, "Plain read", measure.plain_read),
+    (
+        "Large, warm, into out",
+        "float16.pt",
+        load_out,
+        "Plain read into touched memory",
+        read_into_touched,
+    ),
+    ("Large, cold", "float16.pt", pthrs.load, *DIRECT),
+    ("Large, cold, into out", "float16.pt", load_out, *DIRECT),
+    ("Large, cold, streamed", "float16.pt", stream_kept, *DIRECT),
+    ("Large, cold, 20 shards", "float16.shards", pthrs.load, *DIRECT),
+]
+
+
+def limit(file, repeats, title, name, ours, label, peer):
+    """The speed is the median of the rounds' ratios, and the range is their middle half."""
+    path, whole = file(name), file("float16.pt")
+    check_same(ours(path), torch_load(whole, mmap=True))
+    buffers.cache_clear()
+    before = partial(measure.evict, path, whole) if "cold" in title else None
+    own, other = measure.in_turns([partial(ours, path), partial(peer, whole)], 3 * repeats, before)
+    low, middle, high = np.percentile(other / own, [25, 50, 75])
+    times = [f"{np.median(each) * 1e3:.0f}" for each in (own, other)]
+    print(
+        f"| {title} | {times[0]} | {label} | {times[1]} | {middle:.2f} | {low:.2f} to {high:.2f} |",
+        flush=True,
     )
-    return f"{ours * 1e3:.0f} ms, {plain / ours:.0%} of the speed of a sequential read"
 
 
 def load_halves(path):
@@ -176,7 +227,6 @@ def listing(file, repeats):
 
 
 FIGURES = {
-    "Cold cache": cold,
     "Half the rows of every tensor": half_rows,
     "Ten times the tensors": partial(tenfold, ("many", "very_many")),
     "Ten times the bytes": partial(tenfold, ("bytes", "more_bytes")),
@@ -206,7 +256,7 @@ def draw(ratios, destination):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--folder", type=Path, help="keep the files (6 GB) here between runs")
+    parser.add_argument("--folder", type=Path, help="keep the files (7 GB) here between runs")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--chart", help="also draw the ratios into this file")
     args = parser.parse_args()
@@ -225,6 +275,11 @@ def main():
         ratios = dict(
             row for entry in RACES if wanted(entry[0]) for row in race(file, args.repeats, *entry)
         )
+        print("\n| Work | pthrs, ms | Beside | Its ms | Times as fast | Middle half |")
+        print("|---|--:|---|--:|--:|--:|")
+        for entry in LIMITS:
+            if wanted(entry[0]):
+                limit(file, args.repeats, *entry)
         print("\n| Measure | Result |\n|---|---|")
         for title in filter(wanted, FIGURES):
             print(f"| {title} | {FIGURES[title](file, args.repeats)} |", flush=True)

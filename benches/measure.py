@@ -11,10 +11,12 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 
-BLOCK = 2 << 20
+BLOCK, PLAIN_BLOCK = 2 << 20, 8 << 20
 
 SCRIPT = """
 import gc, json, os, subprocess, sys, time
@@ -58,20 +60,29 @@ def warm_seconds(work, repeats):
     return seconds(work, repeats if seconds(work, 1) > 0.05 else 5 * repeats)
 
 
-def plain_copy(path, threads=2):
-    """The file's bytes in fresh huge pages, with no parsing and no checking."""
-    size = -(-os.path.getsize(path) // BLOCK) * BLOCK
+def huge_pages(path):
+    """Fresh memory with room for a file."""
+    size = -(-os.path.getsize(path) // PLAIN_BLOCK) * PLAIN_BLOCK
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     memory.madvise(mmap.MADV_HUGEPAGE)
-    view, starts = memoryview(memory), iter(range(0, size, 2 * BLOCK))
-
-    def copy(descriptor):
-        for start in starts:
-            os.preadv(descriptor, [view[start : start + 2 * BLOCK]], start)
-
-    with open(path, "rb") as file, ThreadPoolExecutor(threads) as pool:
-        list(pool.map(copy, [file.fileno()] * threads))
     return memory
+
+
+def plain_read(path, memory=None, threads=None, flags=0):
+    """The file's bytes in huge pages, read by every core with no parsing and no checking."""
+    view = memoryview(huge_pages(path) if memory is None else memory)
+    threads = threads or len(os.sched_getaffinity(0))
+    starts, descriptor = iter(range(0, len(view), PLAIN_BLOCK)), os.open(path, os.O_RDONLY | flags)
+
+    def copy(_):
+        return sum(os.preadv(descriptor, [view[at : at + PLAIN_BLOCK]], at) for at in starts)
+
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            assert sum(pool.map(copy, range(threads))) == os.path.getsize(path)
+    finally:
+        os.close(descriptor)
+    return view
 
 
 def sequential_read(path):
@@ -82,11 +93,13 @@ def sequential_read(path):
             pass
 
 
-def evict(path):
-    """Drop a file from the page cache."""
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def evict(*paths):
+    """Drop files, or the files in folders, from the page cache."""
+    for path in map(Path, paths):
+        for each in path.iterdir() if path.is_dir() else [path]:
+            with open(each, "rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def in_new_process(code):
@@ -137,13 +150,40 @@ def timed(work, repeats):
         return process.submit(warm_seconds, work, repeats).result()
 
 
+_entered = []
+
+
+def _enter(work):
+    _entered.append(work)
+
+
+def _take_turn(before):
+    return seconds(_entered[0], 1, before)
+
+
+def in_turns(works, rounds, before=None):
+    """Each work's times. Each has a process of its own, and they take turns, so that a slow spell
+    of the machine falls on them all. Two rounds go first, and are not counted.
+    """
+    spawn = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        processes = [
+            stack.enter_context(ProcessPoolExecutor(1, spawn, _enter, (work,))) for work in works
+        ]
+        times = [
+            [process.submit(_take_turn, before).result() for process in processes]
+            for _ in range(2 + rounds)
+        ]
+    return np.array(times[2:]).T
+
+
 def check_same(ours, theirs):
     if isinstance(ours, int):
         assert ours == theirs
         return
     assert ours.keys() == theirs.keys()
     for name, array in ours.items():
-        other = np.asarray(theirs[name])
+        array, other = np.asarray(array), np.asarray(theirs[name])
         assert array.dtype == other.dtype, name
         assert np.array_equal(array.view(f"u{array.itemsize}"), other.view(f"u{array.itemsize}")), (
             name

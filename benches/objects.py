@@ -40,8 +40,8 @@ WORKS = {
             "state = load_object(source)",
         ),
         "plain two-thread copy": (
-            f"sys.path.append({str(Path(__file__).parent)!r}); from measure import plain_copy",
-            "data = plain_copy(source)",
+            f"sys.path.append({str(Path(__file__).parent)!r}); from measure import plain_read",
+            "data = plain_read(source, threads=2)",
         ),
     },
     "save": {

@@ -32,6 +32,8 @@ pub mod fuzzing;
 mod limits;
 mod memory;
 mod names;
+#[cfg(target_os = "linux")]
+mod page_cache;
 mod pickle;
 #[cfg(feature = "python")]
 mod python;

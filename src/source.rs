@@ -14,6 +14,16 @@ pub(crate) trait Source: Sync {
         Ok(None)
     }
 
+    /// Whether this byte is known to be on a disk and not in its cache.
+    fn is_cold(&self, _offset: u64) -> bool {
+        false
+    }
+
+    /// The same bytes by a way around the cache, which may refuse any read that is not aligned.
+    fn uncached(&self) -> Option<Box<dyn Source + Send>> {
+        None
+    }
+
     /// The caller has checked the length against the source's size.
     fn read_vec(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
@@ -80,6 +90,16 @@ impl Source for File {
             }
         }
         Ok(())
+    }
+
+    #[cfg(target_os = "linux")]
+    fn is_cold(&self, offset: u64) -> bool {
+        crate::page_cache::lacks(self, offset)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn uncached(&self) -> Option<Box<dyn Source + Send>> {
+        Some(Box::new(crate::page_cache::bypass(self).ok()?))
     }
 }
 

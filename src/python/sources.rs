@@ -106,6 +106,14 @@ impl Source for Handle {
             }),
         }
     }
+
+    fn is_cold(&self, offset: u64) -> bool {
+        matches!(self, Self::File(file, _) if file.0.is_cold(offset))
+    }
+
+    fn uncached(&self) -> Option<Box<dyn Source + Send>> {
+        if let Self::File(file, _) = self { file.0.uncached() } else { None }
+    }
 }
 
 /// A source whose handle is taken only while a thread is reading from it.

@@ -49,6 +49,11 @@ impl Tile<'_> {
         gaps(self.axes()).all(|gap| gap == Some(0))
     }
 
+    /// Whether it skips more than this many bytes anywhere.
+    pub(super) fn has_gap_over(&self, bytes: u64) -> bool {
+        gaps(self.axes()).flatten().any(|gap| gap * self.width() > bytes)
+    }
+
     /// Whether its pieces follow one another in the record, and never go back.
     pub(super) fn is_forward(&self) -> bool {
         gaps(self.axes()).all(|gap| gap.is_some())
@@ -63,7 +68,7 @@ impl Tile<'_> {
     fn first_cut(&self, bounds: Bounds) -> Option<(usize, usize)> {
         let (axes, width) = (self.axes(), self.width());
         let (outer, inner) = axes.split_first()?;
-        if gaps(axes).flatten().any(|gap| gap * width > bounds.gap) {
+        if self.has_gap_over(bounds.gap) {
             return Some((0, 1));
         }
         let fitting = |axis: &Axis| (bounds.elements / (count(axes) / axis.len as u64)).max(1);

@@ -1,6 +1,10 @@
 //! The read engine: a plan of byte ranges, run on threads that end with the call.
 
+mod cold;
+#[cfg(test)]
+mod cold_tests;
 mod cutting;
+mod direct;
 mod plan;
 #[cfg(test)]
 mod tests;
@@ -18,6 +22,7 @@ use crate::memory::probe;
 use crate::record::Record;
 use crate::source::Source;
 use crate::{Error, Result};
+use cold::Disk;
 use plan::{Large, Plan, Task};
 pub(crate) use tile::Tile;
 use worker::{Outcome, Worker};
@@ -28,6 +33,8 @@ const CACHE_BLOCK: u64 = 256 << 10;
 const BYTES_PER_THREAD: u64 = 512 << 10;
 /// More address space than a thread takes for its stack and its buffers.
 const ROOM_PER_THREAD: u64 = 8 << 20;
+/// Direct reads need a deep queue, and a thread that waits for a disk needs no core.
+const DIRECT_THREADS: usize = 16;
 const REPORT_INTERVAL: Duration = Duration::from_millis(25);
 
 /// All that is wanted of one record.
@@ -92,6 +99,7 @@ struct Shared<'s> {
     done: AtomicU64,
     total: u64,
     stopped: AtomicBool,
+    disk: Disk,
     /// The first error that concerns more than one record.
     fatal: OnceLock<Error>,
 }
@@ -123,9 +131,9 @@ pub(crate) fn execute(
     let worthwhile = if slow { u64::MAX } else { total / BYTES_PER_THREAD };
     let threads = threads.min(tasks.len()).min(worthwhile.try_into().unwrap_or(usize::MAX));
     let (done, stopped, fatal) = Default::default();
-    let shared = Shared { sources, large: &large, done, total, stopped, fatal };
-    // The C library ends the process if a new thread finds no memory to set itself up in.
-    let outcome = if threads > 1 && probe(threads as u64 * ROOM_PER_THREAD).is_ok() {
+    let disk = Disk::new(&tasks, &large, sources, threads);
+    let shared = Shared { sources, large: &large, done, total, stopped, disk, fatal };
+    let outcome = if threads > 1 && has_room_for(threads) {
         in_parallel(&shared, &mut tasks, threads, observer)
     } else {
         Worker::new(&shared, Some(observer)).drain(tasks.iter_mut())
@@ -133,19 +141,29 @@ pub(crate) fn execute(
     shared.fatal.into_inner().map_or_else(|| Ok(report(&large, outcome)), Err)
 }
 
+/// The C library ends the process if a new thread finds no memory to set itself up in.
+fn has_room_for(threads: usize) -> bool {
+    probe(threads as u64 * ROOM_PER_THREAD).is_ok()
+}
+
 /// Each thread has a stretch of the plan, and helps with the others when its own is done.
 /// Threads that took turns at one stretch would look random to the kernel's read-ahead.
+/// More join them for as long as the reads are direct.
 fn in_parallel(shared: &Shared, tasks: &mut [Task], threads: usize, observer: Observer) -> Outcome {
     let stretches = tasks.chunks_mut(tasks.len().div_ceil(threads));
     let lanes: Vec<_> = stretches.map(|stretch| Mutex::new(stretch.iter_mut())).collect();
     let tasks_from = |lane: usize| {
         let (earlier, own_and_later) = lanes.split_at(lane % lanes.len());
         let lanes = own_and_later.iter().chain(earlier);
-        lanes.flat_map(|lane| std::iter::from_fn(|| lane.lock().ok()?.next()))
+        let is_wanted = move || lane < threads || shared.disk.is_direct();
+        lanes.flat_map(move |lane| {
+            std::iter::from_fn(move || is_wanted().then(|| lane.lock().ok()?.next())?)
+        })
     };
+    let is_deep = shared.disk.is_direct() && has_room_for(DIRECT_THREADS);
     std::thread::scope(|scope| {
         let (sender, receiver) = mpsc::channel();
-        for lane in 1..threads {
+        for lane in 1..if is_deep { threads.max(DIRECT_THREADS) } else { threads } {
             let sender = sender.clone();
             // If no more threads can be had, those that there are do all the work.
             _ = std::thread::Builder::new().spawn_scoped(scope, move || {

@@ -9,7 +9,7 @@ use crate::convert::Conversion;
 use crate::record::DEFLATED;
 use crate::tensor::{elements, reach};
 
-fn noise(length: usize) -> Vec<u8> {
+pub(super) fn noise(length: usize) -> Vec<u8> {
     (0..length as u32).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8).collect()
 }
 
@@ -27,7 +27,7 @@ fn stored(content: &[u8], deflate: bool) -> (Vec<u8>, Record) {
 }
 
 /// Each element, fetched by the definition of strides.
-fn gathered(
+pub(super) fn gathered(
     content: &[u8],
     width: usize,
     offset: usize,

@@ -5,10 +5,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Instant;
 
 use crc32fast::Hasher;
+use memmap2::MmapMut;
 
 use super::cutting::Bounds;
+use super::direct::{self, Window};
 use super::plan::{Step, Task};
-use super::{CACHE_BLOCK, Observer, REPORT_INTERVAL, Shared, Tile, Tuning, Work};
+use super::{CACHE_BLOCK, Observer, REPORT_INTERVAL, Shared, Tile, Tuning, Work, cold};
 use crate::record::{DEFLATED, Inflater};
 use crate::source::{Source, Span, grow};
 use crate::{Error, Result};
@@ -56,14 +58,15 @@ pub(super) struct Worker<'s, 'o> {
     tuning: Tuning,
     raw: Scratch,
     converted: Scratch,
+    window: Option<MmapMut>,
     outcome: Outcome,
 }
 
 impl<'s, 'o> Worker<'s, 'o> {
     pub fn new(shared: &'s Shared<'s>, observer: Option<Observer<'o>>) -> Self {
-        let (tuning, raw, converted, outcome) = Default::default();
+        let (tuning, raw, converted, window, outcome) = Default::default();
         let observer = observer.map(|observer| (observer, Instant::now()));
-        Self { shared, observer, tuning, raw, converted, outcome }
+        Self { shared, observer, tuning, raw, converted, window, outcome }
     }
 
     pub fn drain<'t, 'w: 't, 'a: 'w>(
@@ -78,7 +81,7 @@ impl<'s, 'o> Worker<'s, 'o> {
                 (lease, self.tuning) = (source.lease()?, tuning);
             }
             let source = lease.as_deref().unwrap_or(source);
-            task.step.take().map_or(Ok(()), |step| self.perform(source, step))
+            task.step.take().map_or(Ok(()), |step| self.approach(source, step))
         });
         outcome.unwrap_or_else(|error| self.shared.stop(error));
         self.outcome
@@ -106,6 +109,27 @@ impl<'s, 'o> Worker<'s, 'o> {
             other => other?,
         }
         Ok(())
+    }
+
+    /// Perform a step, around the page cache if that is the way to its bytes.
+    fn approach(&mut self, source: &dyn Source, step: Step) -> Result<()> {
+        let Shared { disk, large, .. } = self.shared;
+        let stretch = disk.is_direct().then(|| cold::stretch(&step, large, self.tuning.gap));
+        let Some(bytes) = stretch.flatten() else { return self.perform(source, step) };
+        let mut buffer = self.window.take().or_else(direct::buffer);
+        let result = match (buffer.as_deref_mut(), source.uncached()) {
+            (Some(buffer), Some(uncached)) if cold::seems_cold(source, &bytes) => {
+                self.perform(&Window::new(source, uncached, bytes.clone(), buffer), step)
+            }
+            (Some(_), Some(_)) => self.perform(source, step),
+            _ => {
+                disk.stop_direct();
+                self.perform(source, step)
+            }
+        };
+        self.window = buffer;
+        disk.note(&bytes);
+        result
     }
 
     fn perform(&mut self, source: &dyn Source, step: Step) -> Result<()> {
