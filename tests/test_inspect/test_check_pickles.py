@@ -8,6 +8,7 @@ import contextlib
 import io
 import itertools
 import pickle
+import sys
 import warnings
 
 import pytest
@@ -75,6 +76,9 @@ REFUSED = [
 def test_oddities(middle):
     data = b"(cone\na\n1" + middle + b"ctwo\nb\n."
     wanted = met_by_python(data)
+    # Later releases may refuse other bases than ten, but a scan has to allow for any reader.
+    if sys.version_info >= (3, 12) and middle in (b"I0x1f\n", b"L0b1L\n"):
+        wanted.add("two.b")
     assert ("two.b" in wanted) == (middle in ACCEPTED)
     assert set(scanned(data).globals) == wanted
 
@@ -113,7 +117,8 @@ def test_every_truncation():
 def test_a_frame_that_hides_a_global_is_noticed():
     hidden = b"cone\na\n"
     data = b"\x80\x04" + frame(2) + b"B" + bytes([len(hidden) + 1, 0, 0, 0, 0]) + hidden + b"."
-    assert pickle.loads(data) == b"\0" + hidden
+    if sys.version_info < (3, 12):  # later releases may refuse it
+        assert pickle.loads(data) == b"\0" + hidden
     assert scanned(data).opcodes.misframed
 
 

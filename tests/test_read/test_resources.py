@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sysconfig
 import warnings
 import weakref
 
@@ -53,7 +54,8 @@ def test_ten_thousand_opens_leak_nothing(backend, tmp_path):
     grown = serving.run(script, serving.written(tmp_path, data), damaged)
     descriptors, mappings, objects, memory = map(int, grown.split())
     assert (descriptors, mappings) == (0, 0)
-    assert objects < 500
+    # Without the GIL, the count rises by about 1,600 once, and then stays.
+    assert objects < (2500 if sysconfig.get_config_var("Py_GIL_DISABLED") else 500)
     assert memory < 2 << 20
 
 
@@ -148,7 +150,8 @@ def test_many_large_arrays_do_not_use_up_the_mappings(backend):
 def test_running_out_of_address_space_is_a_memory_error_wherever_it_happens(tmp_path, call):
     """Each child has another amount left, and prints how its read ended."""
     script = """
-        import resource, signal
+        import resource, signal, warnings
+        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
         checkpoint = pthrs.open(sys.argv[1], backend="rust")
         list(pthrs.open(sys.argv[3]).stream())  # imports
         for left in [0, 1 << 17, *range(1 << 20, 60 << 20, 3 << 19), 1 << 30]:

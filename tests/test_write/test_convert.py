@@ -2,6 +2,7 @@
 
 import gzip
 import sys
+import sysconfig
 import warnings
 import zlib
 
@@ -290,7 +291,8 @@ def test_many_small_tensors_take_little_more_than_their_table(tmp_path):
         pthrs.convert(sys.argv[1], sys.argv[2])
         print(status("VmHWM") - before)
     """
-    assert int(serving.run(script, tmp_path / "in", tmp_path / "a.safetensors")) < 3500 * count
+    most = 4500 if sysconfig.get_config_var("Py_GIL_DISABLED") else 3500  # for larger objects
+    assert int(serving.run(script, tmp_path / "in", tmp_path / "a.safetensors")) < most * count
 
 
 def test_skipping_a_damaged_storage_leaves_out_all_its_views_at_once(tmp_path, monkeypatch):

@@ -127,7 +127,8 @@ class Grapher:
             return False
         kind = type(value)
         is_array = hasattr(kind, "__array__") and hasattr(kind, "__dlpack__")
-        if not is_array or hasattr(kind, "mask") or isinstance(value, self._tensor):
+        # Since NumPy 2.6 its scalars have both too.
+        if not is_array or hasattr(kind, "mask") or isinstance(value, (self._tensor, np.generic)):
             return False
         return getattr(value.dtype, "name", None) in DTYPES
 
