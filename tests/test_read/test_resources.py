@@ -54,9 +54,10 @@ def test_ten_thousand_opens_leak_nothing(backend, tmp_path):
     grown = serving.run(script, serving.written(tmp_path, data), damaged)
     descriptors, mappings, objects, memory = map(int, grown.split())
     assert (descriptors, mappings) == (0, 0)
-    # Without the GIL, the count rises by about 1,600 once, and then stays.
-    assert objects < (2500 if sysconfig.get_config_var("Py_GIL_DISABLED") else 500)
-    assert memory < 2 << 20
+    # Without the GIL, these rise once by about 1,600 and 2 MiB, and then stay.
+    slack = 5 if sysconfig.get_config_var("Py_GIL_DISABLED") else 1
+    assert objects < 500 * slack
+    assert memory < (2 << 20) * slack
 
 
 @serving.linux_only
