@@ -9,6 +9,7 @@ import pthrs
 from support import forge
 from support.fixtures import assert_identical
 from support.forge import Call, Name
+from support.graphs import graph_of
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -121,3 +122,18 @@ def test_safetensors_metadata_that_is_empty_but_no_mapping_is_a_lapse(metadata):
         checkpoint = pthrs.open(len(header).to_bytes(8, "little") + header)
     with checkpoint:
         assert checkpoint.metadata == {}
+
+
+@pytest.mark.parametrize("kind", ["storage", "tensor", "sparse"])
+def test_an_old_style_object_made_of_a_tensor_keeps_the_call_that_makes_it(kind):
+    dense = forge.tensor(np.ones(1))
+    coo = Name("torch.sparse_coo"), (forge.tensor(np.zeros((1, 1), "i8")), dense, (2,))
+    part = {
+        "storage": forge.Storage(np.ones(1)),
+        "tensor": dense,
+        "sparse": Call("torch._utils._rebuild_sparse_tensor", coo),
+    }[kind]
+    saved = Call("copy_reg._reconstructor", (Name("m.Own"), Name("m.Base"), part))
+    root = graph_of(forge.checkpoint(saved)).root
+    (argument,) = root.meaning.args
+    assert argument is root.args[2]

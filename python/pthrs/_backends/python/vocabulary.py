@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..._base.errors import FAULTS, CorruptCheckpointError
-from ..._model.nodes import Call, Dict, Global, Node, Set
-from ..._model.records import Problem, broken
+from ..._model.nodes import Call, Dict, Global, Node, Set, Sparse
+from ..._model.records import Problem, Tensor, broken
 from . import arrays, storages, tensors
 from .interpreter import Handler, Interpreter, expect, qualified, text_of
 
@@ -68,6 +68,8 @@ def _reconstructor(words: Interpreter, call: Call, args: tuple[Node, ...]) -> No
         call.entries = words.copy(part.entries) + call.entries
     elif type(part) is list:
         call.items = words.copy(part) + call.items
+    elif type(part) in (Tensor, Sparse):
+        call.args = (args[2],)  # the call that makes it, which a writer needs
     elif part is not None:
         call.args = part if type(part) is tuple else (part,)
     return call
