@@ -58,3 +58,11 @@ def test_a_variant_beside_a_distributed_checkpoint_is_not_left_out_in_silence(tm
     written(tmp_path, {"pytorch_model.ema.bin": folders.saved(one(2))})
     with pytest.warns(pthrs.CheckpointWarning, match=r"left out .*pytorch_model\.ema\.bin"):
         assert pthrs.load(tmp_path) == one(1)
+
+
+@pytest.mark.parametrize("name", ["weights", "model_index.json"])
+@pytest.mark.parametrize("pack", [forge.zipped, forge.tarred])
+def test_an_archive_finds_weights_of_any_name_as_its_folder_does(tmp_path, name, pack):
+    files = {name: safetensors.numpy.save(one(1)), "notes.txt": b"none"}
+    assert pthrs.load(written(tmp_path, files)) == one(1)
+    assert pthrs.load(pack(list(files.items()))) == one(1)

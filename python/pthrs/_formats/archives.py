@@ -109,7 +109,13 @@ def _whole(
         named = False  # It keeps the format that it has as a member.
     else:
         named = found.partial or any(map(_is_named, found.places.values()))
-    if named or context.variant is not None or (not models and _has_weights(found, alone)):
+    unnamed = not (alone or found.places) and view.by_content("")
+    if (
+        named
+        or unnamed
+        or context.variant is not None
+        or (not models and _has_weights(found, alone))
+    ):
         return view.contents(found, "").parse(label, None, roots)
     if len(chosen := models or alone) != 1:
         found.refuse_megatron()

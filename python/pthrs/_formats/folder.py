@@ -176,14 +176,17 @@ class View:
                 "not a checkpoint: its weights are in subfolders; with member=, open one of "
                 + listing(found.places)
             )
+        if files := self.by_content(top):
+            return Contents(partial(self._open, top, top, Choice("loose", files)), {})
+        holding = f"it holds {listing(names)}" if (names := self.listed(top)) else "it is empty"
+        raise NotACheckpointError(f"not a checkpoint: it is a folder with no weights; {holding}")
+
+    def by_content(self, top: str) -> list[str]:
+        """The last resort: those of a few files that start as checkpoints, whatever their names."""
         names = self.listed(top)
         files = [n for n in names if not (n.endswith("/") or weight_names.is_companion(n))]
-        if len(files) <= MOST_PROBED:
-            files = starting_as_checkpoints(self._folder, files, top)
-            if files:
-                return Contents(partial(self._open, top, top, Choice("loose", files)), {})
-        holding = f"it holds {listing(names)}" if names else "it is empty"
-        raise NotACheckpointError(f"not a checkpoint: it is a folder with no weights; {holding}")
+        few = files if len(files) <= MOST_PROBED else []
+        return starting_as_checkpoints(self._folder, few, top)
 
     def _open_file(self, shards: Shards, name: str, roots: Sequence[str]) -> Table:
         if name in (dcp.METADATA, dcp.rank_metadata(0)):
