@@ -145,7 +145,7 @@ def _overlap_themselves(sizes: Array, strides: Array, widths: Array) -> Array:
     return np.asarray(tight.any(axis=0) & sizes.all(axis=0))
 
 
-def _clusters(low: Array, high: Array) -> tuple[Array, Array]:
+def clusters(low: Array, high: Array) -> tuple[Array, Array]:
     """The spans that others overlap, in order, and where each cluster of them starts."""
     order = low.argsort()
     joins = np.zeros(len(order) + 1, bool)
@@ -160,7 +160,7 @@ def _meeting(layout: Array, widths: Array) -> Iterator[list[int]]:
     moves, full = (sizes - 1) * strides, np.flatnonzero(sizes.all(axis=0))
     low = layout[0] + np.minimum(moves, 0).sum(axis=0)
     length = abs(moves).sum(axis=0) + widths
-    members, starts = _clusters(low[full], (low + length)[full])
+    members, starts = clusters(low[full], (low + length)[full])
     if not len(members := full[members]):
         return
     # Columns of one fused buffer all span one another, but lie apart within a row.
@@ -172,7 +172,7 @@ def _meeting(layout: Array, widths: Array) -> Iterator[list[int]]:
     within = (abs(moves[:, members]) * (steps % period != 0)).sum(axis=0) + widths[members]
     folds = np.logical_and.reduceat(place + within <= period, starts)[cluster]
     low, length = np.where(folds, base + place, low), np.where(folds, within, length)
-    close, _ = _clusters(low, low + length)
+    close, _ = clusters(low, low + length)
     ends = low[close].searchsorted((low + length)[close]).tolist()
     for at, end in enumerate(ends):
         for later in range(at + 1, end):

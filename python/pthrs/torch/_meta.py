@@ -11,6 +11,8 @@ from torch.nn.parameter import is_lazy
 from .._base.dtypes import DTYPES, carrier
 from .._checkpoint import BaseCheckpoint
 from .._loading import name_rules
+from .._model.vectors import vector
+from .._read.buffers import clusters
 from .._read.options import ReadOptions
 from ._devices import Device, last_element, unlike_an_array
 from ._distributed import is_dtensor
@@ -42,11 +44,10 @@ def overlapping(tensors: Iterable[torch.Tensor]) -> set[Hashable]:
             last = first + last_element(tensor)
             span = first * width, (last + 1) * width, memory_of(tensor)
             spans[tensor.untyped_storage()._cdata].add(span)
-    for own in spans.values():
-        reach, furthest = 0, None
-        for start, end, memory in sorted(own, key=lambda span: span[:2]):
-            found.update((memory, furthest) if start < reach else ())
-            reach, furthest = (end, memory) if end > reach else (reach, furthest)
+    for own in (own for own in spans.values() if len(own) > 1):
+        starts, ends, memories = zip(*own, strict=True)
+        crowded, _ = clusters(vector(starts), vector(ends))
+        found.update(memories[at] for at in crowded.tolist())
     return found
 
 
