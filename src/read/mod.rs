@@ -5,6 +5,14 @@ mod cold;
 mod cold_tests;
 mod cutting;
 mod direct;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod overlap;
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+mod overlap {
+    pub(super) fn copier(_out: &[u8], _total: u64) -> Option<super::worker::Copier> {
+        None
+    }
+}
 mod plan;
 #[cfg(test)]
 mod tests;

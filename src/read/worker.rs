@@ -10,7 +10,7 @@ use memmap2::MmapMut;
 use super::cutting::Bounds;
 use super::direct::{self, Window};
 use super::plan::{Step, Task};
-use super::{CACHE_BLOCK, Observer, REPORT_INTERVAL, Shared, Tile, Tuning, Work, cold};
+use super::{CACHE_BLOCK, Observer, REPORT_INTERVAL, Shared, Tile, Tuning, Work, cold, overlap};
 use crate::record::{DEFLATED, Inflater};
 use crate::source::{Source, Span, grow};
 use crate::{Error, Result};
@@ -19,6 +19,10 @@ use crate::{Error, Result};
 const TRANSPOSED_BLOCK: u64 = 1 << 20;
 /// Bounds the work between two pulses, for a view that repeats its elements.
 const MOST_ELEMENTS: u64 = 1 << 22;
+const CACHE_LINE: usize = 64;
+
+/// Copies bytes to as many others, and adds them to a CRC.
+pub(super) type Copier = fn(&[u8], &mut [u8], &mut Hasher);
 
 pub(super) struct PartCrc {
     pub large: usize,
@@ -39,15 +43,16 @@ impl Outcome {
     }
 }
 
-/// A buffer that is reused, so that its pages are touched only once.
+/// A buffer that is reused, so that its pages are touched only once. It starts on a cache line.
 #[derive(Default)]
 struct Scratch(Vec<u8>);
 
 impl Scratch {
     fn get(&mut self, length: u64) -> Result<&mut [u8]> {
-        let missing = length.saturating_sub(self.0.len() as u64);
+        let missing = length.saturating_add(CACHE_LINE as u64).saturating_sub(self.0.len() as u64);
         grow(&mut self.0, missing)?;
-        Ok(&mut self.0[..length as usize])
+        let skipped = self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE;
+        Ok(&mut self.0[skipped..][..length as usize])
     }
 }
 
@@ -57,16 +62,17 @@ pub(super) struct Worker<'s, 'o> {
     /// That of the source in hand.
     tuning: Tuning,
     raw: Scratch,
-    converted: Scratch,
+    /// What is on its way to an output, other than by `raw`.
+    staged: Scratch,
     window: Option<MmapMut>,
     outcome: Outcome,
 }
 
 impl<'s, 'o> Worker<'s, 'o> {
     pub fn new(shared: &'s Shared<'s>, observer: Option<Observer<'o>>) -> Self {
-        let (tuning, raw, converted, window, outcome) = Default::default();
+        let (tuning, raw, staged, window, outcome) = Default::default();
         let observer = observer.map(|observer| (observer, Instant::now()));
-        Self { shared, observer, tuning, raw, converted, window, outcome }
+        Self { shared, observer, tuning, raw, staged, window, outcome }
     }
 
     pub fn drain<'t, 'w: 't, 'a: 'w>(
@@ -220,12 +226,30 @@ impl<'s, 'o> Worker<'s, 'o> {
         Ok(*known.insert(start))
     }
 
-    fn part(&mut self, source: &dyn Source, large: usize, tile: Tile, checked: bool) -> Result<()> {
+    /// A quicker way into a tile's output than reading straight into it, if there is one.
+    fn copier(&self, tile: &mut Tile) -> Option<Copier> {
+        let stays_in_cache = tile.conversion().is_copy() && self.tuning.block <= CACHE_BLOCK;
+        overlap::copier(tile.as_run().filter(|_| stays_in_cache)?, self.shared.total)
+    }
+
+    fn part(
+        &mut self,
+        source: &dyn Source,
+        large: usize,
+        mut tile: Tile,
+        checked: bool,
+    ) -> Result<()> {
         let start = self.content_start(source, large)?;
-        let (offset, mut crc) = (tile.offset(), Hasher::new());
-        self.stream(tile, self.tuning.block, |_, offset, buffer| {
-            source.read_at(start + offset, buffer)?;
-            crc.update(if checked { buffer } else { &[] });
+        let (offset, copier, mut crc) = (tile.offset(), self.copier(&mut tile), Hasher::new());
+        self.stream(tile, self.tuning.block, |worker, offset, buffer| {
+            if let Some(copy) = copier {
+                let bytes = worker.staged.get(buffer.len() as u64)?;
+                source.read_at(start + offset, bytes)?;
+                copy(bytes, buffer, &mut crc);
+            } else {
+                source.read_at(start + offset, buffer)?;
+                crc.update(if checked { buffer } else { &[] });
+            }
             Ok(())
         })?;
         self.outcome.crcs.extend(checked.then_some(PartCrc { large, offset, crc }));
@@ -283,7 +307,7 @@ impl<'s, 'o> Worker<'s, 'o> {
                 piece.scatter(bytes);
             } else {
                 let count = bytes.len() / conversion.from.width();
-                let values = self.converted.get((count * conversion.to.width()) as u64)?;
+                let values = self.staged.get((count * conversion.to.width()) as u64)?;
                 conversion.apply(bytes, values);
                 piece.scatter(values);
             }

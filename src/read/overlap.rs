@@ -1,0 +1,135 @@
+//! Summing a block while it is on its way to memory.
+//!
+//! A CRC keeps the multiplier busy, and a copy waits for memory. In one loop, with stores that go
+//! around the processor's caches, the two take as long as the copy alone. So bytes that need no CRC
+//! come this way too.
+
+#![allow(unsafe_code)]
+
+use std::arch::x86_64::*;
+
+use crc32fast::Hasher;
+
+use super::worker::Copier;
+
+/// A smaller call's output may stay in the last cache, where its reader would look for it.
+const FEWEST_BYTES: u64 = 64 << 20;
+const PAGE: usize = 4 << 10;
+
+/// What one turn of the loop takes: enough sums at once to hide the multiplier's latency.
+type Stride = [__m512i; 4];
+
+/// A copier, where it is known to beat reading straight into `out`, in a call of `total` bytes.
+///
+/// That is on AMD's processors, which alone have SSE4a, and in memory that is already in use.
+/// A new page has just been zeroed, and so is in the caches that the stores go around.
+pub(super) fn copier(out: &[u8], total: u64) -> Option<Copier> {
+    let repays = total > FEWEST_BYTES && is_x86_feature_detected!("sse4a");
+    avx512().filter(|_| repays && out.last().is_some_and(is_resident))
+}
+
+fn avx512() -> Option<Copier> {
+    let is_detected = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("vpclmulqdq");
+    // SAFETY: it is handed out only where its instructions were detected.
+    is_detected.then_some(|from, to, crc| unsafe { copy(from, to, crc) })
+}
+
+fn is_resident(byte: &u8) -> bool {
+    let page = std::ptr::from_ref(byte).map_addr(|address| address - address % PAGE);
+    let mut state = 0_u8;
+    // SAFETY: it writes one byte for the one page, and does not touch the page itself.
+    unsafe { libc::mincore(page.cast_mut().cast(), 1, &raw mut state) == 0 && state & 1 == 1 }
+}
+
+/// `x` to this power, modulo CRC-32's polynomial, with its bits as the multiplier takes them.
+const fn power(exponent: usize) -> i64 {
+    let (mut remainder, mut done) = (1_u32 << 31, 0);
+    while done < exponent {
+        (remainder, done) = ((remainder >> 1) ^ ((remainder & 1) * 0xEDB8_8320), done + 1);
+    }
+    (remainder as i64) << 1
+}
+
+#[target_feature(enable = "avx512f,vpclmulqdq")]
+fn copy(from: &[u8], to: &mut [u8], crc: &mut Hasher) {
+    assert_eq!(from.len(), to.len());
+    // SAFETY: any bytes are a vector, and any vector is bytes.
+    let (to_head, to_body, to_tail) = unsafe { to.align_to_mut::<Stride>() };
+    let (head, rest) = from.split_at(to_head.len());
+    let (body, tail) = rest.split_at(size_of_val(to_body));
+    to_head.copy_from_slice(head);
+    crc.update(head);
+    if !body.is_empty() {
+        crc.combine(&Hasher::new_with_initial_len(copy_strides(body, to_body), body.len() as u64));
+    }
+    to_tail.copy_from_slice(tail);
+    crc.update(tail);
+}
+
+/// The CRC of what it copies, which is at least one stride.
+///
+/// Each stride is folded onto the next, which keeps the CRC as it is. The library sums the last.
+#[target_feature(enable = "avx512f,vpclmulqdq")]
+fn copy_strides(from: &[u8], to: &mut [Stride]) -> u32 {
+    const BITS: usize = 8 * size_of::<Stride>();
+    let factors = _mm_set_epi64x(const { power(BITS - 32) }, const { power(BITS + 32) });
+    let factors = _mm512_broadcast_i32x4(factors);
+    // What the strides so far add to the next. A CRC starts by inverting its first four bytes.
+    let mut carried = [_mm512_setzero_si512(); 4];
+    carried[0] = _mm512_maskz_set1_epi32(1, -1);
+    let mut sums = carried;
+    for (from, to) in from.as_chunks::<64>().0.as_chunks::<4>().0.iter().zip(to) {
+        for at in 0..4 {
+            // SAFETY: the array is as long as the vector, and the load needs no alignment.
+            let vector = unsafe { _mm512_loadu_si512(from[at].as_ptr().cast()) };
+            // SAFETY: a reference is aligned, and the fence comes before any other use of it.
+            unsafe { _mm512_stream_si512(&raw mut to[at], vector) };
+            sums[at] = _mm512_xor_si512(carried[at], vector);
+            carried[at] = _mm512_xor_si512(
+                _mm512_clmulepi64_epi128::<0x00>(sums[at], factors),
+                _mm512_clmulepi64_epi128::<0x11>(sums[at], factors),
+            );
+        }
+    }
+    _mm_sfence();
+    // SAFETY: any vector is bytes.
+    let last = unsafe { std::mem::transmute::<Stride, [u8; size_of::<Stride>()]>(sums) };
+    let mut crc = Hasher::new_with_initial(u32::MAX);
+    crc.update(&last);
+    crc.finalize()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::read::tests::noise;
+
+    #[test]
+    fn a_copy_is_exact_and_has_the_librarys_crc_at_any_length_and_alignment() {
+        let Some(copy) = avx512() else { return };
+        let bytes = noise(300_000);
+        let (earlier, rest) = bytes.split_at(7);
+        for (length, shift) in (0..1100).chain([256 << 10]).zip((0..67).cycle()) {
+            let (from, mut out) = (&rest[length % 5..][..length], vec![0xAA; length + 140]);
+            let mut expected = out.clone();
+            expected[shift..][..length].copy_from_slice(from);
+            let mut crc = Hasher::new();
+            crc.update(earlier);
+            copy(from, &mut out[shift..][..length], &mut crc);
+            assert!(out == expected, "{length} bytes at {shift}");
+            // A record's parts are joined, which takes their lengths too.
+            let mut whole = Hasher::new();
+            whole.update(earlier);
+            whole.combine(&crc);
+            assert_eq!(whole.finalize(), crc32fast::hash(&[earlier, earlier, from].concat()));
+        }
+    }
+
+    #[test]
+    fn only_touched_memory_is_resident() {
+        let mut memory = memmap2::MmapMut::map_anon(4 * PAGE).unwrap();
+        assert!(!is_resident(&memory[PAGE + 9]));
+        memory[PAGE] = 1;
+        assert!(is_resident(&memory[PAGE + 9]));
+    }
+}
