@@ -62,6 +62,7 @@ def path(folder, name):
     """The file of this name, such as `many.pt`, written if it is not there yet."""
     file = folder / name
     if not file.exists():
+        folder.mkdir(parents=True, exist_ok=True)
         torch.manual_seed(0)
         partial = file.with_suffix(".partial")
         WRITERS[file.suffix](CONTENTS[file.stem](), partial)

@@ -159,18 +159,15 @@ LIMITS = [
 
 
 def limit(file, repeats, title, name, ours, label, peer):
-    """The speed is the median of the rounds' ratios, and the range is their middle half."""
+    """The differences are small beside the noise, so it takes many rounds, after two to settle."""
     path, whole = file(name), file("float16.pt")
     check_same(ours(path), torch_load(whole, mmap=True))
     buffers.cache_clear()
     before = partial(measure.evict, path, whole) if "cold" in title else None
-    own, other = measure.in_turns([partial(ours, path), partial(peer, whole)], 3 * repeats, before)
-    low, middle, high = np.percentile(other / own, [25, 50, 75])
-    times = [f"{np.median(each) * 1e3:.0f}" for each in (own, other)]
-    print(
-        f"| {title} | {times[0]} | {label} | {times[1]} | {middle:.2f} | {low:.2f} to {high:.2f} |",
-        flush=True,
-    )
+    works = partial(ours, path), partial(peer, whole)
+    turns = [partial(measure.seconds, work, 1, before) for work in works]
+    own, other = measure.in_turns(turns, 2 + 15 * repeats)[:, 2:]
+    print(f"| {title} | {measure.compared(label, own, other)} |", flush=True)
 
 
 def load_halves(path):

@@ -157,24 +157,28 @@ def _enter(work):
     _entered.append(work)
 
 
-def _take_turn(before):
-    return seconds(_entered[0], 1, before)
+def _take_turn():
+    return _entered[0]()
 
 
-def in_turns(works, rounds, before=None):
-    """Each work's times. Each has a process of its own, and they take turns, so that a slow spell
-    of the machine falls on them all. Two rounds go first, and are not counted.
+def in_turns(works, rounds):
+    """What each work returns, by round. Each has a process of its own, and they take turns, so
+    that a slow spell of the machine falls on them all.
     """
     spawn = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         processes = [
             stack.enter_context(ProcessPoolExecutor(1, spawn, _enter, (work,))) for work in works
         ]
-        times = [
-            [process.submit(_take_turn, before).result() for process in processes]
-            for _ in range(2 + rounds)
-        ]
-    return np.array(times[2:]).T
+        results = [[each.submit(_take_turn).result() for each in processes] for _ in range(rounds)]
+    return np.array(results).swapaxes(0, 1)
+
+
+def compared(label, own, other):
+    """Table cells for two sets of times, with the median and middle half of their ratios."""
+    low, middle, high = np.percentile(other / own, [25, 50, 75])
+    times = [f"{np.median(each) * 1e3:.0f}" for each in (own, other)]
+    return f"{times[0]} | {label} | {times[1]} | {middle:.2f} | {low:.2f} to {high:.2f}"
 
 
 def check_same(ours, theirs):

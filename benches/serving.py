@@ -2,16 +2,14 @@
 
     python benches/serving.py [--folder DIR] [--device cuda]
 
-Each contender has a process of its own, and its values are compared with those that were saved.
+Each contender takes turns with the peer, in a process of its own, and its values are compared with
+those that were saved.
 """
 
 import argparse
 import gc
-import multiprocessing
-import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -24,6 +22,8 @@ import torch
 import pthrs.torch
 
 MIB = 1 << 20
+# Seconds for which torch's threads may spin after their work, and so slow the next turn.
+SPINNING = 0.25
 
 
 def built(state, device):
@@ -94,41 +94,61 @@ def resident(field):
         return int(file.read().partition(f"{field}:")[2].split()[0]) << 10
 
 
-def contend(work, path, reference, device, fills, repeats):
-    """The first call's seconds and its rise in the host's peak memory, and the others' median."""
-    wanted = torch.load(reference, mmap=True)
-    model, times, rise = built(wanted, device) if fills else None, [], 0
-    torch.ones(1, device=device).cpu()
-    measure.sequential_read(path)
-    for _ in range(repeats + 1):
-        result = None
+class Contender:
+    """A call gives a turn's seconds and its rise in the host's peak memory."""
+
+    def __init__(self, work, path, reference, device, fills):
+        self.work, self.path, self.reference = work, path, reference
+        self.device, self.fills, self.model, self.is_first = device, fills, None, True
+
+    def __call__(self):
+        device = self.device
+        if self.is_first:
+            self.model = built(self.wanted(), device) if self.fills else None
+            torch.ones(1, device=device).cpu()
+            measure.sequential_read(self.path)
         gc.collect()
-        if device != "cpu":
-            torch.cuda.empty_cache()  # A server's one load has to allocate too.
+        time.sleep(SPINNING)
         Path("/proc/self/clear_refs").write_text("5")
         before, start = resident("VmRSS"), time.perf_counter()
-        result = work(path, model, device)
+        result = self.work(self.path, self.model, device)
         if device != "cpu":
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-        rise = max(rise, resident("VmHWM") - before)
-    assert result.keys() == wanted.keys()
-    for name, tensor in result.items():
-        assert tensor.device.type == torch.device(device).type, name
-        assert torch.equal(tensor, wanted[name].to(device)), name
-    return times[0], statistics.median(times[1:]), rise
+        figures = time.perf_counter() - start, resident("VmHWM") - before
+        if self.is_first:
+            self.check(result)
+        self.is_first = False
+        del result
+        if device != "cpu":
+            torch.cuda.empty_cache()  # A server's one load has to allocate too.
+        return figures
+
+    def wanted(self):
+        return torch.load(self.reference, mmap=True)
+
+    def check(self, result):
+        wanted = self.wanted()
+        assert result.keys() == wanted.keys()
+        for name, tensor in result.items():
+            assert tensor.device.type == torch.device(self.device).type, name
+            assert torch.equal(tensor, wanted[name].to(self.device)), name
 
 
-def race(cases, file, *settings):
-    print("| Call | First, ms | Times as fast | Later, ms | Times as fast | Host MiB |")
-    print("|---|--:|--:|--:|--:|--:|")
-    peer = None
-    for label, suffix, work in cases:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            own = process.submit(contend, work, file(suffix), file("pt"), *settings).result()
-        peer = peer or own
-        cells = "".join(f" {own[at] * 1e3:.0f} | {peer[at] / own[at]:.2f} |" for at in range(2))
-        print(f"| {label} |{cells} {own[2] / MIB:.0f} |", flush=True)
+def race(cases, file, device, fills, repeats):
+    print("| Call | ms | Beside | Its ms | Times as fast | Middle half | First, ms | Host MiB |")
+    print("|---|--:|---|--:|--:|--:|--:|--:|")
+    peer, *others = (
+        (label, Contender(work, file(suffix), file("pt"), device, fills))
+        for label, suffix, work in cases
+    )
+    for label, contender in others:
+        seconds, rises = measure.in_turns([contender, peer[1]], 1 + repeats).transpose(2, 0, 1)
+        cells = [
+            measure.compared(peer[0], *seconds[:, 1:]),
+            "{:.0f} beside {:.0f}".format(*seconds[:, 0] * 1e3),
+            "{:.0f} beside {:.0f}".format(*rises.max(axis=1) / MIB),
+        ]
+        print(f"| {label} | {' | '.join(cells)} |", flush=True)
     print()
 
 
@@ -136,7 +156,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--folder", type=Path, help="keep the files here between runs")
     parser.add_argument("--device", default="cpu", help="a GPU reads 8 GB, and the CPU 1 GB")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=41)
     args = parser.parse_args()
 
     peers = ", ".join(f"{name} {version(name)}" for name in ("torch", "safetensors"))
