@@ -15,6 +15,7 @@ import safetensors.numpy
 import pthrs
 from pthrs._io.remote import feed
 from pthrs._io.remote.source import RemoteSource
+from pthrs._read import options
 from support import folders, forge, serving
 from support.fixtures import assert_same
 from support.remote import MIB, noise, write_shards
@@ -50,12 +51,16 @@ def fetching_threads():
     return [thread for thread in threading.enumerate() if thread.name == "pthrs-fetch"]
 
 
-def test_one_tensor_comes_in_many_requests_at_once(server, one):
+@pytest.mark.parametrize("threads", [2, None])
+def test_one_tensor_comes_in_many_requests_at_once_even_on_one_core(
+    server, one, monkeypatch, threads
+):
+    monkeypatch.setattr(options, "default_threads", lambda: 1)
     with pthrs.open(one[0]) as checkpoint:
         server.requests.clear()
         first = itertools.count()
         server.tamper = in_step(16, lambda reply: next(first) < 16)
-        assert_same(checkpoint.load(threads=2), one[1])
+        assert_same(checkpoint.load(threads=threads), one[1])
     assert max(length for _, length in server.requests) <= REQUEST
     assert server.bytes_sent <= 4 * MIB + 1
     assert not fetching_threads()

@@ -95,6 +95,7 @@ def execute(
     given: Any,
     sums: dict[int, tuple[int, int]],
     threads: int,
+    side_by_side: bool,
     progress: Callable[[float], None] | None,
 ) -> Outcome:
     """As a backend's, for all of a plan whose list of sources may be changed."""
@@ -105,17 +106,17 @@ def execute(
             ranges += [Range(len(files), *span) for span in _merged(wanted, source)]
             files.append(source)
             numbers.append(number)
-    with closing(Feed(files, ranges, _side_by_side(files, threads))) as feed:
+    with closing(Feed(files, ranges, side_by_side and _are_concurrent(files))) as feed:
         for file, number in enumerate(numbers):
             copies.sources[number] = _Fed(feed, file, files[file])
         count = plan.outputs.shape[1]
         return backend.execute(plan, 0, count, given, sums, 1 if files else threads, progress)
 
 
-def _side_by_side(sources: Sequence[Source], threads: int) -> bool:
-    return threads > 1 and not any(source.remote and source.tuning.serial for source in sources)
+def _are_concurrent(sources: Sequence[Source]) -> bool:
+    return not any(source.remote and source.tuning.serial for source in sources)
 
 
-def check_unchanged(sources: Sequence[Source], threads: int) -> None:
-    width = MOST_REQUESTS if _side_by_side(sources, threads) else 1
+def check_unchanged(sources: Sequence[Source], side_by_side: bool) -> None:
+    width = MOST_REQUESTS if side_by_side and _are_concurrent(sources) else 1
     each(methodcaller("check_unchanged"), sources, width)

@@ -31,6 +31,8 @@ class ReadOptions(NamedTuple):
     verify: bool | None
     skip: bool
     threads: int
+    #: Whether a server may be sent several requests at once. Waiting for them takes no core.
+    side_by_side: bool
     progress: ProgressOption
     #: Keep every dtype that `dtype` does not convert, in unsigned integers where NumPy lacks it.
     raw: bool = False
@@ -93,8 +95,9 @@ def read_options(
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise TypeError(f"progress must be True or a callable, not {progress!r}")
     checks = None if verify == "auto" else bool(verify)
+    side_by_side = threads is None or operator.index(threads) > 1
     threads = default_threads() if threads is None else min(operator.index(threads), _MOST)
-    others = cast, flag("mmap", mmap), checks, errors == "skip", threads, progress
+    others = cast, flag("mmap", mmap), checks, errors == "skip", threads, side_by_side, progress
     if not isinstance(dtype, Mapping):
         return ReadOptions(dtypes.requested(dtype), *others)
     for pattern in dtype:

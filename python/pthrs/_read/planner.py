@@ -39,11 +39,12 @@ class Work(NamedTuple):
     given: Given | None
     #: Why outputs cannot be produced, by position.
     faults: dict[int, CheckpointError]
+    side_by_side: bool
 
     def part(self, first: int, last: int) -> "Work":
         """The work for a range of the outputs, none of which is given or has a fault."""
         staging = self.staging and self.staging.part(first, last)
-        return Work(self.plan.part(first, last), staging, None, {})
+        return Work(self.plan.part(first, last), staging, None, {}, self.side_by_side)
 
 
 @cache
@@ -125,12 +126,13 @@ def plan(
         if joins or faults or sharded:
             odd = odd_ones(parts.tensors, target[parts.output])
         if np.count_nonzero(odd):
-            if options.threads > 1:
+            if options.side_by_side:
                 parts.tensors.prepare(np.flatnonzero(odd))
             copies, output, staging = set_apart(parts, odd, target[parts.output], faults)
         else:
             copies, output = parts.copies(), parts.output
-    work = Work(Plan(outputs, kinds, copies, output, output), staging, given, faults)
+    unchecked = Plan(outputs, kinds, copies, output, output)
+    work = Work(unchecked, staging, given, faults, options.side_by_side)
     return _with_checks(context.backend, budget, options, work, deliveries)
 
 
@@ -148,7 +150,7 @@ def _with_checks(
     backend: Backend, budget: Budget, options: ReadOptions, work: Work, bounds: Deliveries | None
 ) -> Work:
     """The work with its mappings, and its checks, which depend on what is left to be copied."""
-    plan, staging, given, faults = work
+    plan, staging, given, faults, _ = work
     copies, owners, count, mapped = plan.copies, plan.output, len(plan.output), None
     if staging:
         copies = copies.like(np.hstack([copies.data, staging.plan.copies.data]))
@@ -174,7 +176,7 @@ def _with_checks(
         plan = Plan(plan.outputs, plan.dtypes, plan.copies.take(kept), owners[kept], check[kept])
         plan.copies.ndim[mapped[kept]], plan.copies.shape[0, mapped[kept]] = 1, 0
     staging = staging and staging._replace(plan=staging.plan._replace(check=check[count:]))
-    return Work(plan, staging, given, faults)
+    return work._replace(plan=plan, staging=staging, given=given)
 
 
 def _map(backend: Backend, plan: Plan, wanted: Array, given: Given, for_torch: bool) -> list[int]:

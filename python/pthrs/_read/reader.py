@@ -65,7 +65,7 @@ class Reader:
         self, first: int, last: int, progress: Progress, share: int, given: Any = None
     ) -> list[Array]:
         """The outputs, which make up `share` of the progress. Those with faults mean nothing."""
-        plan, staging, buffers, _ = self.work
+        plan, staging, buffers, *_ = self.work
         given = given or (buffers and buffers[first:last])
         if not staging:
             return self._execute(plan, first, last, given, progress, share)
@@ -100,8 +100,11 @@ class Reader:
         if self._remote:
             from . import fetching
 
-            outcome = fetching.execute(self.backend, plan, given, self._sums, threads, report)
-            fetching.check_unchanged(touched, threads)
+            together = self.work.side_by_side
+            outcome = fetching.execute(
+                self.backend, plan, given, self._sums, threads, together, report
+            )
+            fetching.check_unchanged(touched, together)
         else:
             outcome = self.backend.execute(plan, first, last, given, self._sums, threads, report)
             # After failures too: those that are skipped must not hide a change from the rest.

@@ -29,7 +29,7 @@ def verify(context: Context, options: ReadOptions, table: Table) -> None:
     faults: dict[int, CheckpointError] = {}
     views: list[View] = []
     origins: list[int] = []
-    if options.threads > 1:
+    if options.side_by_side:
         tensors.prepare(np.flatnonzero(tensors.special))
     for slot in np.flatnonzero(tensors.special).tolist():
         try:
