@@ -1,6 +1,7 @@
 """The checkpoints that the benchmark reads, written by PyTorch and safetensors."""
 
 import json
+from itertools import product
 
 import safetensors.torch
 import torch
@@ -24,6 +25,12 @@ def small_tensors(count, dtype=torch.float32):
     return {f"blocks.{at}.weight": torch.rand(16, 16).to(dtype) for at in range(count)}
 
 
+def experts():
+    """4,608 small tensors, named as in a mixture of experts."""
+    paths = product(range(24), range(64), ("gate", "up", "down"))
+    return {"layers.{}.experts.{}.{}.weight".format(*path): torch.rand(16, 16) for path in paths}
+
+
 def even_tensors(count):
     return {f"blocks.{at}.weight": torch.rand(1024, 1024) for at in range(count)}
 
@@ -32,6 +39,7 @@ CONTENTS = {
     "float16": lambda: language_model(torch.float16),
     "bfloat16": lambda: language_model(torch.bfloat16),
     "huge": lambda: language_model(torch.float16, layers=77),
+    "experts": experts,
     "many": lambda: small_tensors(20_000),
     "very_many": lambda: small_tensors(200_000),
     "many_bfloat16": lambda: small_tensors(20_000, torch.bfloat16),

@@ -162,14 +162,16 @@ def main():
     peers = ", ".join(f"{name} {version(name)}" for name in ("torch", "safetensors"))
     print(f"{pthrs.build_info()}; {peers}\n")
     with tempfile.TemporaryDirectory() as scratch:
-        stem = "float16" if args.device == "cpu" else "huge"
+        large = "float16" if args.device == "cpu" else "huge"
 
-        def file(suffix):
+        def file(stem, suffix):
             return files.path(args.folder or Path(scratch), f"{stem}.{suffix}")
 
         if args.device != "cpu":
-            race(LOADING, file, args.device, False, args.repeats)
-        race(FILLING, file, args.device, True, args.repeats)
+            race(LOADING, partial(file, large), args.device, False, args.repeats)
+        for stem in (large, "experts"):
+            print(f"Into a model: {stem}\n")
+            race(FILLING, partial(file, stem), args.device, True, args.repeats)
 
 
 if __name__ == "__main__":

@@ -307,6 +307,36 @@ def test_a_hook_is_told_the_saved_version(torch, nn, pt, saved, assert_same, ver
     assert_same(model, wanted)
 
 
+@pytest.mark.parametrize("how", ["post-hook", "pre-hook", "load_state_dict", "on the instance"])
+def test_a_models_only_code_for_loading_is_run(nn, pt, saved, how):
+    calls = []
+
+    class Overriding(nn.Sequential):
+        def load_state_dict(self, *args, **keywords):
+            calls.append(args)
+            return super().load_state_dict(*args, **keywords)
+
+    model = (Overriding if how == "load_state_dict" else nn.Sequential)(nn.Linear(2, 2))
+    if how == "post-hook":
+        model[0].register_load_state_dict_post_hook(lambda *args: calls.append(args))
+    elif how == "pre-hook":
+        model[0].register_load_state_dict_pre_hook(lambda *args: calls.append(args))
+    elif how == "on the instance":
+        inner = model.load_state_dict
+        model.load_state_dict = lambda *args, **kw: calls.append(args) or inner(*args, **kw)
+    pt.load_into(model, saved(model.state_dict()))
+    assert len(calls) == 1
+
+
+def test_a_module_that_a_hook_adds_on_meta_is_warned_of(nn, pt, saved):
+    model = nn.Linear(2, 2)
+    model.register_load_state_dict_post_hook(
+        lambda module, _: module.add_module("late", nn.Linear(2, 2, bias=False, device="meta"))
+    )
+    with pytest.warns(pthrs.CheckpointWarning, match=r"late\.weight"):
+        pt.load_into(model, saved(model.state_dict()))
+
+
 def test_a_key_that_a_hook_misses_is_reported(nn, pt, saved):
     path = saved((model := nn.Linear(2, 2)).state_dict())
     model.register_load_state_dict_pre_hook(lambda *arguments: arguments[5].append("scale"))

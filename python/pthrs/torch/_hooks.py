@@ -1,10 +1,11 @@
 """A model's own code for loading, which must be shown the checkpoint as `load_state_dict` would."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _NormBase
 
 from .._base.limits import Budget
 from .._catalogue import Catalogue
@@ -14,18 +15,32 @@ from ._meta import memory_of, places
 _HARMLESS = ("torch.nn.", "torch.distributed.")
 
 
-def hooked(model: torch.nn.Module) -> list[torch.nn.Module]:
+def hooked(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
     """The modules that may change the values on their way, for all the modules below them too."""
 
     def is_hooked(module: torch.nn.Module) -> bool:
         hooks = module._load_from_state_dict, *module._load_state_dict_pre_hooks.values()
         return not all((getattr(h, "__module__", None) or "").startswith(_HARMLESS) for h in hooks)
 
-    return list(filter(is_hooked, model.modules()))
+    return list(filter(is_hooked, modules))
+
+
+def only_copies(model: torch.nn.Module, modules: Iterable[torch.nn.Module]) -> bool:
+    """Whether its `load_state_dict` would run no code but torch's copying of tensors."""
+    plain = torch.nn.Module._load_from_state_dict, _NormBase._load_from_state_dict
+    return _function(model.load_state_dict) is torch.nn.Module.load_state_dict and all(
+        _function(module._load_from_state_dict) in plain
+        and not (module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+        for module in modules
+    )
+
+
+def _function(method: Any) -> Any:
+    return getattr(method, "__func__", None)
 
 
 def memory_below(modules: list[torch.nn.Module]) -> set[Hashable]:
-    return {memory_of(tensor) for module in modules for *_, tensor in places(module)}
+    return {memory_of(tensor) for module in modules for *_, tensor in places(module.modules())}
 
 
 def saved_versions(catalogue: Catalogue, stored: Mapping[str, str]) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """Real tensors to take the places of a model's meta ones."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
-from itertools import chain, repeat
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import repeat
+from typing import Any, TypeAlias
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -18,13 +18,18 @@ from ._devices import Device, last_element, unlike_an_array
 from ._distributed import is_dtensor
 from ._tensors import as_tensors, dtype_name, torch_dtype
 
+Place: TypeAlias = tuple[torch.nn.Module, str, torch.Tensor]
 
-def places(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:
-    """Each parameter and buffer, as often as a module has it."""
-    for module in model.modules():
-        for name, tensor in [*chain(module._parameters.items(), module._buffers.items())]:
-            if tensor is not None:
-                yield module, name, tensor
+
+def places(modules: Iterable[torch.nn.Module]) -> list[Place]:
+    """Each of their own parameters and buffers, as often as they have it."""
+    return [
+        (module, name, tensor)
+        for module in modules
+        for own in (module._parameters, module._buffers)
+        for name, tensor in own.items()
+        if tensor is not None
+    ]
 
 
 def memory_of(value: Any) -> Hashable:
@@ -37,31 +42,37 @@ def memory_of(value: Any) -> Hashable:
 
 def overlapping(tensors: Iterable[torch.Tensor]) -> set[Hashable]:
     """The memory of those whose spans meet, though they are not simply tied."""
-    spans, found = defaultdict[int, set[tuple[int, int, Any]]](set), set[Hashable]()
+    sharers, found = defaultdict[int, list[torch.Tensor]](list), set[Hashable]()
     for tensor in tensors:
         if not is_dtensor(tensor) and tensor.numel():
-            first, width = tensor.storage_offset(), tensor.element_size()
-            last = first + last_element(tensor)
-            span = first * width, (last + 1) * width, memory_of(tensor)
-            spans[tensor.untyped_storage()._cdata].add(span)
-    for own in (own for own in spans.values() if len(own) > 1):
-        starts, ends, memories = zip(*own, strict=True)
+            sharers[tensor.untyped_storage()._cdata].append(tensor)
+    for own in (own for own in sharers.values() if len(own) > 1):
+        starts, ends, memories = zip(*set(map(_span, own)), strict=True)
         crowded, _ = clusters(vector(starts), vector(ends))
         found.update(memories[at] for at in crowded.tolist())
     return found
 
 
-def left_on_meta(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Its parameters, buffers and plain attributes that are on meta, by name."""
-    every = [*model.named_parameters(), *model.named_buffers()]
-    for path, module in model.named_modules():
+def _span(tensor: torch.Tensor) -> tuple[int, int, Hashable]:
+    first, width = tensor.storage_offset(), tensor.element_size()
+    return first * width, (first + last_element(tensor) + 1) * width, memory_of(tensor)
+
+
+def left_on_meta(modules: Mapping[str, torch.nn.Module]) -> list[tuple[str, torch.Tensor]]:
+    """Their parameters, buffers and plain attributes that are on meta, each by its first name."""
+    found: dict[int, tuple[str, torch.Tensor]] = {}
+    for path, module in modules.items():
+        tensors = [place[1:] for place in places([module])]
         for name, value in vars(module).items():
             # The older `weight_norm` and its like work out `weight` from `weight_v` at each call.
             if isinstance(value, torch.Tensor) and not any(
                 own.startswith(f"{name}_") for own in module._parameters
             ):
-                every.append((f"{path}.{name}".lstrip("."), value))
-    return ((name, tensor) for name, tensor in every if tensor.is_meta)
+                tensors.append((name, value))
+        for name, tensor in tensors:
+            if tensor.is_meta:
+                found.setdefault(id(tensor), (f"{path}.{name}".lstrip("."), tensor))
+    return list(found.values())
 
 
 class Successors:
@@ -131,10 +142,10 @@ class Successors:
             values = torch.zeros_like(old, device=self._home(old)) if values is None else values
             self._accepted[memory] = self._made.get(memory, values)
 
-    def install(self, model: torch.nn.Module, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def install(self, homes: list[Place], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Put those accepted in their places. Gives what these tensors have become."""
-        bare = [self._accepted.get(memory_of(tensor), tensor) for tensor in tensors]
-        found = [(*place, memory_of(place[2])) for place in places(model) if place[2].is_meta]
+        bare = [self._accepted.get(memory_of(t), t) if t.is_meta else t for t in tensors]
+        found = [(*place, memory_of(place[2])) for place in homes if place[2].is_meta]
         found = [place for place in found if place[3] in self._accepted]
         olds = {id(old): (old, memory) for *_, old, memory in found}
         new = {key: _dressed(self._accepted[memory], old) for key, (old, memory) in olds.items()}

@@ -3,16 +3,19 @@
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parameter import is_lazy
 
+from .._base.dtypes import NAMES
 from .._base.errors import abridge, listing, quote, warn
+from .._catalogue import Catalogue
 from .._checkpoint import BaseCheckpoint
 from .._model.slices import AnyIndex
+from .._model.vectors import unpadded
 from .._read.buffers import converts
 from .._read.options import ReadOptions
 from . import _hooks
@@ -24,6 +27,24 @@ from ._tensors import dtype_name
 _BY_TORCH = "model.load_state_dict(pthrs.torch.load_object(source))"
 # What activation checkpointing adds to a module's path, and takes out of its keys.
 _WRAPPER = "_checkpoint_wrapped_module."
+
+
+class _Saved(NamedTuple):
+    """As much of a `TensorInfo` as is needed, since making those would take most of the time."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    problem: str | None = None
+
+
+def _saved(catalogue: Catalogue, names: list[str]) -> list[_Saved]:
+    tensors, slots, _ = catalogue.columns(names)
+    shapes = unpadded(tensors.shape[:, slots], tensors.ndim[slots])
+    found = list(map(_Saved, shapes, map(NAMES.__getitem__, tensors.dtype[slots].tolist())))
+    for at in tensors.special[slots].nonzero()[0].tolist():
+        info = catalogue[names[at]]
+        found[at] = _Saved(info.shape, info.dtype, info.problem)
+    return found
 
 
 class Filling:
@@ -42,14 +63,19 @@ class Filling:
     ) -> None:
         self._model, self._checkpoint, self._strict = model, checkpoint, strict
         state = model.state_dict(keep_vars=True)
-        self._keys, self._hooked = state.keys(), _hooks.hooked(model)
+        self._keys, self._modules = state.keys(), dict(model.named_modules())
+        modules = self._modules.values()
+        self._places, self._hooked = places(modules), _hooks.hooked(modules)
         self._unexpected = [key for key in stored if key not in state]
         self._state = {key: value for key, value in state.items() if not _is_elsewhere(value)}
         self._stored = {key: name for key, name in stored.items() if key in self._state}
+        self._saved = dict(
+            zip(self._stored, _saved(checkpoint._catalogue, [*self._stored.values()]), strict=True)
+        )
         self._memory = {key: memory_of(value) for key, value in self._state.items()}
         self._index: dict[str, AnyIndex] = {}
         # Checkpoints from before torch had these counters are still in use, and it accepts them.
-        counters = (m.num_batches_tracked for m in model.modules() if isinstance(m, _NormBase))
+        counters = (m.num_batches_tracked for m in modules if isinstance(m, _NormBase))
         self._counters = [counter for counter in counters if counter is not None]
 
         missing = self._missing(self._stored)
@@ -61,9 +87,8 @@ class Filling:
             )
         self._arrays = self._plain_arrays()
         self._tangled = overlapping(self._arrays.values())
-        for key, value in ((key, self._state[key]) for key in self._stored):
-            is_own = key in self._arrays and self._memory[key] not in self._tangled
-            if getattr(value, "is_meta", False) and not is_own:
+        for key in (key for key in self._stored if getattr(self._state[key], "is_meta", False)):
+            if key not in self._arrays or self._memory[key] in self._tangled:
                 raise TypeError(
                     f"the model's {quote(key)} is on meta, and is lazy, computed, or a view of "
                     "another tensor, so it cannot be made alone; build that module on a real device"
@@ -75,9 +100,9 @@ class Filling:
                 raise TypeError(f"the model's {quote(key)} is not a tensor; use {_BY_TORCH}")
             if key not in self._stored or _is_extra(key) or is_lazy(value):
                 continue
-            info, due = self._checkpoint.tensors[self._stored[key]], tuple(value.shape)
+            info, due = self._saved[key], tuple(value.shape)
             if (info.shape, due) == ((1,), ()):  # as torch before 0.4 saved a number
-                self._index[info.name] = 0
+                self._index[self._stored[key]] = 0
             elif info.shape != due and not info.problem:
                 yield f"size mismatch for {quote(key)}, {info.shape} but the model's is {due}"
 
@@ -101,7 +126,8 @@ class Filling:
 
     def _plain_arrays(self) -> dict[str, torch.Tensor]:
         """The entries to be loaded, less those that a hook computes or that are not just arrays."""
-        own = {memory_of(tensor) for *_, tensor in places(self._model)}
+        known = {id(self._state[key]): memory for key, memory in self._memory.items()}
+        own = {known.get(id(tensor)) or memory_of(tensor) for *_, tensor in self._places}
         entries = ((key, self._state[key]) for key in self._stored if self._memory[key] in own)
         return {k: v for k, v in entries if not (is_lazy(v) or unlike_an_array(local(v)))}
 
@@ -109,8 +135,8 @@ class Filling:
         """The keys to read straight into the model. torch copies the others into it."""
         barred = _hooks.memory_below(self._hooked) | self._tangled
         for key, value in self._arrays.items():
-            info = self._checkpoint.tensors[self._stored[key]]
-            dtype = dtype_name(made.dtype(value, info.name) if value.is_meta else value.dtype)
+            info, name = self._saved[key], self._stored[key]
+            dtype = dtype_name(made.dtype(value, name) if value.is_meta else value.dtype)
             # A tensor that is skipped for its damage has to keep the values that it had.
             if (options.skip and not value.is_meta) or not (
                 info.problem or converts(info.dtype, dtype)
@@ -153,12 +179,12 @@ class Filling:
             if counter.is_meta:
                 made.accept(counter, None)
         filled = [key for key in loaded if key in direct]
-        successors = made.install(self._model, [self._state[key] for key in filled])
+        successors = made.install(self._places, [self._state[key] for key in filled])
         loaded.update(zip(filled, successors, strict=True))
-        # A tensor is not copied to itself, so this only runs hooks and takes what is not direct.
-        inference = any(t.is_inference() for *_, t in places(self._model) if not is_lazy(t))
-        with torch.inference_mode() if inference else nullcontext():
-            told = self._model.load_state_dict(loaded, strict=False)
+        is_done = len(filled) == len(loaded) and _hooks.only_copies(
+            self._model, self._modules.values()
+        )
+        told = None if is_done else self._hand_to_torch(loaded)
 
         result = _IncompatibleKeys(
             missing + self._news(getattr(told, "missing_keys", ())),
@@ -172,12 +198,21 @@ class Filling:
         self._warn_of_meta({self._memory[key] for key in missing})
         return result
 
+    def _hand_to_torch(self, loaded: Mapping[str, Any]) -> Any:
+        """Run hooks, and copy what is not direct. torch does not copy a tensor to itself."""
+        homes = places(self._modules.values())
+        inference = any(tensor.is_inference() for *_, tensor in homes if not is_lazy(tensor))
+        with torch.inference_mode() if inference else nullcontext():
+            told = self._model.load_state_dict(loaded, strict=False)
+        self._modules = dict(self._model.named_modules())  # which a hook may have changed
+        return told
+
     def _news(self, keys: Iterable[str]) -> list[str]:
         """The keys that only a hook knows of."""
         return [key for key in keys if self._hooked and key.replace(_WRAPPER, "") not in self._keys]
 
     def _warn_of_meta(self, reported: set[Hashable]) -> None:
-        if left := [n for n, own in left_on_meta(self._model) if memory_of(own) not in reported]:
+        if left := [n for n, own in left_on_meta(self._modules) if memory_of(own) not in reported]:
             warn(
                 f"{self._checkpoint.source}: no state dict holds these, so they are still on the "
                 f"meta device: {listing(left)}; compute them again, or build only the parameters "

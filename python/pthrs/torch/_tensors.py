@@ -1,5 +1,6 @@
 """Arrays as torch tensors over the same memory."""
 
+from functools import cache
 from itertools import repeat
 from typing import Any
 
@@ -11,6 +12,7 @@ from .._base.errors import UnsupportedError
 from .._read.computed import Scheme
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
