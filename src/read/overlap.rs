@@ -2,7 +2,7 @@
 //!
 //! A CRC keeps the multiplier busy, and a copy waits for memory. In one loop, with stores that go
 //! around the processor's caches, the two take as long as the copy alone. So bytes that need no CRC
-//! come this way too.
+//! come this way too, and their sum is dropped.
 
 #![allow(unsafe_code)]
 
@@ -19,10 +19,12 @@ const PAGE: usize = 4 << 10;
 /// What one turn of the loop takes: enough sums at once to hide the multiplier's latency.
 type Stride = [__m512i; 4];
 
-/// A copier, where it is known to beat reading straight into `out`, in a call of `total` bytes.
+/// A copier, where it is known to beat reading straight into `out`, in a call that reads
+/// `total` bytes.
 ///
-/// That is on AMD's processors, which alone have SSE4a, and in memory that is already in use.
-/// A new page has just been zeroed, and so is in the caches that the stores go around.
+/// That is on AMD's processors, which alone have SSE4a, and in memory that is already in use, as
+/// judged by its last page. A new page has just been zeroed, and so is in the caches that the
+/// stores go around.
 pub(super) fn copier(out: &[u8], total: u64) -> Option<Copier> {
     let repays = total > FEWEST_BYTES && is_x86_feature_detected!("sse4a");
     avx512().filter(|_| repays && out.last().is_some_and(is_resident))
@@ -82,7 +84,7 @@ fn copy_strides(from: &[u8], to: &mut [Stride]) -> u32 {
         for at in 0..4 {
             // SAFETY: the array is as long as the vector, and the load needs no alignment.
             let vector = unsafe { _mm512_loadu_si512(from[at].as_ptr().cast()) };
-            // SAFETY: a reference is aligned, and the fence comes before any other use of it.
+            // SAFETY: `to[at]` is aligned as a vector, and nothing uses it before the fence.
             unsafe { _mm512_stream_si512(&raw mut to[at], vector) };
             sums[at] = _mm512_xor_si512(carried[at], vector);
             carried[at] = _mm512_xor_si512(

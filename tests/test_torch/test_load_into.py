@@ -4,6 +4,7 @@ import importlib
 import inspect
 import subprocess
 import sys
+from functools import wraps
 from pathlib import Path
 
 import pytest
@@ -307,8 +308,10 @@ def test_a_hook_is_told_the_saved_version(torch, nn, pt, saved, assert_same, ver
     assert_same(model, wanted)
 
 
-@pytest.mark.parametrize("how", ["post-hook", "pre-hook", "load_state_dict", "on the instance"])
-def test_a_models_only_code_for_loading_is_run(nn, pt, saved, how):
+@pytest.mark.parametrize(
+    "how", ["post-hook", "pre-hook", "load_state_dict", "on the instance", "on Module"]
+)
+def test_a_models_only_code_for_loading_is_run(nn, pt, saved, monkeypatch, how):
     calls = []
 
     class Overriding(nn.Sequential):
@@ -321,11 +324,52 @@ def test_a_models_only_code_for_loading_is_run(nn, pt, saved, how):
         model[0].register_load_state_dict_post_hook(lambda *args: calls.append(args))
     elif how == "pre-hook":
         model[0].register_load_state_dict_pre_hook(lambda *args: calls.append(args))
-    elif how == "on the instance":
-        inner = model.load_state_dict
-        model.load_state_dict = lambda *args, **kw: calls.append(args) or inner(*args, **kw)
+    elif how.startswith("on"):
+        inner = (owner := nn.Module if how == "on Module" else model).load_state_dict
+        patch = wraps(inner)(lambda *args, **kw: calls.append(args) or inner(*args, **kw))
+        monkeypatch.setattr(owner, "load_state_dict", patch)
     pt.load_into(model, saved(model.state_dict()))
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_extra_state_that_is_a_modules_own_buffer_is_set(torch, nn, pt, saved, device):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.ones(1, device=device), persistent=False)
+
+        def get_extra_state(self):
+            return self.scale
+
+        def set_extra_state(self, scale):
+            self.inverse = 1 / scale
+
+    pt.load_into(model := Scaled(), saved({"_extra_state": torch.tensor([4.0])}))
+    assert (model.scale.item(), model.inverse.item()) == (4, 0.25)
+
+
+def test_a_parameters_own_way_of_copying_is_taken(torch, nn, pt, saved, assert_same):
+    class Clamped(nn.Parameter):
+        def copy_(self, other):
+            return super().copy_(other.clamp(max=0.5))
+
+    model, wanted = (nn.ParameterList([Clamped(torch.zeros(2))]) for _ in range(2))
+    wanted.load_state_dict(state := {"0": torch.tensor([0.25, 1.0])})
+    pt.load_into(model, saved(state))
+    assert_same(model, wanted)
+    assert model[0].tolist() == [0.25, 0.5]
+
+
+def test_two_modules_may_have_one_path(nn, pt, saved, assert_same):
+    def crossed():
+        model = nn.ModuleDict({"a": nn.ModuleDict({"b": nn.Linear(2, 2)})})
+        setattr(model, "a.b", nn.ReLU())
+        return model
+
+    model, wanted = crossed(), crossed()
+    pt.load_into(model, saved(wanted.state_dict()))
+    assert_same(model, wanted)
 
 
 def test_a_module_that_a_hook_adds_on_meta_is_warned_of(nn, pt, saved):

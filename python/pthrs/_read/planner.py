@@ -39,6 +39,7 @@ class Work(NamedTuple):
     given: Given | None
     #: Why outputs cannot be produced, by position.
     faults: dict[int, CheckpointError]
+    #: As in `ReadOptions`.
     side_by_side: bool
 
     def part(self, first: int, last: int) -> "Work":

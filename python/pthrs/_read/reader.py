@@ -100,11 +100,11 @@ class Reader:
         if self._remote:
             from . import fetching
 
-            together = self.work.side_by_side
+            side_by_side = self.work.side_by_side
             outcome = fetching.execute(
-                self.backend, plan, given, self._sums, threads, together, report
+                self.backend, plan, given, self._sums, threads, side_by_side, report
             )
-            fetching.check_unchanged(touched, together)
+            fetching.check_unchanged(touched, side_by_side)
         else:
             outcome = self.backend.execute(plan, first, last, given, self._sums, threads, report)
             # After failures too: those that are skipped must not hide a change from the rest.

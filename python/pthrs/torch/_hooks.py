@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
 
 from .._base.limits import Budget
 from .._catalogue import Catalogue
@@ -13,6 +12,8 @@ from ._meta import memory_of, places
 
 # The hooks in these only rename keys, add them, or get a module ready.
 _HARMLESS = ("torch.nn.", "torch.distributed.")
+# The loading code in these does nothing for a tensor that already has its values.
+_PLAIN = ("torch.nn.modules.module", "torch.nn.modules.batchnorm")
 
 
 def hooked(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
@@ -25,18 +26,25 @@ def hooked(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
     return list(filter(is_hooked, modules))
 
 
-def only_copies(model: torch.nn.Module, modules: Iterable[torch.nn.Module]) -> bool:
-    """Whether its `load_state_dict` would run no code but torch's copying of tensors."""
-    plain = torch.nn.Module._load_from_state_dict, _NormBase._load_from_state_dict
-    return _function(model.load_state_dict) is torch.nn.Module.load_state_dict and all(
-        _function(module._load_from_state_dict) in plain
-        and not (module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
-        for module in modules
+def only_copies(
+    model: torch.nn.Module, modules: Iterable[torch.nn.Module], tensors: Iterable[torch.Tensor]
+) -> bool:
+    """Whether `load_state_dict` would run no code but torch's copying, to fill these tensors."""
+    return (
+        _is_plain(model.load_state_dict)
+        and {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
+        and all(
+            _is_plain(module._load_from_state_dict)
+            and type(module).set_extra_state is torch.nn.Module.set_extra_state
+            and not (module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+            for module in modules
+        )
     )
 
 
-def _function(method: Any) -> Any:
-    return getattr(method, "__func__", None)
+def _is_plain(method: Any) -> bool:
+    """By where its code is, since a patch may have taken its place and its name."""
+    return getattr(method, "__globals__", {}).get("__name__") in _PLAIN
 
 
 def memory_below(modules: list[torch.nn.Module]) -> set[Hashable]:

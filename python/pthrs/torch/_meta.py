@@ -1,7 +1,7 @@
 """Real tensors to take the places of a model's meta ones."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from itertools import repeat
 from typing import Any, TypeAlias
 
@@ -58,10 +58,10 @@ def _span(tensor: torch.Tensor) -> tuple[int, int, Hashable]:
     return first * width, (first + last_element(tensor) + 1) * width, memory_of(tensor)
 
 
-def left_on_meta(modules: Mapping[str, torch.nn.Module]) -> list[tuple[str, torch.Tensor]]:
-    """Their parameters, buffers and plain attributes that are on meta, each by its first name."""
-    found: dict[int, tuple[str, torch.Tensor]] = {}
-    for path, module in modules.items():
+def left_on_meta(modules: Iterable[tuple[str, torch.nn.Module]]) -> list[tuple[str, torch.Tensor]]:
+    """Their parameters, buffers and plain attributes that are on meta, by name."""
+    found = []
+    for path, module in modules:
         tensors = [place[1:] for place in places([module])]
         for name, value in vars(module).items():
             # The older `weight_norm` and its like work out `weight` from `weight_v` at each call.
@@ -69,10 +69,8 @@ def left_on_meta(modules: Mapping[str, torch.nn.Module]) -> list[tuple[str, torc
                 own.startswith(f"{name}_") for own in module._parameters
             ):
                 tensors.append((name, value))
-        for name, tensor in tensors:
-            if tensor.is_meta:
-                found.setdefault(id(tensor), (f"{path}.{name}".lstrip("."), tensor))
-    return list(found.values())
+        found += [(f"{path}.{name}".lstrip("."), own) for name, own in tensors if own.is_meta]
+    return found
 
 
 class Successors:

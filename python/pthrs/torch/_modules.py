@@ -63,8 +63,8 @@ class Filling:
     ) -> None:
         self._model, self._checkpoint, self._strict = model, checkpoint, strict
         state = model.state_dict(keep_vars=True)
-        self._keys, self._modules = state.keys(), dict(model.named_modules())
-        modules = self._modules.values()
+        self._keys, self._named = state.keys(), list(model.named_modules())
+        self._modules = modules = [module for _, module in self._named]
         self._places, self._hooked = places(modules), _hooks.hooked(modules)
         self._unexpected = [key for key in stored if key not in state]
         self._state = {key: value for key, value in state.items() if not _is_elsewhere(value)}
@@ -181,9 +181,8 @@ class Filling:
         filled = [key for key in loaded if key in direct]
         successors = made.install(self._places, [self._state[key] for key in filled])
         loaded.update(zip(filled, successors, strict=True))
-        is_done = len(filled) == len(loaded) and _hooks.only_copies(
-            self._model, self._modules.values()
-        )
+        is_done = len(filled) == len(loaded)
+        is_done = is_done and _hooks.only_copies(self._model, self._modules, successors)
         told = None if is_done else self._hand_to_torch(loaded)
 
         result = _IncompatibleKeys(
@@ -200,11 +199,11 @@ class Filling:
 
     def _hand_to_torch(self, loaded: Mapping[str, Any]) -> Any:
         """Run hooks, and copy what is not direct. torch does not copy a tensor to itself."""
-        homes = places(self._modules.values())
+        homes = places(self._modules)
         inference = any(tensor.is_inference() for *_, tensor in homes if not is_lazy(tensor))
         with torch.inference_mode() if inference else nullcontext():
             told = self._model.load_state_dict(loaded, strict=False)
-        self._modules = dict(self._model.named_modules())  # which a hook may have changed
+        self._named = list(self._model.named_modules())  # which a hook may have changed
         return told
 
     def _news(self, keys: Iterable[str]) -> list[str]:
@@ -212,7 +211,7 @@ class Filling:
         return [key for key in keys if self._hooked and key.replace(_WRAPPER, "") not in self._keys]
 
     def _warn_of_meta(self, reported: set[Hashable]) -> None:
-        if left := [n for n, own in left_on_meta(self._modules) if memory_of(own) not in reported]:
+        if left := [n for n, own in left_on_meta(self._named) if memory_of(own) not in reported]:
             warn(
                 f"{self._checkpoint.source}: no state dict holds these, so they are still on the "
                 f"meta device: {listing(left)}; compute them again, or build only the parameters "
