@@ -16,9 +16,6 @@ use super::worker::Copier;
 const FEWEST_BYTES: u64 = 64 << 20;
 const PAGE: usize = 4 << 10;
 
-/// What one turn of the loop takes: enough sums at once to hide the multiplier's latency.
-type Stride = [__m512i; 4];
-
 /// A copier, where it is known to beat reading straight into `out`, in a call that reads
 /// `total` bytes.
 ///
@@ -27,13 +24,19 @@ type Stride = [__m512i; 4];
 /// stores go around.
 pub(super) fn copier(out: &[u8], total: u64) -> Option<Copier> {
     let repays = total > FEWEST_BYTES && is_x86_feature_detected!("sse4a");
-    avx512().filter(|_| repays && out.last().is_some_and(is_resident))
+    copiers().next().filter(|_| repays && out.last().is_some_and(is_resident))
 }
 
-fn avx512() -> Option<Copier> {
-    let is_detected = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("vpclmulqdq");
+/// Those that this processor can run, the fastest first.
+fn copiers() -> impl Iterator<Item = Copier> {
     // SAFETY: it is handed out only where its instructions were detected.
-    is_detected.then_some(|from, to, crc| unsafe { copy(from, to, crc) })
+    let wide: Copier = |from, to, crc| unsafe { avx512::copy(from, to, crc) };
+    // SAFETY: likewise.
+    let narrow: Copier = |from, to, crc| unsafe { avx2::copy(from, to, crc) };
+    [(is_x86_feature_detected!("avx512f"), wide), (is_x86_feature_detected!("avx2"), narrow)]
+        .into_iter()
+        .filter(|(is_detected, _)| *is_detected && is_x86_feature_detected!("vpclmulqdq"))
+        .map(|(_, copier)| copier)
 }
 
 fn is_resident(byte: &u8) -> bool {
@@ -52,53 +55,85 @@ const fn power(exponent: usize) -> i64 {
     (remainder as i64) << 1
 }
 
-#[target_feature(enable = "avx512f,vpclmulqdq")]
-fn copy(from: &[u8], to: &mut [u8], crc: &mut Hasher) {
-    assert_eq!(from.len(), to.len());
-    // SAFETY: any bytes are a vector, and any vector is bytes.
-    let (to_head, to_body, to_tail) = unsafe { to.align_to_mut::<Stride>() };
-    let (head, rest) = from.split_at(to_head.len());
-    let (body, tail) = rest.split_at(size_of_val(to_body));
-    to_head.copy_from_slice(head);
-    crc.update(head);
-    if !body.is_empty() {
-        crc.combine(&Hasher::new_with_initial_len(copy_strides(body, to_body), body.len() as u64));
-    }
-    to_tail.copy_from_slice(tail);
-    crc.update(tail);
+/// `copy`, in a module that has named a `Vector` and the instructions for it.
+macro_rules! copy_with {
+    ($features:literal) => {
+        /// What one turn of the loop takes: enough sums at once to hide the multiplier's latency.
+        type Stride = [Vector; 4];
+
+        #[target_feature(enable = $features)]
+        pub(super) fn copy(from: &[u8], to: &mut [u8], crc: &mut Hasher) {
+            assert_eq!(from.len(), to.len());
+            // SAFETY: any bytes are a vector, and any vector is bytes.
+            let (to_head, to_body, to_tail) = unsafe { to.align_to_mut::<Stride>() };
+            let (head, rest) = from.split_at(to_head.len());
+            let (body, tail) = rest.split_at(size_of_val(to_body));
+            to_head.copy_from_slice(head);
+            crc.update(head);
+            if !body.is_empty() {
+                let sum = copy_strides(body, to_body);
+                crc.combine(&Hasher::new_with_initial_len(sum, body.len() as u64));
+            }
+            to_tail.copy_from_slice(tail);
+            crc.update(tail);
+        }
+
+        /// The CRC of what it copies, which is at least one stride.
+        ///
+        /// Each stride is folded onto the next, which keeps the CRC as it is. The library sums the
+        /// last.
+        #[target_feature(enable = $features)]
+        fn copy_strides(from: &[u8], to: &mut [Stride]) -> u32 {
+            const BITS: usize = 8 * size_of::<Stride>();
+            let factors = _mm_set_epi64x(const { power(BITS - 32) }, const { power(BITS + 32) });
+            let factors = broadcast(factors);
+            // What the strides so far add to the next. A CRC starts by inverting four bytes.
+            let mut carried = [zero(); 4];
+            carried[0] = widen(_mm_cvtsi32_si128(-1));
+            let (vectors, mut sums) = (from.as_chunks::<{ size_of::<Vector>() }>().0, carried);
+            for (from, to) in vectors.as_chunks::<4>().0.iter().zip(to) {
+                for at in 0..4 {
+                    // SAFETY: the array is as long as the vector, and the load needs no alignment.
+                    let vector = unsafe { load(from[at].as_ptr().cast()) };
+                    // SAFETY: `to[at]` is aligned, and nothing uses it before the fence.
+                    unsafe { stream(&raw mut to[at], vector) };
+                    sums[at] = xor(carried[at], vector);
+                    carried[at] = xor(
+                        multiply::<0x00>(sums[at], factors),
+                        multiply::<0x11>(sums[at], factors),
+                    );
+                }
+            }
+            _mm_sfence();
+            // SAFETY: any vector is bytes.
+            let last = unsafe { std::mem::transmute::<Stride, [u8; size_of::<Stride>()]>(sums) };
+            let mut crc = Hasher::new_with_initial(u32::MAX);
+            crc.update(&last);
+            crc.finalize()
+        }
+    };
 }
 
-/// The CRC of what it copies, which is at least one stride.
-///
-/// Each stride is folded onto the next, which keeps the CRC as it is. The library sums the last.
-#[target_feature(enable = "avx512f,vpclmulqdq")]
-fn copy_strides(from: &[u8], to: &mut [Stride]) -> u32 {
-    const BITS: usize = 8 * size_of::<Stride>();
-    let factors = _mm_set_epi64x(const { power(BITS - 32) }, const { power(BITS + 32) });
-    let factors = _mm512_broadcast_i32x4(factors);
-    // What the strides so far add to the next. A CRC starts by inverting its first four bytes.
-    let mut carried = [_mm512_setzero_si512(); 4];
-    carried[0] = _mm512_maskz_set1_epi32(1, -1);
-    let mut sums = carried;
-    for (from, to) in from.as_chunks::<64>().0.as_chunks::<4>().0.iter().zip(to) {
-        for at in 0..4 {
-            // SAFETY: the array is as long as the vector, and the load needs no alignment.
-            let vector = unsafe { _mm512_loadu_si512(from[at].as_ptr().cast()) };
-            // SAFETY: `to[at]` is aligned as a vector, and nothing uses it before the fence.
-            unsafe { _mm512_stream_si512(&raw mut to[at], vector) };
-            sums[at] = _mm512_xor_si512(carried[at], vector);
-            carried[at] = _mm512_xor_si512(
-                _mm512_clmulepi64_epi128::<0x00>(sums[at], factors),
-                _mm512_clmulepi64_epi128::<0x11>(sums[at], factors),
-            );
-        }
-    }
-    _mm_sfence();
-    // SAFETY: any vector is bytes.
-    let last = unsafe { std::mem::transmute::<Stride, [u8; size_of::<Stride>()]>(sums) };
-    let mut crc = Hasher::new_with_initial(u32::MAX);
-    crc.update(&last);
-    crc.finalize()
+mod avx512 {
+    use super::{
+        __m512i as Vector, _mm512_broadcast_i32x4 as broadcast,
+        _mm512_clmulepi64_epi128 as multiply, _mm512_loadu_si512 as load,
+        _mm512_setzero_si512 as zero, _mm512_stream_si512 as stream, _mm512_xor_si512 as xor,
+        _mm512_zextsi128_si512 as widen, *,
+    };
+
+    copy_with!("avx512f,vpclmulqdq");
+}
+
+mod avx2 {
+    use super::{
+        __m256i as Vector, _mm256_broadcastsi128_si256 as broadcast,
+        _mm256_clmulepi64_epi128 as multiply, _mm256_loadu_si256 as load,
+        _mm256_setzero_si256 as zero, _mm256_stream_si256 as stream, _mm256_xor_si256 as xor,
+        _mm256_zextsi128_si256 as widen, *,
+    };
+
+    copy_with!("avx2,vpclmulqdq");
 }
 
 #[cfg(test)]
@@ -108,7 +143,10 @@ mod tests {
 
     #[test]
     fn a_copy_is_exact_and_has_the_librarys_crc_at_any_length_and_alignment() {
-        let Some(copy) = avx512() else { return };
+        copiers().for_each(check);
+    }
+
+    fn check(copy: Copier) {
         let bytes = noise(300_000);
         let (earlier, rest) = bytes.split_at(7);
         for (length, shift) in (0..1100).chain([256 << 10]).zip((0..67).cycle()) {
