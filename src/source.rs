@@ -5,9 +5,17 @@ use std::io::ErrorKind;
 
 use crate::{Error, Result};
 
+pub(crate) type Copying<'a> = &'a mut dyn FnMut(&[u8], &mut [u8]);
+
 pub(crate) trait Source: Sync {
     /// Fill the buffer completely, or fail.
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+
+    /// Have `copy` fill the start of the buffer, in order, from the source's own memory, if the
+    /// bytes come by way of any. Gives how many it filled.
+    fn lend(&self, _offset: u64, _buffer: &mut [u8], _copy: Copying) -> usize {
+        0
+    }
 
     /// A source that keeps nothing open gives a thread another, to read from while it needs it.
     fn lease(&self) -> Result<Option<Box<dyn Source>>> {

@@ -135,3 +135,18 @@ fn a_slow_disk_is_read_through_the_cache() {
     Worker::new(&shared, None).drain(tasks.iter_mut());
     assert!((1..5 * MIB).contains(&drive.read_directly.load(Relaxed)));
 }
+
+#[test]
+fn the_crc_covers_what_is_read_directly_and_the_ragged_end() {
+    let crc = crc32fast::hash(&noise(SIZE as usize));
+    for (stored, failures) in [(crc, 0), (crc ^ 1, 1)] {
+        let (drive, mut record) = (drive(Direct::Works), Record::bare(b"data", 0, SIZE));
+        record.crc = stored;
+        let mut out = vec![0; SIZE as usize];
+        let mut work = work(&record, &mut out, 0, &[SIZE as i64], &[1]);
+        work.check = Some(Check::whole(&record));
+        let report = execute(&[(&drive, Tuning::default())], &mut [work], 2, &mut |_| Ok(()));
+        assert_eq!(report.unwrap().failures.len(), failures);
+        assert!(out == drive.bytes && drive.read_directly.load(Relaxed) > 0);
+    }
+}

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use memmap2::MmapMut;
 
 use crate::Result;
-use crate::source::Source;
+use crate::source::{Copying, Source};
 
 /// A multiple of any usual device's sector.
 const ALIGNMENT: u64 = 4 << 10;
@@ -66,23 +66,32 @@ impl State<'_> {
 }
 
 impl Source for Window<'_> {
-    fn read_at(&self, mut offset: u64, mut out: &mut [u8]) -> Result<()> {
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        let done = self.lend(offset, out, &mut |from, to| to.copy_from_slice(from));
+        if done == out.len() {
+            return Ok(());
+        }
+        self.source.read_at(offset + done as u64, &mut out[done..])
+    }
+
+    fn lend(&self, offset: u64, out: &mut [u8], copy: Copying) -> usize {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         // A stretch may be early by the length of a header.
         let end =
             offset.saturating_add(out.len() as u64).max(self.stretch.end.saturating_add(ALIGNMENT));
-        while !out.is_empty() {
-            if !state.held.contains(&offset)
-                && (offset < self.stretch.start || state.refill(offset..end).is_none())
+        let mut done = 0;
+        while done < out.len() {
+            let at = offset + done as u64;
+            if !state.held.contains(&at)
+                && (at < self.stretch.start || state.refill(at..end).is_none())
             {
-                return self.source.read_at(offset, out);
+                break;
             }
-            let held =
-                (offset - state.held.start) as usize..(state.held.end - state.held.start) as usize;
-            let (now, later) = out.split_at_mut(out.len().min(held.len()));
-            now.copy_from_slice(&state.buffer[held][..now.len()]);
-            (offset, out) = (offset + now.len() as u64, later);
+            let length = (out.len() - done).min((state.held.end - at) as usize);
+            let held = &state.buffer[(at - state.held.start) as usize..];
+            copy(&held[..length], &mut out[done..][..length]);
+            done += length;
         }
-        Ok(())
+        done
     }
 }

@@ -242,12 +242,21 @@ impl<'s, 'o> Worker<'s, 'o> {
         let start = self.content_start(source, large)?;
         let (offset, copier, mut crc) = (tile.offset(), self.copier(&mut tile), Hasher::new());
         self.stream(tile, self.tuning.block, |worker, offset, buffer| {
+            let lent = source.lend(start + offset, buffer, &mut |from, to| {
+                if let Some(copy) = copier {
+                    return copy(from, to, &mut crc);
+                }
+                // The sum comes first, since it is slow enough to hide the wait for memory.
+                crc.update(if checked { from } else { &[] });
+                to.copy_from_slice(from);
+            });
+            let (at, buffer) = (start + offset + lent as u64, &mut buffer[lent..]);
             if let Some(copy) = copier {
                 let bytes = worker.staged.get(buffer.len() as u64)?;
-                source.read_at(start + offset, bytes)?;
+                source.read_at(at, bytes)?;
                 copy(bytes, buffer, &mut crc);
             } else {
-                source.read_at(start + offset, buffer)?;
+                source.read_at(at, buffer)?;
                 crc.update(if checked { buffer } else { &[] });
             }
             Ok(())

@@ -29,6 +29,10 @@ def test_a_large_file_gives_its_values_and_its_damage(tmp_path):
     try:
         loaded = pthrs.load(evicted(path), backend="rust", threads=2)
         assert all(np.array_equal(loaded.pop(name), own) for name, own in arrays.items())
+        used = {name: np.ones_like(own) for name, own in arrays.items()}
+        with pthrs.open(evicted(path), backend="rust") as checkpoint:
+            checkpoint.load(out=used, threads=2)
+        assert all(np.array_equal(used.pop(name), own) for name, own in arrays.items())
         with open(path, "r+b") as file:
             os.pwrite(file.fileno(), b"damage", 30 * MIB)
         with pytest.raises(pthrs.CorruptCheckpointError, match=r"'huge'.*CRC"):
