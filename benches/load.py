@@ -128,8 +128,8 @@ def load_out(path):
         return opened.load(out=buffers(path))
 
 
-def read_into_touched(path):
-    return measure.plain_read(path, touched(path))
+def read_into_touched(path, **options):
+    return measure.plain_read(path, touched(path), **options)
 
 
 def stream_kept(path):
@@ -137,10 +137,8 @@ def stream_kept(path):
         return dict(opened.stream())
 
 
-DIRECT = (
-    "Plain read with O_DIRECT, 8 threads",
-    partial(measure.plain_read, threads=8, flags=os.O_DIRECT),
-)
+DIRECTLY = {"threads": 8, "flags": os.O_DIRECT}
+DIRECT = "Plain read with O_DIRECT, 8 threads", partial(measure.plain_read, **DIRECTLY)
 # The work, its file, how pthrs does it, and what that stands beside. The cold ones start uncached.
 LIMITS = [
     ("Large, warm", "float16.pt", pthrs.load, "Plain read", measure.plain_read),
@@ -152,7 +150,13 @@ LIMITS = [
         read_into_touched,
     ),
     ("Large, cold", "float16.pt", pthrs.load, *DIRECT),
-    ("Large, cold, into out", "float16.pt", load_out, *DIRECT),
+    (
+        "Large, cold, into out",
+        "float16.pt",
+        load_out,
+        "Plain read with O_DIRECT into touched memory",
+        partial(read_into_touched, **DIRECTLY),
+    ),
     ("Large, cold, streamed", "float16.pt", stream_kept, *DIRECT),
     ("Large, cold, 20 shards", "float16.shards", pthrs.load, *DIRECT),
 ]
