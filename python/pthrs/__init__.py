@@ -16,10 +16,10 @@ from ._base.errors import (
 from ._base.limits import Limits
 from ._base.version import VERSION as __version__
 from ._checkpoint import Checkpoint
-from ._model.info import TensorInfo
-from ._model.nodes import Global
-from ._structure.objects import Object
-from ._structure.sparse import SparseTensor
+from ._graph.nodes import Global
+from ._table.info import TensorInfo
+from ._values.objects import Object
+from ._values.sparse import SparseTensor
 
 
 def _public(value: object) -> object:

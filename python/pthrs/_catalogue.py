@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from ._base.errors import listing, missing, prefixed, quote, warn
-from ._model.info import TensorInfo, describe
-from ._model.records import Tensor
-from ._model.table import Columns, Note, Table, settle
-from ._model.vectors import vector
 from ._read.context import Context
+from ._table.info import TensorInfo, describe
+from ._table.records import Tensor
+from ._table.table import Columns, Note, Table, settle
+from ._table.vectors import vector
 
 #: The keys that `root="auto"` enters, in order of preference.
 AUTO_ROOTS = (

@@ -15,13 +15,13 @@ from ._base.progress import ProgressOption
 from ._catalogue import AUTO_ROOTS, Catalogue
 from ._formats import locations
 from ._formats.locations import Location
-from ._model.info import TensorInfo
-from ._model.records import INLINE
-from ._model.slices import AnyIndex
 from ._read.buffers import ABSENT, Buffers, as_array
 from ._read.context import Context
 from ._read.options import Cast, Errors, ReadOptions, Verify, read_options
 from ._selection import Names, Rename, renamed, require, rule_of, select
+from ._table.info import TensorInfo
+from ._table.records import INLINE
+from ._table.slices import AnyIndex
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 from ._base.dtypes import Array
 from ._base.errors import Within
 from ._base.extras import require
-from ._model.info import TensorInfo
-from ._model.slices import chunk_shapes
-from ._model.vectors import padded
 from ._reference import reopened
+from ._table.info import TensorInfo
+from ._table.slices import chunk_shapes
+from ._table.vectors import padded
 
 #: `pthrs.Checkpoint`, whose module imports this one.
 Checkpoint: TypeAlias = Any

@@ -15,9 +15,6 @@ from ._base.limits import Budget
 from ._base.progress import Progress
 from ._base.threads import default_threads
 from ._catalogue import Catalogue
-from ._model.info import describe
-from ._model.records import DEFLATED, INT64_MAX
-from ._model.vectors import firsts, rises, vector
 from ._notices import (
     flat_part,
     oddities,
@@ -33,6 +30,9 @@ from ._read.options import ReadOptions
 from ._read.reader import in_rounds
 from ._read.request import Request
 from ._selection import rule_of, rules_of
+from ._table.info import describe
+from ._table.records import DEFLATED, INT64_MAX
+from ._table.vectors import firsts, rises, vector
 
 _AHEAD_BYTES, _AHEAD_ARRAYS = 512 << 10, 256
 
@@ -189,14 +189,14 @@ def stream(
 
 def structure(catalogue: Catalogue, options: ReadOptions | None, plain: bool = False) -> Any:
     """The saved object: with arrays, or given no options, with descriptions."""
-    from ._structure.builder import Builder
+    from ._values.builder import Builder
 
     context, table = catalogue.context, catalogue.table
     tensors, nested = table.columns().tensors, table.components
     simple = None
     if plain:
-        from ._model.lossless import lossless
-        from ._structure.plain import plain as made_plain
+        from ._table.lossless import lossless
+        from ._values.plain import plain as made_plain
 
         simple = made_plain(lossless(table), context, for_torch=False)
         tensors = simple.tensors

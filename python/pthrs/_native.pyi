@@ -7,11 +7,11 @@ import numpy as np
 
 from ._backends.protocol import Outcome
 from ._base.dtypes import Array
+from ._graph.nodes import Node
 from ._io.sources import Source
-from ._model.columns import Tensors
-from ._model.nodes import Node
-from ._model.plan import Plan
-from ._model.records import Shape
+from ._table.columns import Tensors
+from ._table.plan import Plan
+from ._table.records import Shape
 
 _Fields: TypeAlias = tuple[Any, ...]
 

@@ -5,7 +5,7 @@ from html import escape
 from itertools import islice
 
 from ._base.errors import printable
-from ._model.info import TensorInfo
+from ._table.info import TensorInfo
 
 _ROWS = 50
 _LONGEST_CELL = 200

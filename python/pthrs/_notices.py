@@ -13,8 +13,8 @@ from ._catalogue import Catalogue
 from ._formats import single
 from ._formats.ranks import parts
 from ._io.sources import BufferSource
-from ._model.table import SHARDING_INFO, Note, Table
 from ._read.context import Context
+from ._table.table import SHARDING_INFO, Note, Table
 
 _ODDITIES = (
     "it was saved under skip_data, so its tensors hold zeros, not their values",
@@ -115,8 +115,8 @@ def _setters(table: Table, tensors_only: bool) -> list[Note]:
     """The functions that a pickle calls in place of `__setstate__`."""
     if not table.discards:
         return []
-    from ._model.lossless import lossless
-    from ._structure.traits import function_name
+    from ._table.lossless import lossless
+    from ._values.traits import function_name
 
     graph, found = lossless(table), dict[str, None]()
     for effect, given in graph.set_apart():

@@ -4,7 +4,7 @@ import importlib
 import sys
 from types import ModuleType
 
-_MOVED = {"_info": "_model.info", "_limits": "_base.limits", "_objects": "_model.nodes"}
+_MOVED = {"_info": "_table.info", "_limits": "_base.limits", "_objects": "_graph.nodes"}
 _MOVED |= {f"_writing{module}": f"_write{module}" for module in ("", ".converting", ".saving")}
 
 

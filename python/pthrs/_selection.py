@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from ._base.dtypes import Array
 from ._base.errors import missing, quote, warn
-from ._model.vectors import vector
+from ._table.vectors import vector
 
 Names: TypeAlias = Iterable[str] | str | Callable[[str], bool]
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]

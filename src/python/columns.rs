@@ -1,5 +1,5 @@
 //! Tables as matrices of integers: a row for each field, and a column for each tensor.
-//! `pthrs._model.columns` says what the fields mean.
+//! `pthrs._table.columns` says what the fields mean.
 
 use std::ops::Range;
 
@@ -71,7 +71,7 @@ pub(super) fn dtype_coded(code: i64) -> PyResult<DType> {
     DType::ALL.get(code as usize).copied().ok_or_else(malformed)
 }
 
-/// `pthrs._model.columns.Tensors`.
+/// `pthrs._table.columns.Tensors`.
 pub(super) struct Tensors<'py> {
     data: Matrix<'py>,
     text: Bound<'py, PyBytes>,

@@ -44,7 +44,7 @@ pub(super) fn export<'py>(
     kept: &[bool],
 ) -> PyResult<Bound<'py, PyList>> {
     let (nodes, numbered) =
-        (py.import("pthrs._model.nodes")?, filled(graph.arena.nodes.len(), None)?);
+        (py.import("pthrs._graph.nodes")?, filled(graph.arena.nodes.len(), None)?);
     let (others, unfilled) = Default::default();
     let mut exporter = Exporter {
         graph,

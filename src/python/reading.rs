@@ -28,7 +28,7 @@ type List<'py> = Bound<'py, PyList>;
 /// The CRCs under way, by record: how far each has got, and its value.
 type Sums<'py> = Bound<'py, PyDict>;
 
-/// `pthrs._model.plan.Plan`.
+/// `pthrs._table.plan.Plan`.
 pub(super) struct Plan<'py> {
     outputs: Matrix<'py>,
     dtypes: List<'py>,

@@ -61,7 +61,7 @@ impl Bounds<'_> {
     }
 }
 
-/// The fields of `pthrs._model.records.Record` after its source.
+/// The fields of `pthrs._table.records.Record` after its source.
 fn record_fields<'py>(py: Python<'py>, record: &Record) -> Object<'py> {
     let Record { start, end, size, packed, method, crc, .. } = *record;
     let (header, count) = columns::header_fields(record.header);
@@ -308,7 +308,7 @@ impl Table {
         Ok(self.saved(py)?.1)
     }
 
-    /// The saved object and the constants, as `pthrs._model.nodes`, with one of `leaves` standing
+    /// The saved object and the constants, as `pthrs._graph.nodes`, with one of `leaves` standing
     /// for each saved tensor. It keeps `"all"` calls, those in and of `"objects"`, or none.
     fn graph<'py>(&self, leaves: &Bound<'py, PyList>, keep: &str) -> PyResult<Bound<'py, PyList>> {
         let (graph, roots) = (&self.0.graph, [self.0.root, self.0.constants]);

@@ -1,9 +1,9 @@
 """The lossless graph, as plain values that can be compared."""
 
 import pthrs
-from pthrs._model.lossless import lossless
-from pthrs._model.nodes import Call, Dict, Set, Sparse
-from pthrs._model.records import INLINE
+from pthrs._graph.nodes import Call, Dict, Set, Sparse
+from pthrs._table.lossless import lossless
+from pthrs._table.records import INLINE
 
 
 def graph_of(source, **keywords):

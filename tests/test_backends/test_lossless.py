@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import pthrs
-from pthrs._model import nodes
-from pthrs._model.nodes import Call, Dict, Global, meaning
+from pthrs._graph import nodes
+from pthrs._graph.nodes import Call, Dict, Global, meaning
 from support import fixtures, forge, generate
 from support.graphs import graph_of, transcript
 

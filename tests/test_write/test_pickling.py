@@ -9,8 +9,8 @@ import random
 import pytest
 
 import pthrs
-from pthrs._model.nodes import Dict, Global, OldText, Set
-from pthrs._write.pickling import dumps
+from pthrs._graph.nodes import Dict, Global, OldText, Set
+from pthrs._graph.pickler import dumps
 from support.graphs import graph_of
 
 #: From torch/_weights_only_unpickler.py.

@@ -9,11 +9,11 @@ from .._base.dtypes import Array
 from .._base.errors import CheckpointError, Namer
 from .._base.limits import Parsing
 from .._io.sources import Descriptor, Source
-from .._model.columns import Tensors
-from .._model.plan import Plan
-from .._model.records import Record, Shape
-from .._model.slices import Boxes, Index
-from .._model.table import Table
+from .._table.columns import Tensors
+from .._table.plan import Plan
+from .._table.records import Record, Shape
+from .._table.slices import Boxes, Index
+from .._table.table import Table
 
 #: Is told the fraction done now and then, on the caller's thread. Raising stops the work.
 Report: TypeAlias = Callable[[float], None]

@@ -12,8 +12,9 @@ from .._base.dtypes import CODES, UNKNOWN, Array
 from .._base.errors import Namer
 from .._base.limits import Parsing
 from .._io.sources import BufferSource, Descriptor, Source
-from .._model.columns import Tensors, of_records
-from .._model.records import (
+from .._native import empty, execute, layouts, map_views, simd
+from .._table.columns import Tensors, of_records
+from .._table.records import (
     INLINE,
     Jagged,
     Nested,
@@ -24,9 +25,8 @@ from .._model.records import (
     Tensor,
     View,
 )
-from .._model.slices import Boxes, Index
-from .._model.table import Columns, Graph, Note, Path, Table, listed
-from .._native import empty, execute, layouts, map_views, simd
+from .._table.slices import Boxes, Index
+from .._table.table import Columns, Graph, Note, Path, Table, listed
 from .protocol import Backend
 
 __all__ = [

@@ -8,9 +8,9 @@ from functools import cache, partial
 from .._base.errors import CheckpointError, Within, quote
 from .._io.folders import Folder, Span, is_index
 from .._io.sources import Source
-from .._model.records import DEFLATED, Record
-from .._model.table import Table
 from .._read.context import Context
+from .._table.records import DEFLATED, Record
+from .._table.table import Table
 from . import weight_names
 from .choice import Choice, Search
 from .folder import View

@@ -11,10 +11,10 @@ from .._base import errors
 from .._base.dtypes import DTYPES
 from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, Within, quote
 from .._base.limits import Budget, exceeded
-from .._model.columns import of_records
-from .._model.nodes import Dict, Node, meaning
-from .._model.records import Problem, Record, Shape, StoredPiece, Tensor, bare_record, broken
-from .._model.table import Graph, Leaves, Note, Table, of_objects, settle
+from .._graph.nodes import Dict, Node, meaning
+from .._table.columns import of_records
+from .._table.records import Problem, Record, Shape, StoredPiece, Tensor, bare_record, broken
+from .._table.table import Graph, Leaves, Note, Table, of_objects, settle
 from .dcp_metadata import Declared, Item, Path, Place, read_items
 from .dcp_saves import Piece, Saves, checksum, rank_of
 from .shards import Shards, assembled, inherit

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from .._base.dtypes import DTYPES
 from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, quote
 from .._base.limits import Budget
+from .._graph.nodes import Call, Dict, Global, Node, meaning, pairs
 from .._io.folders import confined
-from .._model.nodes import Call, Dict, Global, Node, meaning, pairs
-from .._model.records import INT64_MAX, MAX_AXES, Problem, Shape
+from .._table.records import INT64_MAX, MAX_AXES, Problem, Shape
 
 #: The keys and list positions that lead to an item.
 Path = tuple[str | int, ...]

@@ -10,9 +10,9 @@ from typing import NamedTuple, Self, TypeVar
 from .._base import errors
 from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, quote
 from .._io.folders import Span
-from .._model.records import DEFLATED, Problem, Record, Shape, Tensor, bare_record
-from .._model.table import Table
 from .._read.context import Context
+from .._table.records import DEFLATED, Problem, Record, Shape, Tensor, bare_record
+from .._table.table import Table
 from .dcp_metadata import Place
 from .shards import Shards
 

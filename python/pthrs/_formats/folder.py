@@ -8,8 +8,8 @@ from .._base import errors
 from .._base.errors import CheckpointError, NotACheckpointError, Within, listing, quote
 from .._base.json_text import parse_object
 from .._io.folders import Folder, confined, is_index
-from .._model.table import Table
 from .._read.context import Context
+from .._table.table import Table
 from . import choice as rule
 from . import dcp, huggingface, left_out, unzipped, weight_names
 from .choice import Choice, Search

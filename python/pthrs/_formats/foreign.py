@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 
 from .._base.errors import NotACheckpointError, listing, quote
-from .._model.records import Record
+from .._table.records import Record
 from .signatures import compression
 
 _AGAIN = "download or copy it again"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from .._base.errors import CheckpointError, CorruptCheckpointError, listing
 from .._io.folders import is_index
-from .._model.table import SHARDING_INFO, Table
+from .._table.table import SHARDING_INFO, Table
 from . import indexed, saved_offsets, weight_names
 from .choice import choose
 from .shards import Shards

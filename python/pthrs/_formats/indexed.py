@@ -8,12 +8,12 @@ import numpy as np
 from .._base.dtypes import Array
 from .._base.errors import FAULTS, CorruptCheckpointError, Within, listing, quote, warn
 from .._base.json_text import parse_object
+from .._graph.nodes import Dict, Node, meaning, pairs
 from .._io.folders import confined
-from .._model.columns import joined, tabulated
-from .._model.nodes import Dict, Node, meaning, pairs
-from .._model.records import Problem, broken
-from .._model.table import Columns, Graph, Table, flat, settle
-from .._model.vectors import vector
+from .._table.columns import joined, tabulated
+from .._table.records import Problem, broken
+from .._table.table import Columns, Graph, Table, flat, settle
+from .._table.vectors import vector
 from . import saved_offsets
 from .shards import Shards, inherit
 

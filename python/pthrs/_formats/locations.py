@@ -8,8 +8,8 @@ from .._base.errors import NotACheckpointError, printable
 from .._io.folders import LocalFolder, absolute, is_index
 from .._io.remote.urls import is_url, redacted
 from .._io.sources import BufferSource, Source, from_file_object, from_path
-from .._model.table import Table
 from .._read.context import Context
+from .._table.table import Table
 from . import single
 
 Location: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"

@@ -7,9 +7,9 @@ from .._backends.protocol import Archive
 from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, listing, quote
 from .._base.json_text import parse_object, sizes
 from .._base.limits import Cost
-from .._model.records import Problem, Record, Tensor, broken, check_shape, checked_view, flat_view
-from .._model.table import Note, Table, of_objects, settle
 from .._read.context import Context
+from .._table.records import Problem, Record, Tensor, broken, check_shape, checked_view, flat_view
+from .._table.table import Note, Table, of_objects, settle
 
 _CLASSIC = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128"
 _FLOAT8 = [f"float8_{kind}" for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")]

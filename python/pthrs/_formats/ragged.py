@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from .._base.errors import FAULTS, CorruptCheckpointError
-from .._model import records
-from .._model.columns import joined, of_views, tabulated
-from .._model.records import MAX_AXES, Jagged, Nested, Problem, Tensor, View
-from .._model.table import Columns, Table, settle
-from .._model.vectors import padded, vector
 from .._read.context import Context
 from .._read.options import read_options
 from .._read.request import Request
+from .._table import records
+from .._table.columns import joined, of_views, tabulated
+from .._table.records import MAX_AXES, Jagged, Nested, Problem, Tensor, View
+from .._table.table import Columns, Table, settle
+from .._table.vectors import padded, vector
 
 
 class _Splitter:

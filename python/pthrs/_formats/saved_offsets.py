@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from .._base.errors import FAULTS, CorruptCheckpointError, Within, listing, prefixed, quote, warn
 from .._base.json_text import parse_object, sizes
-from .._model.records import Problem, Shape, StoredPiece, Tensor, broken
-from .._model.table import SHARDING_INFO, Table, of_objects
+from .._table.records import Problem, Shape, StoredPiece, Tensor, broken
+from .._table.table import SHARDING_INFO, Table, of_objects
 from .shards import Shards, assembled, inherit
 
 

@@ -16,8 +16,8 @@ from .._io.folders import Span
 from .._io.remote.feed import MOST_AHEAD
 from .._io.remote.lanes import each
 from .._io.remote.source import GAP, Extent, RemoteSource, Scout
-from .._model.vectors import rounds, vector
 from .._read.context import Context
+from .._table.vectors import rounds, vector
 from . import signatures
 
 T = TypeVar("T")

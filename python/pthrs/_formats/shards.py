@@ -9,11 +9,11 @@ import numpy as np
 from .._base.errors import FAULTS, CorruptCheckpointError, Within, listing, quote
 from .._base.limits import Budget
 from .._io.folders import Folder, Span
-from .._model.columns import joined
-from .._model.records import DEFLATED, Problem, Shape, StoredPiece, Tensor, check_shape, row_major
-from .._model.table import SHARDING_INFO, Table
-from .._model.tiling import find_flaw
 from .._read.context import Context
+from .._table.columns import joined
+from .._table.records import DEFLATED, Problem, Shape, StoredPiece, Tensor, check_shape, row_major
+from .._table.table import SHARDING_INFO, Table
+from .._table.tiling import find_flaw
 from .single import check_unless_summed, open_range
 
 T = TypeVar("T")

@@ -9,10 +9,10 @@ from .._backends.protocol import Archive
 from .._base import errors
 from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, Within, quote
 from .._io.sources import Source
-from .._model.columns import Tensors, of_records
-from .._model.records import DEFLATED, Record
-from .._model.table import Table
 from .._read.context import Context
+from .._table.columns import Tensors, of_records
+from .._table.records import DEFLATED, Record
+from .._table.table import Table
 from . import foreign, signatures
 from .signatures import EARLY_PICKLES, FIRST_MEMO, HEAD, LEGACY_TEXT, PROTOCOLS, ZIP_MAGIC
 

@@ -8,8 +8,8 @@ from .._base.errors import UnsupportedError, quote
 from .._base.limits import Budget, Cost
 from .._io.sources import Source
 from .._io.sparse import SparseSource
-from .._model.records import Record, bare_record
 from .._read.context import Context
+from .._table.records import Record, bare_record
 
 _MOST_LINKS = 40  # in a row, as on Linux
 _LONGEST_LINE = 20

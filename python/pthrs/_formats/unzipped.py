@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from .._io.folders import Folder
-from .._model.columns import of_records
-from .._model.records import bare_record
 from .._read.context import Context
+from .._table.columns import of_records
+from .._table.records import bare_record
 from .single import Contents, torch_layout
 
 

@@ -10,12 +10,12 @@ from .._base.dtypes import WIDTHS, Array
 from .._base.errors import Within
 from .._base.progress import Progress
 from .._checkpoint import BaseCheckpoint
-from .._model.slices import Boxes, chunked
-from .._model.vectors import rounds
 from .._notices import warn_of_file, warn_of_notes, warn_of_parts
 from .._read.options import ReadOptions
 from .._read.planner import charge
 from .._read.request import Omissions, Request
+from .._table.slices import Boxes, chunked
+from .._table.vectors import rounds
 
 #: Takes a name and the same run of its elements from each checkpoint.
 Visitor: TypeAlias = Callable[..., None]

@@ -8,9 +8,9 @@ from typing import Any, Literal
 from .._base.limits import Limits
 from .._base.progress import ProgressOption
 from .._checkpoint import opening
-from .._model.info import TensorInfo
 from .._read.options import flag, read_options
 from .._selection import Names, select_in_order
+from .._table.info import TensorInfo
 from . import blocks
 from .difference import Difference
 from .opening import Subject, opened

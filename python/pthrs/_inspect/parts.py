@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from .._structure.objects import Object
-from .._structure.sparse import SparseTensor
+from .._values.objects import Object
+from .._values.sparse import SparseTensor
 
 SEQUENCES = (list, tuple, set, frozenset)
 #: Python may refuse to print an integer of more than 640 digits.

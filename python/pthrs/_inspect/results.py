@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
-from .._model.info import TensorInfo
+from .._table.info import TensorInfo
 
 T = TypeVar("T", bound=type)
 

@@ -7,9 +7,9 @@ from .._base.dtypes import Array
 from .._base.limits import Limits
 from .._base.progress import ProgressOption
 from .._checkpoint import opening
-from .._model.info import TensorInfo
 from .._read.options import read_options
 from .._selection import Names, select_in_order
+from .._table.info import TensorInfo
 from . import blocks
 from .opening import Subject, opened
 from .results import StatsResult

@@ -14,10 +14,10 @@ import numpy as np
 from .._base.errors import Within
 from .._base.limits import Budget, Cost, Memory
 from .._checkpoint import BaseCheckpoint
-from .._model.info import TensorInfo
-from .._model.nodes import Global
-from .._structure.objects import Object
-from .._structure.sparse import SparseTensor
+from .._graph.nodes import Global
+from .._table.info import TensorInfo
+from .._values.objects import Object
+from .._values.sparse import SparseTensor
 from .parts import LONGEST_INTEGER_BITS, SEQUENCES, children, holders
 
 _SCALARS = (str, int, float, complex, bytes, bytearray, Global, np.generic, type(None))

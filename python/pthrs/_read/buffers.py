@@ -12,7 +12,7 @@ import numpy as np
 from .._backends.protocol import Backend
 from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS, Array, result_dtype
 from .._base.errors import Namer, quote
-from .._model.vectors import are_distinct, dense_strides, firsts, spread, vector
+from .._table.vectors import are_distinct, dense_strides, firsts, spread, vector
 
 #: Stands for the buffer of a tensor that has none.
 ABSENT = np.empty(0, np.uint8)

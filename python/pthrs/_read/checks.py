@@ -3,9 +3,9 @@
 import numpy as np
 
 from .._base.dtypes import Array
-from .._model.columns import Tensors
-from .._model.plan import UNCHECKED
-from .._model.vectors import are_distinct, firsts
+from .._table.columns import Tensors
+from .._table.plan import UNCHECKED
+from .._table.vectors import are_distinct, firsts
 
 
 def checks(copies: Tensors, verify: bool | None, mapped: Array | None, deliveries: Array) -> Array:

@@ -8,11 +8,11 @@ from .._backends.protocol import Backend
 from .._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, Array, carrier, component_width
 from .._base.errors import UnsupportedError
 from .._io.sources import BufferSource
-from .._model.columns import of_views
-from .._model.plan import UNCHECKED, Plan
-from .._model.records import PerChannel, PerTensor, Tensor, View, bare_record, row_major
-from .._model.slices import Box
-from .._model.vectors import vector
+from .._table.columns import of_views
+from .._table.plan import UNCHECKED, Plan
+from .._table.records import PerChannel, PerTensor, Tensor, View, bare_record, row_major
+from .._table.slices import Box
+from .._table.vectors import vector
 
 
 class Step(NamedTuple):

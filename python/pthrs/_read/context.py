@@ -13,7 +13,7 @@ from .._base.limits import Budget, Cost, Limits, Memory, Parsing, byte_limit, ex
 from .._base.threads import counting
 from .._io.folders import Folder, Span
 from .._io.sources import BufferSource, Source, spool
-from .._model.records import DEFLATED, Record, bare_record
+from .._table.records import DEFLATED, Record, bare_record
 
 S = TypeVar("S", bound=Source)
 

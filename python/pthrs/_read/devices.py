@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from .._base.dtypes import Array
-from .._model.records import Shape
+from .._table.records import Shape
 
 #: Returns once the copies that it stands for have ended.
 Wait: TypeAlias = Callable[[], None]

@@ -18,10 +18,10 @@ from .._io.remote.feed import Feed, Range
 from .._io.remote.lanes import MOST_REQUESTS, each
 from .._io.remote.source import RemoteSource
 from .._io.sources import Source, Tuning
-from .._model.columns import Tensors
-from .._model.plan import UNCHECKED, Plan
-from .._model.records import STORED
-from .._model.vectors import grouped, vector
+from .._table.columns import Tensors
+from .._table.plan import UNCHECKED, Plan
+from .._table.records import STORED
+from .._table.vectors import grouped, vector
 
 
 class _Fed(Source):

@@ -11,8 +11,8 @@ import numpy as np
 from .._backends.protocol import Backend
 from .._base.dtypes import Array
 from .._base.errors import Namer, quote
-from .._model.slices import AnyIndex, Boxes
-from .._model.vectors import spread, vector
+from .._table.slices import AnyIndex, Boxes
+from .._table.vectors import spread, vector
 
 
 class Joins(NamedTuple):

@@ -11,11 +11,11 @@ from .._base import dtypes
 from .._base.dtypes import CODES, NAMES, NUMBERS, WIDTHS, Array
 from .._base.errors import CheckpointError, UnsupportedError
 from .._base.limits import Budget
-from .._model.columns import Tensors
-from .._model.plan import UNCHECKED, Parts, Plan
-from .._model.records import DEFLATED, INT64_MAX, STORED
-from .._model.slices import Boxes
-from .._model.vectors import firsts, grouped, rises, vector
+from .._table.columns import Tensors
+from .._table.plan import UNCHECKED, Parts, Plan
+from .._table.records import DEFLATED, INT64_MAX, STORED
+from .._table.slices import Boxes
+from .._table.vectors import firsts, grouped, rises, vector
 from .checks import checks
 from .computed import can_convert
 from .context import Context

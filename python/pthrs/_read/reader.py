@@ -12,9 +12,9 @@ from .._base.dtypes import Array
 from .._base.errors import FAULTS, CheckpointError, UnsupportedError, prefixed, quote
 from .._base.progress import Progress
 from .._io.sources import BufferSource, Source, detached, spool
-from .._model.plan import UNCHECKED, Plan
-from .._model.records import BARE, DEFLATED, STORED
-from .._model.vectors import grouped, rounds
+from .._table.plan import UNCHECKED, Plan
+from .._table.records import BARE, DEFLATED, STORED
+from .._table.vectors import grouped, rounds
 from . import computed
 from .planner import Work
 

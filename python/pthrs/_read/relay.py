@@ -14,11 +14,11 @@ from .._base.dtypes import NAMES, NUMBERS, WIDTHS, Array, carrier
 from .._base.errors import CheckpointError
 from .._base.limits import Budget
 from .._base.progress import Progress
-from .._model.columns import Tensors
-from .._model.plan import Plan
-from .._model.records import INT64_MAX
-from .._model.slices import Boxes, chunked
-from .._model.vectors import rounds, unpadded
+from .._table.columns import Tensors
+from .._table.plan import Plan
+from .._table.records import INT64_MAX
+from .._table.slices import Boxes, chunked
+from .._table.vectors import rounds, unpadded
 from .buffers import ABSENT
 from .computed import Scheme
 from .context import Context

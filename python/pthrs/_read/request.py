@@ -11,9 +11,9 @@ from .._base.errors import CheckpointError, Namer, UnsupportedError, prefixed, q
 from .._base.limits import Budget
 from .._base.progress import Progress
 from .._io.sources import detached
-from .._model.columns import Tensors
-from .._model.slices import AnyIndex, Boxes
-from .._model.vectors import firsts, grouped
+from .._table.columns import Tensors
+from .._table.slices import AnyIndex, Boxes
+from .._table.vectors import firsts, grouped
 from .buffers import ABSENT, Buffers
 from .context import Context
 from .joining import resolve

@@ -7,11 +7,11 @@ import numpy as np
 from .._base.dtypes import CODES, DTYPES, NAMES, NUMBERS, Array, carrier
 from .._base.errors import FAULTS, CheckpointError
 from .._io.sources import detached
-from .._model.columns import Tensors, joined
-from .._model.plan import Parts, Plan
-from .._model.records import PerChannel, Tensor, View
-from .._model.slices import Boxes, chunked
-from .._model.vectors import vector
+from .._table.columns import Tensors, joined
+from .._table.plan import Parts, Plan
+from .._table.records import PerChannel, Tensor, View
+from .._table.slices import Boxes, chunked
+from .._table.vectors import vector
 from . import computed
 from .computed import Step
 

@@ -7,8 +7,8 @@ import numpy as np
 from .._base.dtypes import Array
 from .._base.errors import Namer, Within, quote
 from .._base.progress import Progress
-from .._model.columns import Tensors
-from .._model.slices import Boxes, chunked
+from .._table.columns import Tensors
+from .._table.slices import Boxes, chunked
 from .context import Context
 from .options import ReadOptions
 from .planner import charge, plan

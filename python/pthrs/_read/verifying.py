@@ -5,10 +5,10 @@ import numpy as np
 from .._base.dtypes import CODES
 from .._base.errors import CheckpointError, abridge, prefixed, quote
 from .._base.progress import Progress
-from .._model.columns import joined
-from .._model.records import PerChannel, View
-from .._model.table import Table
-from .._model.vectors import spread, vector
+from .._table.columns import joined
+from .._table.records import PerChannel, View
+from .._table.table import Table
+from .._table.vectors import spread, vector
 from .context import Context
 from .options import ReadOptions
 from .planner import plan

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .._base.errors import UnsupportedError, listing, quote, warn
-from .._model.table import SHARDING_INFO
 from .._notices import flat_part, way_to_whole
+from .._table.table import SHARDING_INFO
 from ..torch import Checkpoint
 
 _ROWS_COMPARED = 64

@@ -4,9 +4,9 @@ import numpy as np
 
 from .._backends.protocol import Backend
 from .._base.dtypes import CODES, Array, carrier
-from .._model.nodes import Call, Global
+from .._graph.nodes import Call, Global
 from .._read import computed
-from .overflow import may_be_infinite, narrows, too_large
+from .._read.overflow import may_be_infinite, narrows, too_large
 
 # NumPy 2 moved these, but still answers to the names that NumPy 1 knows.
 _RECONSTRUCT = Global("numpy.core.multiarray", "_reconstruct")

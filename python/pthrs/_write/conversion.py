@@ -12,18 +12,18 @@ from .._base.errors import CheckpointError, UnsupportedError, quote
 from .._base.progress import Progress
 from .._catalogue import Catalogue
 from .._checkpoint import BaseCheckpoint
-from .._model.records import Tensor
 from .._notices import warn_of_file, warn_of_notes
 from .._read.options import ReadOptions
+from .._read.overflow import warn_of_overflow
 from .._read.planner import targets, tied
 from .._read.request import Omissions
 from .._selection import rules_of
+from .._table.records import Tensor
 from . import layout
 from .feed import Staged
 from .losses import SHARDING_KEYS
 from .nesting import saved_paths
 from .output import Draft, Output
-from .overflow import warn_of_overflow
 from .transfer import Cargo, allow, carry
 
 

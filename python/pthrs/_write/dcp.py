@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
 
-from .._model.nodes import NEWOBJ, Call, Dict, Global, Node
-from .._model.records import Shape
+from .._graph.nodes import NEWOBJ, Call, Dict, Global, Node
+from .._graph.pickler import dumps_tree
+from .._table.records import Shape
 from .layout import Format, Layout, Listing, Pieces, Shard
 from .naming import Stem
 from .nesting import loadable
-from .pickling import dumps_tree
 from .plan import Piece, data_size
 from .torch_zip import add_archive, saved_tensor
 from .zip import ALIGNMENT

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from .._model.nodes import Node
+from .._graph.nodes import Node
 from .editing import CONTAINERS
 from .patterns import Patterns, State
 from .places import Step, steps

@@ -6,9 +6,9 @@ from copy import copy
 from dataclasses import replace
 
 from .._base.errors import quote
-from .._model import nodes
-from .._model.lossless import Lossless
-from .._model.nodes import Call, Dict, Node, Set, meaning, pairs
+from .._graph import nodes
+from .._graph.nodes import Call, Dict, Node, Set, meaning, pairs
+from .._table.lossless import Lossless
 from .places import Step, function_of
 
 CONTAINERS = frozenset((tuple, list, Dict, Set, Call))

@@ -10,12 +10,12 @@ import numpy as np
 
 from .._base.dtypes import NAMES, Array
 from .._base.progress import Progress
-from .._model.vectors import grouped, unpadded
+from .._read.overflow import with_infinities
 from .._read.reader import Reader, in_rounds
 from .._read.streaming import Abandoned, read_ahead
+from .._table.vectors import grouped, unpadded
 from .files import Feed, write_file
 from .layout import Layout
-from .overflow import with_infinities
 
 Staged: TypeAlias = Sequence[tuple[str, Layout]]
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from .._base.errors import UnsupportedError, listing, missing, quote, warn
 from .._catalogue import Catalogue
 from .._checkpoint import BaseCheckpoint
-from .._model.lossless import Lossless, lossless
-from .._model.nodes import Dict, meaning
+from .._graph.nodes import Dict, meaning
 from .._notices import warn_of_file, warn_of_parts
 from .._read.options import ReadOptions, flag, read_options
 from .._selection import globbed
+from .._table.lossless import Lossless, lossless
 from . import losses
 from .conversion import Conversion
 from .dropping import dropped
@@ -102,7 +102,7 @@ class Job:
     def _graph(self) -> Lossless:
         if not self._changes.plain:
             return self._edited
-        from .._structure.plain import plain
+        from .._values.plain import plain
 
         return plain(self._edited, self._checkpoint._context)
 

@@ -11,10 +11,10 @@ from typing import Any, ClassVar, NamedTuple, cast
 import numpy as np
 
 from .._base.dtypes import NAMES, WIDTHS, Array
-from .._model.info import TensorInfo
-from .._model.records import row_major
-from .._model.slices import Boxes
-from .._model.vectors import firsts, unpadded
+from .._table.info import TensorInfo
+from .._table.records import row_major
+from .._table.slices import Boxes
+from .._table.vectors import firsts, unpadded
 from .naming import Stem
 from .plan import Piece
 

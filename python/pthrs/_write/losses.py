@@ -8,10 +8,10 @@ from typing import Any
 from .._base.errors import listing
 from .._catalogue import Catalogue
 from .._checkpoint import BaseCheckpoint
+from .._graph.nodes import Dict, Node, children, meaning
 from .._io.folders import is_index
-from .._model.lossless import Lossless
-from .._model.nodes import Dict, Node, children, meaning
-from .._model.table import SHARDING_INFO, Graph
+from .._table.lossless import Lossless
+from .._table.table import SHARDING_INFO, Graph
 from .origin import Origin
 from .output import Draft
 from .places import keyed

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._catalogue import Catalogue
 from .._formats.dcp_metadata import Path
-from .._model.nodes import Dict, meaning, pairs
+from .._graph.nodes import Dict, meaning, pairs
 
 
 def saved_paths(catalogue: Catalogue, slots: Iterable[int], names: Sequence[str]) -> list[Path]:

@@ -15,8 +15,8 @@ from .._base.errors import UnsupportedError, printable, quote, warn
 from .._base.errors import listing as quoted
 from .._io.folders import is_index
 from .._io.remote.urls import is_url
-from .._model.vectors import padded, vector
 from .._read.options import flag
+from .._table.vectors import padded, vector
 from .dcp import Distributed
 from .layout import Cost, Format, Layout, Listing, Pieces, Shard
 from .naming import Stem

@@ -6,7 +6,7 @@ from itertools import accumulate, chain, islice
 from typing import Literal, NamedTuple
 
 from .._backends.python.names import _key_step
-from .._model.nodes import Call, Dict, Global, Node, Sparse, meaning, modern_name, pairs
+from .._graph.nodes import Call, Dict, Global, Node, Sparse, meaning, modern_name, pairs
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 #: These pass a tensor's attributes as their fourth argument.

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from .._base.dtypes import DTYPES
 from .._base.errors import listing, quote
-from .._model.info import TensorInfo
-from .._model.records import Shape
-from .._model.tiling import find_flaw
+from .._table.info import TensorInfo
+from .._table.records import Shape
+from .._table.tiling import find_flaw
 
 
 class Piece(NamedTuple):

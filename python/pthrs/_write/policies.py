@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .._base.errors import listing, warn
-from .._model.info import TensorInfo
 from .._read.options import flag
+from .._table.info import TensorInfo
 from .plan import Piece, Plan, whole
 
 _SIZE = re.compile(r"\s*([0-9]+)(?:\.([0-9]+))?\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)

@@ -8,10 +8,10 @@ import numpy as np
 from .._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, NAMES
 from .._catalogue import Catalogue
 from .._loading import slot_rules
-from .._model.lossless import Lossless
 from .._read.options import ReadOptions
 from .._read.planner import targets
 from .._selection import globbed, rule_of
+from .._table.lossless import Lossless
 from .sites import Survey
 
 _COUNTERS = ("state.*.step", "*.state.*.step")

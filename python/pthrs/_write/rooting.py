@@ -5,8 +5,8 @@ from functools import partial
 
 from .._base.errors import missing, quote
 from .._catalogue import Catalogue
-from .._model.nodes import Call, Dict, Node, meaning
-from .._model.table import settle
+from .._graph.nodes import Call, Dict, Node, meaning
+from .._table.table import settle
 from .editing import with_entries
 from .places import Step, keyed, some_paths, steps
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS
 from .._base.errors import UnsupportedError, quote
-from .._model.vectors import unpadded
+from .._table.vectors import unpadded
 from .layout import Format, Layout, Listing, Pieces, has_surrogate
 from .naming import SAFETENSORS
 from .plan import Piece, data_size

@@ -15,17 +15,17 @@ from .. import _backends
 from .._backends.protocol import Backend
 from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS, Array
 from .._base.errors import UnsupportedError, Within, prefixed, quote
-from .._model.slices import chunked
-from .._model.vectors import firsts, padded, vector
 from .._read.options import read_options
+from .._read.overflow import warn_of_overflow
 from .._read.planner import targets, tied
 from .._selection import rules_of
+from .._table.slices import chunked
+from .._table.vectors import firsts, padded, vector
 from . import layout
 from .arrays import converted
 from .files import Feed, write_file
 from .layout import Listing
 from .output import Draft, FormatName, Output
-from .overflow import warn_of_overflow
 from .plan import Policy
 from .transfer import for_writing
 

@@ -12,13 +12,13 @@ from .. import _backends
 from .._base.errors import Within, warn
 from .._base.limits import Limits
 from .._checkpoint import Checkpoint
+from .._graph.pickler import dumps
 from .._read.options import read_options
 from .files import Feed, write_file
-from .graphing import Arrays, Grapher
-from .held import Held
+from .from_value import Arrays, Grapher
 from .job import Changes, Job
+from .memory import Held
 from .output import Output, suffix_format
-from .pickling import dumps
 from .torch_zip import one_archive
 from .transfer import for_writing
 

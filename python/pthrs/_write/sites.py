@@ -5,11 +5,11 @@ from typing import Literal, NamedTuple
 
 from .._base.dtypes import DTYPES
 from .._base.errors import CorruptCheckpointError, UnsupportedError
-from .._model.lossless import Lossless
-from .._model.nodes import Call, Dict, Global, Node, Sparse, Unread, children, meaning, modern_name
-from .._model.records import Tensor
+from .._graph.nodes import Call, Dict, Global, Node, Sparse, Unread, children, meaning, modern_name
+from .._graph.pickler import subject
+from .._table.lossless import Lossless
+from .._table.records import Tensor
 from .editing import CONTAINERS, saved_parts
-from .pickling import subject
 from .places import function_of
 
 _FROM_TYPE = ("_rebuild_from_type", "_rebuild_from_type_v2")

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from .._base.dtypes import DTYPES
-from .._model.nodes import Call
-from .._model.records import Shape, View, reach, row_major
+from .._graph.nodes import Call
+from .._table.records import Shape, View, reach, row_major
 from .sites import Site
 from .torch_zip import saved_storage
 

@@ -13,19 +13,19 @@ from .._base.errors import CheckpointError, UnsupportedError, listing, warn
 from .._base.progress import Progress
 from .._catalogue import Catalogue
 from .._checkpoint import BaseCheckpoint
-from .._model.columns import joined
-from .._model.lossless import Lossless
-from .._model.nodes import Call, Dict, Global, Node, meaning, reachable
-from .._model.slices import Boxes
-from .._model.vectors import vector
+from .._graph.nodes import Call, Dict, Global, Node, meaning, reachable
+from .._graph.pickler import dumps
 from .._read.options import ReadOptions
+from .._read.overflow import warn_of_overflow
 from .._read.request import Omissions, Request
+from .._table.columns import joined
+from .._table.lossless import Lossless
+from .._table.slices import Boxes
+from .._table.vectors import vector
 from .arrays import converted, saved_array
 from .editing import changed, without
 from .feed import Staged
 from .output import Draft, Output
-from .overflow import warn_of_overflow
-from .pickling import dumps
 from .places import keyed
 from .retyping import names_by_slot, retyped
 from .sites import Site, Survey, maker

@@ -6,13 +6,13 @@ from itertools import chain
 import numpy as np
 
 from .._base.dtypes import DTYPES
-from .._model.nodes import PERSISTENT, Call, Dict, Global
-from .._model.records import Shape, row_major
-from .._model.vectors import firsts
+from .._graph.nodes import PERSISTENT, Call, Dict, Global
+from .._graph.pickler import dumps_tree
+from .._table.records import Shape, row_major
+from .._table.vectors import firsts
 from . import zip
 from .layout import Format, Layout, Pieces
 from .naming import BIN
-from .pickling import dumps_tree
 from .plan import Piece, data_size
 
 # Fixed, where torch uses the file's name, so that the bytes do not depend on that.

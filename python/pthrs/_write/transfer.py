@@ -11,17 +11,17 @@ from .._base.errors import CheckpointError
 from .._base.limits import Budget, exceeded
 from .._base.progress import Progress
 from .._checkpoint import BaseCheckpoint
-from .._model.columns import Tensors
-from .._model.records import INT64_MAX
-from .._model.slices import Boxes, chunked
-from .._model.vectors import dense_strides, vector
 from .._read.context import Context
 from .._read.options import ReadOptions
+from .._read.overflow import narrows, overflowing
 from .._read.planner import plan
 from .._read.reader import Reader
+from .._table.columns import Tensors
+from .._table.records import INT64_MAX
+from .._table.slices import Boxes, chunked
+from .._table.vectors import dense_strides, vector
 from . import layout
 from .feed import Staged, write_shards
-from .overflow import narrows, overflowing
 from .tasks import write_on
 
 # Each chunk of a transposed tensor takes a pass over its storage, so those are larger.

@@ -14,10 +14,10 @@ from .._base.limits import Limits
 from .._base.progress import ProgressOption
 from .._checkpoint import BaseCheckpoint, opening
 from .._formats.locations import Location
-from .._model.slices import AnyIndex
 from .._notices import warn_of_file
 from .._read.options import Cast, Errors, ReadOptions, Verify, flag, read_options
 from .._selection import Names, Rename, renamed
+from .._table.slices import AnyIndex
 from ._devices import Device, Link
 from ._placing import MapLocation, Placer
 

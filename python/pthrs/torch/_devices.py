@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from .._base.dtypes import DTYPES, Array, carrier
-from .._model.records import Shape
 from .._read.buffers import as_array
 from .._read.devices import Elsewhere, Wait
+from .._table.records import Shape
 from ._tensors import as_tensors, dtype_name, torch_dtype
 
 Device: TypeAlias = str | int | torch.device | None

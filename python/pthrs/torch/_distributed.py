@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._base.errors import quote
-from .._model.slices import AnyIndex
+from .._table.slices import AnyIndex
 
 
 def is_dtensor(value: object) -> bool:

@@ -56,9 +56,9 @@ def saved_versions(catalogue: Catalogue, stored: Mapping[str, str]) -> dict[str,
 
     Its keys are modules' paths, which follow the tensors from their `stored` names to their keys.
     """
-    from .._model.lossless import lossless
-    from .._model.nodes import Call
-    from .._structure.builder import Builder
+    from .._graph.nodes import Call
+    from .._table.lossless import lossless
+    from .._values.builder import Builder
     from .._write.places import keyed
     from .._write.rooting import at_root
 

@@ -11,9 +11,9 @@ from torch.nn.parameter import is_lazy
 from .._base.dtypes import DTYPES, carrier
 from .._checkpoint import BaseCheckpoint
 from .._loading import name_rules
-from .._model.vectors import vector
 from .._read.buffers import clusters
 from .._read.options import ReadOptions
+from .._table.vectors import vector
 from ._devices import Device, last_element, unlike_an_array
 from ._distributed import is_dtensor
 from ._tensors import as_tensors, dtype_name, torch_dtype

@@ -14,10 +14,10 @@ from .._base.dtypes import NAMES
 from .._base.errors import abridge, listing, quote, warn
 from .._catalogue import Catalogue
 from .._checkpoint import BaseCheckpoint
-from .._model.slices import AnyIndex
-from .._model.vectors import unpadded
 from .._read.buffers import converts
 from .._read.options import ReadOptions
+from .._table.slices import AnyIndex
+from .._table.vectors import unpadded
 from . import _hooks
 from ._devices import Device, unlike_an_array
 from ._distributed import Shares, is_dtensor, local

@@ -9,14 +9,14 @@ import torch
 from .._base.errors import CheckpointError, LimitError
 from .._base.limits import Budget, Cost
 from .._catalogue import Catalogue
-from .._model.lossless import Lossless, lossless
-from .._model.nodes import Call, Dict, Global, Node, Sparse, meaning, modern_name
-from .._model.records import INT64_MAX
+from .._graph.nodes import Call, Dict, Global, Node, Sparse, meaning, modern_name
 from .._notices import warn_of_setters
 from .._read.options import ReadOptions
-from .._structure import numpy_values
-from .._structure.builder import Builder
-from .._structure.traits import Traits, function_name, traits
+from .._table.lossless import Lossless, lossless
+from .._table.records import INT64_MAX
+from .._values import numpy_values
+from .._values.builder import Builder
+from .._values.traits import Traits, function_name, traits
 from ._placing import Placer
 from ._rebuilding import Rebuilder, checked
 
@@ -36,7 +36,7 @@ _CONSTANTS: dict[str, Any] = {
 def structure(catalogue: Catalogue, options: ReadOptions, placer: Placer, plain: bool) -> Any:
     graph = lossless(catalogue.table)
     if plain:
-        from .._structure.plain import plain as made_plain
+        from .._values.plain import plain as made_plain
 
         graph = made_plain(graph, catalogue.context)
     else:

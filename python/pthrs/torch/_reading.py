@@ -13,14 +13,14 @@ from .._base.errors import CheckpointError
 from .._base.progress import Progress
 from .._catalogue import Catalogue
 from .._loading import slot_rules
-from .._model.columns import Tensors, of_views
-from .._model.lossless import Lossless
-from .._model.records import INLINE, View
-from .._model.vectors import distinct, firsts, vector
 from .._read.options import ReadOptions
 from .._read.planner import targets
 from .._read.request import Request
 from .._selection import rule_of
+from .._table.columns import Tensors, of_views
+from .._table.lossless import Lossless
+from .._table.records import INLINE, View
+from .._table.vectors import distinct, firsts, vector
 from ._placing import Placer
 
 

@@ -13,12 +13,12 @@ import torch
 from .._base.dtypes import CODES, DTYPES, IN_NUMPY, NAMES, Array
 from .._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError, printable
 from .._catalogue import Catalogue
-from .._model.info import describe
-from .._model.lossless import Lossless
-from .._model.records import Jagged, PerChannel, PerTensor, Shape, Tensor, View
-from .._model.vectors import distinct, unpadded
 from .._read.options import ReadOptions
 from .._read.request import Omissions
+from .._table.info import describe
+from .._table.lossless import Lossless
+from .._table.records import Jagged, PerChannel, PerTensor, Shape, Tensor, View
+from .._table.vectors import distinct, unpadded
 from ._placing import Placer
 from ._reading import Copy, Reads
 from ._tensors import as_tensors, empty_quantized, torch_dtype

@@ -8,8 +8,8 @@ from numpy import empty
 
 from ..._base.limits import Parsing
 from ..._io.sources import Source
-from ..._model.columns import Tensors
-from ..._model.records import Record
+from ..._table.columns import Tensors
+from ..._table.records import Record
 from . import tar, zip
 from .container import Archive
 from .engine import execute

@@ -7,8 +7,8 @@ import math
 from ..._base.dtypes import DTYPES
 from ..._base.errors import UnsupportedError, quote
 from ..._base.limits import Cost
-from ..._model.nodes import Call, Node, OldText
-from ..._model.records import Shape, Tensor, check_shape, checked_view, row_major
+from ..._graph.nodes import Call, Node, OldText
+from ..._table.records import Shape, Tensor, check_shape, checked_view, row_major
 from .interpreter import Handler, Interpreter, expect, qualified, text_of
 
 _OBJECT = "object"

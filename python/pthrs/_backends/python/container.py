@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from ..._base.errors import CorruptCheckpointError, quote
 from ..._base.limits import Budget, Parsing
+from ..._graph.nodes import Node
 from ..._io.sources import BufferSource
-from ..._model.columns import Tensors, of_records
-from ..._model.nodes import Node
-from ..._model.records import DEFLATED, Record, View, flat_view
-from ..._model.table import Table
+from ..._table.columns import Tensors, of_records
+from ..._table.records import DEFLATED, Record, View, flat_view
+from ..._table.table import Table
 from . import legacy
 from .interpreter import expect
 from .machine import Cursor

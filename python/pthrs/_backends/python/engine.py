@@ -16,9 +16,9 @@ from ..._base.dtypes import DTYPES, NAMES, NUMBERS, Array, carrier, component_wi
 from ..._base.errors import FAULTS, CheckpointError, CorruptCheckpointError
 from ..._base.threads import Worker
 from ..._io.sources import Source, Tuning, detached
-from ..._model.plan import UNCHECKED, Plan
-from ..._model.records import DEFLATED, Record, View
-from ..._model.vectors import unpadded
+from ..._table.plan import UNCHECKED, Plan
+from ..._table.records import DEFLATED, Record, View
+from ..._table.vectors import unpadded
 from ..protocol import Outcome
 from .convert import convert
 from .record import Read, check_crc, content_start, inflate_record

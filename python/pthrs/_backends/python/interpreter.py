@@ -9,9 +9,9 @@ from typing import Any, TypeAlias, TypeVar
 from ..._base.dtypes import DTYPES
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
 from ..._base.limits import Budget, Cost, Parsing
+from ..._graph.nodes import Call, Dict, Global, Node, OldText, modern_name, pairs
 from ..._io.sources import BufferSource
-from ..._model.nodes import Call, Dict, Global, Node, OldText, modern_name, pairs
-from ..._model.records import INLINE, INT64_MAX, MAX_AXES, Record, Shape, Tensor, View, flat_view
+from ..._table.records import INLINE, INT64_MAX, MAX_AXES, Record, Shape, Tensor, View, flat_view
 from .machine import Arena
 
 T = TypeVar("T")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ..._base.dtypes import DTYPES
 from ..._base.errors import FAULTS, CorruptCheckpointError, quote
+from ..._graph.nodes import Call, Node, OldText
 from ..._io.sources import BufferSource, cut_short
-from ..._model.nodes import Call, Node, OldText
-from ..._model.records import COUNT_HEADER, Record
+from ..._table.records import COUNT_HEADER, Record
 from .interpreter import Interpreter, expect
 from .machine import Arena, Cursor
 from .record import content_start

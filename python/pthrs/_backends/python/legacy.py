@@ -5,10 +5,10 @@ from __future__ import annotations
 from ..._base.dtypes import DTYPES
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
 from ..._base.limits import Cost, Parsing
+from ..._graph.nodes import Node
 from ..._io.sources import Source
-from ..._model.nodes import Node
-from ..._model.records import MAX_AXES, Record, Tensor, View, bare_record, flat_view
-from ..._model.table import Table
+from ..._table.records import MAX_AXES, Record, Tensor, View, bare_record, flat_view
+from ..._table.table import Table
 from .interpreter import expect, integer, qualified, text_of
 from .layout import is_magic, read_layout
 from .machine import Cursor

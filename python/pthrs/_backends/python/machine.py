@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from ..._base.errors import CorruptCheckpointError, UnsupportedError
 from ..._base.limits import Budget, Cost
+from ..._graph import nodes
+from ..._graph.nodes import Call, Dict, Global, Node, OldText, Set
 from ..._io.sources import Source
-from ..._model import nodes
-from ..._model.nodes import Call, Dict, Global, Node, OldText, Set
 
 _FIRST_READ = 512
 _LONGEST_READ = 256 << 10

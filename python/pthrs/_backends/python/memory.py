@@ -13,8 +13,8 @@ import numpy as np
 from ..._base.dtypes import DTYPES, Array, component_width
 from ..._base.errors import FAULTS
 from ..._io.sources import Descriptor, Source
-from ..._model.plan import Plan
-from ..._model.vectors import padded, vector
+from ..._table.plan import Plan
+from ..._table.vectors import padded, vector
 from .record import content_start
 
 

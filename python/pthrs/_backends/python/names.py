@@ -10,8 +10,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ..._base.limits import Budget
-from ..._model.columns import tabulated
-from ..._model.nodes import (
+from ..._graph.nodes import (
     Call,
     Dict,
     Global,
@@ -24,9 +23,10 @@ from ..._model.nodes import (
     pairs,
     reachable,
 )
-from ..._model.records import Tensor
-from ..._model.table import Note, Table, of_objects, settle
-from ..._model.vectors import vector
+from ..._table.columns import tabulated
+from ..._table.records import Tensor
+from ..._table.table import Note, Table, of_objects, settle
+from ..._table.vectors import vector
 from .interpreter import Interpreter, qualified
 from .walk import Attribute, Fork, Leaf, name_leaves
 

@@ -9,15 +9,7 @@ from typing import Any
 
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
 from ..._io.inflate import Stream
-from ..._model.records import (
-    COUNT_HEADER,
-    DEFLATED,
-    ENCRYPTED,
-    INLINE,
-    STORED,
-    ZIP_HEADER,
-    Record,
-)
+from ..._table.records import COUNT_HEADER, DEFLATED, ENCRYPTED, INLINE, STORED, ZIP_HEADER, Record
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
 LOCAL_SIZE = 30

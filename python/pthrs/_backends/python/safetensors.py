@@ -14,10 +14,10 @@ from ..._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, qu
 from ..._base.json_text import parse_object, unique
 from ..._base.limits import Parsing, exceeded
 from ..._io.sources import Source, cut_short
-from ..._model.columns import Tensors, blank
-from ..._model.records import INT64_MAX, MAX_AXES, Problem, broken, check_shape
-from ..._model.table import Table, listed
-from ..._model.vectors import dense_strides, padded, vector
+from ..._table.columns import Tensors, blank
+from ..._table.records import INT64_MAX, MAX_AXES, Problem, broken, check_shape
+from ..._table.table import Table, listed
+from ..._table.vectors import dense_strides, padded, vector
 
 _CODES = {d.safetensors: CODES[d.name] for d in DTYPES.values() if d.safetensors}
 _HEADER = "the safetensors header"

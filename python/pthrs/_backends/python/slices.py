@@ -9,9 +9,9 @@ import numpy as np
 
 from ..._base.dtypes import Array
 from ..._base.errors import Namer, quote
-from ..._model.records import Shape
-from ..._model.slices import Boxes, Index
-from ..._model.vectors import padded, unpadded
+from ..._table.records import Shape
+from ..._table.slices import Boxes, Index
+from ..._table.vectors import padded, unpadded
 
 
 def boxes(indices: list[Index], shape: Array, ndim: Array, name: Namer) -> Boxes:

@@ -13,16 +13,8 @@ from ..._base.errors import (
     UnsupportedError,
     quote,
 )
-from ..._model.nodes import Call, Global, Node
-from ..._model.records import (
-    MAX_AXES,
-    Problem,
-    Shape,
-    Tensor,
-    View,
-    checked_view,
-    row_major,
-)
+from ..._graph.nodes import Call, Global, Node
+from ..._table.records import MAX_AXES, Problem, Shape, Tensor, View, checked_view, row_major
 from .interpreter import Interpreter, bytes_of, expect, integer, qualified, text_of
 from .record import entry_name
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..._base.errors import CorruptCheckpointError, UnsupportedError
 from ..._base.limits import Budget, Cost
 from ..._io.sources import Source, cut_short
-from ..._model.records import Record, bare_record
+from ..._table.records import Record, bare_record
 
 BLOCK = 512
 _LONGEST_EXTENSION = 1 << 20

@@ -7,8 +7,8 @@ from functools import partial
 
 from ..._base.dtypes import DTYPES
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
-from ..._model.nodes import Call, Node, Sparse
-from ..._model.records import (
+from ..._graph.nodes import Call, Node, Sparse
+from ..._table.records import (
     Jagged,
     Nested,
     PerChannel,

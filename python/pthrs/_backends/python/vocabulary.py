@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..._base.errors import FAULTS, CorruptCheckpointError
-from ..._model.nodes import Call, Dict, Global, Node, Set, Sparse
-from ..._model.records import Problem, Tensor, broken
+from ..._graph.nodes import Call, Dict, Global, Node, Set, Sparse
+from ..._table.records import Problem, Tensor, broken
 from . import arrays, storages, tensors
 from .interpreter import Handler, Interpreter, expect, qualified, text_of
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ..._base.limits import Cost, Parsing, exceeded
-from ..._model.table import Note
+from ..._table.table import Note
 
 Kind: TypeAlias = Literal["mapping", "module", "other"]
 #: A step of `None` leads to a value that stands in its parent's place.

@@ -11,7 +11,7 @@ import struct
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
 from ..._base.limits import Budget, Cost
 from ..._io.sources import Source
-from ..._model.records import ENCRYPTED, ZIP_HEADER, Record
+from ..._table.records import ENCRYPTED, ZIP_HEADER, Record
 from .record import LOCAL_SIGNATURE, LOCAL_SIZE
 
 _END = struct.Struct("<4sHHHHIIH")

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, listing, quote
-from ..._model.columns import Tensors
-from ..._model.nodes import Call
-from ..._model.records import MAX_AXES, Problem, Shape
-from ..._model.vectors import firsts, padded
+from ..._graph.nodes import Call
+from ..._table.columns import Tensors
+from ..._table.records import MAX_AXES, Problem, Shape
+from ..._table.vectors import firsts, padded
 from .files import Ranks
 from .pieces import Pieces, Wholes, charge
 from .splits import Kind, Split, misfit, misfits

@@ -11,9 +11,9 @@ from ..._base.dtypes import NAMES, WIDTHS, Array
 from ..._base.errors import CorruptCheckpointError, Within, listing, quote, warn
 from ..._base.limits import Cost
 from ..._base.threads import Worker, default_threads
-from ..._model.columns import Tensors, joined
-from ..._model.table import Graph, Table
-from ..._model.vectors import firsts, vector
+from ..._table.columns import Tensors, joined
+from ..._table.table import Graph, Table
+from ..._table.vectors import firsts, vector
 from ..shards import Shards
 from . import names
 

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from ..._base.errors import CheckpointError
 from ..._io.folders import Folder, confined
-from ..._model.table import Table
+from ..._table.table import Table
 from ..shards import Shards
 from . import names
 from .parts import is_cut_llama

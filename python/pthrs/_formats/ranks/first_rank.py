@@ -7,11 +7,11 @@ from types import ModuleType
 from ..._backends.python.names import DTENSORS, Steps
 from ..._backends.python.walk import name_leaves
 from ..._base.errors import FAULTS, prefixed, quote
-from ..._model.lossless import lossless
-from ..._model.nodes import Call, Node, meaning
-from ..._model.records import Problem, Tensor
-from ..._model.table import Graph, Table, settle
-from ..._model.vectors import vector
+from ..._graph.nodes import Call, Node, meaning
+from ..._table.lossless import lossless
+from ..._table.records import Problem, Tensor
+from ..._table.table import Graph, Table, settle
+from ..._table.vectors import vector
 from ..shards import Shards
 from . import dtensor, sharded_tensor
 from .files import others_in, slots_of

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..._backends.python.names import DTENSORS, SHARDED_TENSORS
 from ..._base.limits import Budget, Cost
-from ..._model.nodes import Call, Dict, Node, Set, Sparse, children, meaning
-from ..._model.table import Path
+from ..._graph.nodes import Call, Dict, Node, Set, Sparse, children, meaning
+from ..._table.table import Path
 from .values import class_of, is_step
 
 #: A node's parent, its position among that one's `children`, and the parent's trail; or `None`.

@@ -9,9 +9,9 @@ import numpy as np
 from ..._base.dtypes import Array
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, listing, quote
 from ..._base.json_text import parse_object
-from ..._model.records import Problem, Shape
-from ..._model.table import Columns, Table, flat
-from ..._model.vectors import vector
+from ..._table.records import Problem, Shape
+from ..._table.table import Columns, Table, flat
+from ..._table.vectors import vector
 from ..shards import Shards
 from . import names
 from .files import Ranks, each, others_in, slots_of

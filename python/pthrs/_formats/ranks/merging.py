@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..._base.errors import CheckpointError, CorruptCheckpointError, listing, quote
-from ..._model.table import Table
+from ..._table.table import Table
 from ..shards import Shards
 from . import llama, names, state_dicts, zero
 

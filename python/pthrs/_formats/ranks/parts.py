@@ -5,8 +5,8 @@ import os
 import re
 
 from ..._base.errors import quote
-from ..._model.table import Table
 from ..._read.context import Context
+from ..._table.table import Table
 
 _MERGED = ("zero", "ranks", "llama")
 _MASTER_WEIGHTS = (

@@ -8,9 +8,9 @@ import numpy as np
 from ..._base.dtypes import NAMES, WIDTHS, Array
 from ..._base.errors import quote
 from ..._base.limits import Cost
-from ..._model.columns import FIELDS, Tensors
-from ..._model.records import INLINE, Problem, Shape, Tensor, broken, row_major
-from ..._model.vectors import dense_strides, firsts, padded, spread
+from ..._table.columns import FIELDS, Tensors
+from ..._table.records import INLINE, Problem, Shape, Tensor, broken, row_major
+from ..._table.vectors import dense_strides, firsts, padded, spread
 from .files import Ranks
 from .names import foreign
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
-from ..._model.columns import Tensors
-from ..._model.nodes import Call, Node, meaning
-from ..._model.records import Problem, Shape
-from ..._model.tiling import find_flaw
-from ..._model.vectors import padded, vector
+from ..._graph.nodes import Call, Node, meaning
+from ..._table.columns import Tensors
+from ..._table.records import Problem, Shape
+from ..._table.tiling import find_flaw
+from ..._table.vectors import padded, vector
 from .files import Ranks
 from .names import foreign
 from .pieces import Pieces, Wholes, charge

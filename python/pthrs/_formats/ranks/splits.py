@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._base.dtypes import Array
 from ..._base.errors import CorruptCheckpointError, quote
-from ..._model.records import Shape
+from ..._table.records import Shape
 from .files import Ranks
 from .names import foreign
 

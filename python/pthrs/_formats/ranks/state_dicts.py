@@ -13,9 +13,9 @@ import numpy as np
 from ..._base.dtypes import Array
 from ..._base.errors import listing, quote, warn
 from ..._base.limits import Budget, Cost
-from ..._model.records import Problem, Shape
-from ..._model.table import Columns, Note, Table
-from ..._model.vectors import vector
+from ..._table.records import Problem, Shape
+from ..._table.table import Columns, Note, Table
+from ..._table.vectors import vector
 from ..shards import Shards
 from . import names
 from .files import Rank, Ranks, each, others_in, slots_of, within

@@ -5,10 +5,10 @@ from typing import Any
 
 from ..._base.errors import CorruptCheckpointError, UnsupportedError
 from ..._base.limits import Budget, Cost
-from ..._model.lossless import Lossless
-from ..._model.nodes import Call, Dict, Global, Node, meaning, modern_name, pairs
-from ..._model.records import INT64_MAX, MAX_AXES, Shape, check_shape
-from ..._model.table import Graph, Path, Table
+from ..._graph.nodes import Call, Dict, Global, Node, meaning, modern_name, pairs
+from ..._table.lossless import Lossless
+from ..._table.records import INT64_MAX, MAX_AXES, Shape, check_shape
+from ..._table.table import Graph, Path, Table
 
 # A backend follows each path by itself, which for very many would take quadratic time.
 _MOST_PATHS = 64

@@ -7,9 +7,9 @@ import numpy as np
 
 from ..._base.dtypes import Array
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, listing, quote, warn
-from ..._model.records import Problem
-from ..._model.table import Columns, Table, flat
-from ..._model.vectors import spread, vector
+from ..._table.records import Problem
+from ..._table.table import Columns, Table, flat
+from ..._table.vectors import spread, vector
 from ..shards import Shards
 from . import names
 from .files import Ranks, each, slots_of

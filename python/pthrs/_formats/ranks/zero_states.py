@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from ..._base.dtypes import Array
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
 from ..._base.limits import Budget
-from ..._model.nodes import Node
-from ..._model.records import Shape
-from ..._model.table import Note, Table
-from ..._model.vectors import unpadded, vector
+from ..._graph.nodes import Node
+from ..._table.records import Shape
+from ..._table.table import Note, Table
+from ..._table.vectors import unpadded, vector
 from ..shards import Shards
 from .files import within
 from .names import foreign

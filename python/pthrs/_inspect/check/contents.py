@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ..._backends.python.record import content_start
 from ..._backends.python.zip import list_records
 from ..._base.errors import FAULTS, UnsupportedError
-from ..._model.records import DEFLATED, Record
-from ..._model.table import Table
+from ..._table.records import DEFLATED, Record
+from ..._table.table import Table
 from . import arrays, compression, literals, sets, signatures, tars, zips
 from .findings import Findings, inside
 from .loader import Loader, beside_storages

@@ -25,9 +25,9 @@ from ..._formats.choice import choose
 from ..._formats.locations import Location
 from ..._io.folders import Folder
 from ..._io.sources import Source
-from ..._model.table import Table
 from ..._read.context import Context
 from ..._read.options import read_options
+from ..._table.table import Table
 from ..results import CheckResult
 from . import signatures
 from .contents import Examiner, Part

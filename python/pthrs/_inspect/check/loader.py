@@ -23,13 +23,13 @@ from ..._formats import archives, single
 from ..._formats.ragged import expanded
 from ..._io.folders import Folder, is_index
 from ..._io.sources import Source
-from ..._model.columns import Tensors
-from ..._model.records import DEFLATED, Record
-from ..._model.table import Table
 from ..._notices import warn_of_file
 from ..._read.context import Context
 from ..._read.options import ReadOptions
 from ..._read.verifying import verify
+from ..._table.columns import Tensors
+from ..._table.records import DEFLATED, Record
+from ..._table.table import Table
 from .findings import Findings, inside, worded
 from .sets import Survey
 from .spans import Span, Work

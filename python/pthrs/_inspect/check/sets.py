@@ -13,8 +13,8 @@ from ..._formats.ranks.names import SERIES, layout_of, rank_in
 from ..._formats.saved_offsets import rank_of
 from ..._formats.shards import Shards
 from ..._io.folders import Folder, is_index
-from ..._model.table import Table
 from ..._read.context import Context
+from ..._table.table import Table
 
 _DISTRIBUTED = re.compile(r"(__\d+)?\.metadata|.*\.distcp")
 _OF_WEIGHTS = re.compile(r"\.(safetensors|bin|pth?|ckpt)\.")

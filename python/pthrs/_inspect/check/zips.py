@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterator
 
-from ..._model.records import DEFLATED
+from ..._table.records import DEFLATED
 from . import signatures
 from .compression import Unpacked
 from .spans import Span, Work

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._checkpoint import BaseCheckpoint
-from ..._model.info import TensorInfo
+from ..._table.info import TensorInfo
 from ..plan import Piece, Plan, whole
 
 

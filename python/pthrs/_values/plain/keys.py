@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from ..._model.nodes import Call, Dict, Global, Node, Set, meaning
+from ..._graph.nodes import Call, Dict, Global, Node, Set, meaning
 from ..traits import function_name
 from .job import Job
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from ..._model.lossless import Lossless
-from ..._model.nodes import reachable
-from ..._model.vectors import vector
+from ..._graph.nodes import reachable
 from ..._read.context import Context
+from ..._table.lossless import Lossless
+from ..._table.vectors import vector
 from .job import Job
 from .walk import Walk
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from .._model.nodes import Call, Global, Node, meaning, modern_name
+from .._graph.nodes import Call, Global, Node, meaning, modern_name
 
 Kind: TypeAlias = Literal["tensor", "parameter", "storage", "ndarray"]
 

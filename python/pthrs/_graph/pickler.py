@@ -11,8 +11,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from types import MappingProxyType
 
 from .._base.errors import UnsupportedError
-from .._model import nodes
-from .._model.nodes import Call, Dict, Global, Node, OldText, Set, meaning
+from . import nodes
+from .nodes import Call, Dict, Global, Node, OldText, Set, meaning
 
 _ENCODE = Global("_codecs", "encode")
 _SMALL = [pickle.BININT1 + bytes([number]) for number in range(256)]

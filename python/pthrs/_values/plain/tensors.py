@@ -7,7 +7,7 @@ from typing import TypeAlias
 from ..._base.errors import CorruptCheckpointError
 from ..._base.limits import Cost
 from ..._base.weights_only import is_allowed
-from ..._model.nodes import Call, Dict, Global, Node, Sparse, meaning, pairs
+from ..._graph.nodes import Call, Dict, Global, Node, Sparse, meaning, pairs
 from ..traits import function_name, traits
 from .job import Job, class_name, dotted, mapping
 from .objects import attributes

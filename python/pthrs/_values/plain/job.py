@@ -4,9 +4,9 @@ from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 
 from ..._base.errors import quote, warn
 from ..._base.limits import Budget, Cost, Memory
-from ..._model.lossless import Lossless
-from ..._model.nodes import Call, Dict, Global, Node, Sparse, meaning, modern_name
+from ..._graph.nodes import Call, Dict, Global, Node, Sparse, meaning, modern_name
 from ..._read.context import Context
+from ..._table.lossless import Lossless
 from ..builder import _type_name as type_name
 from ..numpy_values import short_text
 from ..traits import function_name

@@ -10,7 +10,7 @@ import numpy as np
 from .._base.dtypes import Array
 from .._base.errors import CorruptCheckpointError, UnsupportedError
 from .._base.limits import exceeded
-from .._model.records import Shape
+from .._table.records import Shape
 
 
 def _require(condition: Any, what: str) -> None:

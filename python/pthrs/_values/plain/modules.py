@@ -2,8 +2,8 @@
 
 from ..._backends.python.names import Entry, Steps
 from ..._base.limits import Cost, exceeded
-from ..._model.nodes import Call, Node, meaning
-from ..._model.table import settle
+from ..._graph.nodes import Call, Node, meaning
+from ..._table.table import settle
 from .job import Job, mapping
 from .tensors import detached
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._model import nodes
-from .._model.nodes import Call, Dict, Global, Node, Set, children, meaning
+from .._graph import nodes
+from .._graph.nodes import Call, Dict, Global, Node, Set, children, meaning
 from .traits import function_name, traits
 
 SCALARS = frozenset((str, int, float, bool, type(None)))

@@ -13,8 +13,8 @@ from ..._backends.python.convert import convert
 from ..._base.dtypes import DTYPES, carrier
 from ..._base.limits import Cost
 from ..._base.weights_only import is_allowed
-from ..._model.nodes import Call, Dict, Global, Node, meaning
-from ..._model.records import INT64_MAX
+from ..._graph.nodes import Call, Dict, Global, Node, meaning
+from ..._table.records import INT64_MAX
 from .. import numpy_values
 from ..builder import _plain as decoded
 from ..builder import _scalar as scalar

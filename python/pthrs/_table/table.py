@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from .._base.dtypes import Array
+from .._graph.nodes import Dict, Node, meaning
 from .columns import Tensors, joined, tabulated
-from .nodes import Dict, Node, meaning
 from .records import Tensor
 from .vectors import vector
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._base.dtypes import Array
 from .._base.limits import Budget
-from .._model.nodes import Call, Node, meaning
+from .._graph.nodes import Call, Node, meaning
 from .traits import function_name
 
 _CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|[Mm]8|O[48]|[SU][0-9]{1,8}")

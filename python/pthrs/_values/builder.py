@@ -10,11 +10,11 @@ import numpy as np
 
 from .._base.errors import CorruptCheckpointError
 from .._base.limits import Budget
-from .._model import nodes
-from .._model.lossless import Lossless
-from .._model.nodes import Call, Dict, Node, OldText, Set, Sparse, Unread, children, meaning
-from .._model.records import Tensor
-from .._model.table import Graph
+from .._graph import nodes
+from .._graph.nodes import Call, Dict, Node, OldText, Set, Sparse, Unread, children, meaning
+from .._table.lossless import Lossless
+from .._table.records import Tensor
+from .._table.table import Graph
 from .making import SCALARS, Recorder
 from .numpy_values import short_text
 from .objects import UNREAD, Object

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._base.errors import UnsupportedError, quote
-from .._model import nodes
-from .._model.nodes import Global
+from .._graph import nodes
+from .._graph.nodes import Global
 from .making import RECONSTRUCTOR, Form, Making
 from .objects import UNREAD, Object
 from .traits import function_name

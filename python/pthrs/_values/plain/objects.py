@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from ..._base.errors import quote
 from ..._base.limits import Cost
-from ..._model import nodes
-from ..._model.nodes import Call, Dict, Node, OldText, meaning, pairs
+from ..._graph import nodes
+from ..._graph.nodes import Call, Dict, Node, OldText, meaning, pairs
 from ..builder import _plain as decoded
 from ..traits import function_name
 from . import keys, values

@@ -13,15 +13,15 @@ import numpy as np
 from .._base.dtypes import DTYPES
 from .._base.errors import quote
 from .._checkpoint import BaseCheckpoint
-from .._model import nodes
-from .._model.info import TensorInfo
-from .._model.nodes import Call, Dict, Global, Node, Set
-from .._model.records import row_major
-from .._structure.making import Form
-from .._structure.objects import Object
-from .._structure.recipes import forms, recipe
-from .._structure.sparse import SparseTensor
-from .held import Held
+from .._graph import nodes
+from .._graph.nodes import Call, Dict, Global, Node, Set
+from .._table.info import TensorInfo
+from .._table.records import row_major
+from .._values.making import Form
+from .._values.objects import Object
+from .._values.recipes import forms, recipe
+from .._values.sparse import SparseTensor
+from .memory import Held
 from .torch_zip import no_hooks, saved_meta, saved_view
 
 #: What a NumPy array is written as. An inert object remembers that of each array within it.

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
-from .records import Shape
-
 Node: TypeAlias = Any
 
 #: The opcodes that make a call. INST and OBJ do the same, and so do both kinds of persistent id.
@@ -75,7 +73,7 @@ class Sparse(NamedTuple):
     """A sparse tensor, with its dense parts by name."""
 
     layout: str
-    shape: Shape
+    shape: tuple[int, ...]
     parts: tuple[tuple[str, Node], ...]
 
 

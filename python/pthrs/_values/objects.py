@@ -10,10 +10,10 @@ import numpy as np
 
 from .._base.errors import printable
 from .._base.limits import Budget, Limits, Parsing, byte_limit
-from .._model.info import TensorInfo
-from .._model.nodes import Call, Dict, Global, Node, Set, Sparse
-from .._model.records import Tensor
-from .._model.table import settle
+from .._graph.nodes import Call, Dict, Global, Node, Set, Sparse
+from .._table.info import TensorInfo
+from .._table.records import Tensor
+from .._table.table import settle
 from .sparse import SparseTensor
 
 #: The `type_name` of what stands for a tensor that is no part of the structure.

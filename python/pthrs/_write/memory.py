@@ -11,7 +11,7 @@ import numpy as np
 
 from .._base.dtypes import Array
 from .._base.errors import UnsupportedError
-from .._model.nodes import Call
+from .._graph.nodes import Call
 from . import layout
 from .layout import Layout
 from .torch_zip import one_archive, saved_storage

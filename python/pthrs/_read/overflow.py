@@ -13,8 +13,8 @@ import numpy as np
 from .._base.dtypes import CODES, DTYPES, NAMES, Array
 from .._base.errors import listing, warn
 from .._base.progress import Progress
-from .._model.vectors import grouped
-from .._read.reader import Reader, in_rounds
+from .._table.vectors import grouped
+from .reader import Reader, in_rounds
 
 #: The bits of each narrow dtype's infinity, and the least magnitude that rounds to it.
 _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000}

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from pthrs._model.tiling import find_flaw
+from pthrs._table.tiling import find_flaw
 
 
 def cut_up(rng, shape):

@@ -9,7 +9,7 @@ from operator import is_
 
 from ..._base.errors import UnsupportedError, quote
 from ..._base.limits import Cost
-from ..._model.nodes import Call, Dict, Global, Node, OldText, Set, meaning
+from ..._graph.nodes import Call, Dict, Global, Node, OldText, Set, meaning
 from ..builder import _plain as decoded
 from . import keys, tensors, values
 from .job import ALLOCATORS, Job, class_name, dotted, mapping

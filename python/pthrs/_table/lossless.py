@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from .._base.dtypes import Array
+from .._graph.nodes import Call, Dict, Node, Set, meaning, reachable
 from .columns import Tensors
-from .nodes import Call, Dict, Node, Set, meaning, reachable
 from .table import Table
 
 
