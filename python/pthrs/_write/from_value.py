@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterable
 from itertools import chain
 from types import FunctionType
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
-from .._base.dtypes import DTYPES
+from .._base.dtypes import DTYPES, Array
 from .._base.errors import quote
 from .._checkpoint import BaseCheckpoint
 from .._graph import nodes
@@ -21,7 +21,6 @@ from .._values.making import Form
 from .._values.objects import Object
 from .._values.recipes import forms, recipe
 from .._values.sparse import SparseTensor
-from .memory import Held
 from .torch_zip import no_hooks, saved_meta, saved_view
 
 #: What a NumPy array is written as. An inert object remembers that of each array within it.
@@ -36,6 +35,14 @@ _PARAMETER = Global("torch._utils", "_rebuild_parameter")
 _SPARSE = Global("torch._utils", "_rebuild_sparse_tensor")
 
 
+class Storages(Protocol):
+    """Keeps the bytes that a pickle leaves out, and returns the persistent id of each run."""
+
+    def array(self, array: Array) -> Call: ...
+
+    def storage(self, given: Any) -> Call: ...
+
+
 class Grapher:
     """Gives each value one node. Mutable ones start empty, and are filled later.
 
@@ -43,7 +50,7 @@ class Grapher:
         effects: The calls that set objects' states, where a class asks for that.
     """
 
-    def __init__(self, held: Held) -> None:
+    def __init__(self, held: Storages) -> None:
         self.effects: list[Call] = []
         self._held, self._forms = held, dict[int, Form]()
         #: By a value's id: its node, and the value, so that no other takes that id.
