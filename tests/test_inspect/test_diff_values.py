@@ -183,6 +183,25 @@ def test_nesting_deeper_than_pythons_stack():
     assert (found.name, found.old, found.new) == (".".join("0" * 2999), [1], [2])
 
 
+def test_values_are_compared_by_default_where_both_sides_have_them():
+    old, new = (pickled({"model": {"w": W}, "epoch": epoch}) for epoch in (1, 2))
+    assert [each.name for each in pthrs.diff(old, new).values] == ["epoch"]
+    assert [each.name for each in pthrs.diff(old, new, exclude="w").values] == ["epoch"]
+    narrowing = {"values": False}, {"names": "w"}, {"root": "model"}, {"exclude": "epoch"}
+    for keywords in narrowing:
+        assert pthrs.diff(old, new, **keywords).same
+    with pthrs.open(old, root="model") as one, pthrs.open(new, root="model") as other:
+        assert pthrs.diff(one, other).same
+
+
+@pytest.mark.parametrize("bare", [pickled({}), safetensors.numpy.save({"w": W}, {"format": "pt"})])
+def test_values_on_one_side_alone_are_compared_only_on_request(bare):
+    full = pickled({"epoch": 1})
+    assert pthrs.diff(full, bare).same
+    assert pthrs.diff(bare, full).same
+    assert not pthrs.diff(full, bare, values=True).same
+
+
 def test_safetensors_metadata():
     old, new = (safetensors.numpy.save({"w": W}, {"step": step}) for step in "12")
     assert pthrs.diff(old, new).same
@@ -199,9 +218,10 @@ def test_the_command(tmp_path):
     old, new = tmp_path / "old.pkl", tmp_path / "new.pkl"
     old.write_bytes(pickled({"epoch": 3, "ids": list(range(9)), "\x1b[2J": {b"a"}, "z": {}}))
     new.write_bytes(pickled({"epoch": 4, "ids": (math.inf,), "name": "\x07"}))
-    assert cli.run("diff", old, new) == (0, "No differences, 1 unchanged\n", "")
-    assert "values" not in cli.run("diff", old, new, "--json").json
-    result = cli.run("diff", old, new, "--values")
+    for flags in (["--no-values"], ["--names", "w"], ["--old-root", "auto"]):
+        assert cli.run("diff", old, new, *flags) == (0, "No differences, 1 unchanged\n", "")
+    result = cli.run("diff", old, new)
+    assert result == cli.run("diff", old, new, "--values")
     assert result.status == 1
     assert result.words[1:] == [
         "~ epoch 3 -> 4",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,8 +42,11 @@ def configure(parser: ArgumentParser) -> None:
     for flag, kind in (("--atol", "absolute"), ("--rtol", "relative")):
         add(flag, type=_tolerance, default=0.0, metavar="X", help=f"{kind} tolerance; default: 0")
     add("--ignore-dtype", action="store_true", help="compare only shapes and values")
-    text = "also compare what was saved beside the tensors: the epoch, settings and objects"
-    add("--values", action="store_true", help=text)
+    text = (
+        "compare what was saved beside the tensors too, such as the epoch and settings; "
+        "default: if both have such values, and there is no --root or --names"
+    )
+    add("--values", action=BooleanOptionalAction, help=text)
     options.add_selection(parser)
     options.add_opening(parser)
     add = parser.add_argument_group("opening one of the two").add_argument
@@ -61,6 +64,9 @@ def _open(args: Namespace, side: str) -> pthrs.Checkpoint:
 def run(args: Namespace, screen: Screen) -> Report:
     if args.old == args.new == "-":
         raise ValueError("only one of the two checkpoints can come from standard input")
+    values = args.values
+    if values is None and (args.root or args.old_root or args.new_root):
+        values = False
     with _open(args, "old") as old, _open(args, "new") as new:
         result = pthrs.diff(
             old,
@@ -68,7 +74,7 @@ def run(args: Namespace, screen: Screen) -> Report:
             atol=args.atol,
             rtol=args.rtol,
             ignore_dtype=args.ignore_dtype,
-            values=args.values,
+            values=values,
             threads=args.threads,
             progress=True,
             **options.selection(args),
@@ -83,12 +89,12 @@ def run(args: Namespace, screen: Screen) -> Report:
         "unchanged": result.unchanged,
         "max_difference": result.max_difference,
     }
-    if args.values and args.json:
+    if args.json:
         data["values"] = [
             vars(each) | {"old": _as_data(each.old), "new": _as_data(each.new)}
             for each in result.values
         ]
-    return Report(data, _lines(screen, result, args.values), not result.same)
+    return Report(data, _lines(screen, result, bool(values or result.values)), not result.same)
 
 
 def _described(tensor: pthrs.TensorInfo) -> dict[str, Any]:

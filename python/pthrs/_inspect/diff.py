@@ -25,7 +25,7 @@ def diff(
     atol: float = 0.0,
     rtol: float = 0.0,
     ignore_dtype: bool = False,
-    values: bool = False,
+    values: bool | None = None,
     names: Names | None = None,
     exclude: Names | None = None,
     root: str | None = None,
@@ -44,16 +44,23 @@ def diff(
             and so can have a `root`, `member` or `variant` of its own.
         atol, rtol: An element differs if `|new - old| > atol + rtol * |old|`. NaN equals NaN.
         ignore_dtype: Compare only shapes and values.
-        values: Also compare, exactly, what was saved beside the tensors: the epoch, settings and
-            objects. Their names start at the top of the structure, whatever the root.
+        values: Whether to compare, exactly, what was saved beside the tensors: the epoch, settings
+            and objects. By default it does if both have such values and there is no `root` or
+            `names`. `True` compares safetensors headers too. The values' names start at the top
+            of the structure, whatever the root.
         names, exclude: As for `load`, among the tensors and the values of both.
         root, member, variant, limits, backend, storage_options, threads, progress: As for `load`.
     """
     keywords, options = opening(locals()), read_options(threads=threads, progress=progress)
     tolerances = _tolerance("atol", atol), _tolerance("rtol", rtol)
-    ignore_dtype, values = flag("ignore_dtype", ignore_dtype), flag("values", values)
+    ignore_dtype = flag("ignore_dtype", ignore_dtype)
+    values = None if values is None else flag("values", values)
     with opened(keywords, old, new) as sides:
-        saved = [saved_values(side) if values else {} for side in sides]
+        if values is None and (root or names is not None or any(side.root for side in sides)):
+            values = False
+        saved = [{} if values is False else saved_values(side, bool(values)) for side in sides]
+        if values is None and not all(saved):
+            saved = [{}, {}]
         before, after = (side.tensors for side in sides)
         available = dict.fromkeys([*before, *after, *saved[0], *saved[1]])
         chosen = select_in_order(sides[0].source, available, names, exclude)

@@ -24,7 +24,7 @@ _SCALARS = (str, int, float, complex, bytes, bytearray, Global, np.generic, type
 _SETS = (set, frozenset)
 
 
-def saved_values(checkpoint: BaseCheckpoint[Any]) -> dict[str, Any]:
+def saved_values(checkpoint: BaseCheckpoint[Any], header: bool) -> dict[str, Any]:
     """Those of the whole structure, and a safetensors header's text under `__metadata__`."""
     context = checkpoint._context
     memory = Memory(context.limits)
@@ -32,7 +32,7 @@ def saved_values(checkpoint: BaseCheckpoint[Any]) -> dict[str, Any]:
     walk = _Walk(memory, Budget("max_objects", context.limits.max_objects, "naming the values"))
     with Within(checkpoint.source):
         walk.run(checkpoint.structure())
-        if checkpoint.metadata:
+        if header and checkpoint.metadata:
             walk.run({"__metadata__": checkpoint.metadata})
     return walk.values
 
