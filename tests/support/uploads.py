@@ -22,6 +22,7 @@ CALL = b"cos\nsystem\n(S'true'\ntR"
 PAYLOAD = b"\x80\x02" + CALL + b"."
 _SYSTEM = forge.Call("os.system", ("true",))
 _MODEL = fixtures.data("model.pth")
+_SAFETENSORS = fixtures.data("model.safetensors")
 _WEIGHT = forge.tensor(np.arange(4, dtype=np.float32))
 
 
@@ -50,9 +51,29 @@ def _tar_of_kind(kind, name="a.pkl"):
     return member.tobuf() + PAYLOAD.ljust(3 * 512, b"\0")
 
 
-def _zip_with(method):
+def _tar_with_link(target):
+    member = tarfile.TarInfo("model/weights")
+    member.type = tarfile.SYMTYPE
+    member.linkname = target
+    return member.tobuf() + bytes(1024)
+
+
+def _zip_with(method, content=PAYLOAD):
     with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
-        archive.writestr("a.pkl", PAYLOAD)
+        archive.writestr("a.pkl", content)
+    return file.getvalue()
+
+
+def _without_last_entry(data):
+    """Return a ZIP whose directory no longer lists its last record."""
+    first = data.index(b"PK\1\2")
+    last = data.rindex(b"PK\1\2")
+    count = data.count(b"PK\1\2") - 1
+    return data[:last] + b"PK\5\6" + struct.pack("<4xHHIIH", count, count, last - first, first, 0)
+
+
+def _npz(save, **arrays):
+    save(file := io.BytesIO(), **arrays)
     return file.getvalue()
 
 
@@ -61,6 +82,7 @@ def _with_flag(data, flag):
     return data[:at] + bytes([data[at] | flag]) + data[at + 1 :]
 
 
+_EMPTY_ZIP = _npz(np.savez)
 _TORCH = forge.checkpoint({"w": _WEIGHT, "x": _SYSTEM})
 _RECORDS = forge.records({"w": _WEIGHT})
 _LARGE = pickle.dumps([f"layers.{number}.weight" for number in range(4000)], 2)[:-1]
@@ -113,6 +135,13 @@ SYSTEM = {
     "bundle.zip": forge.zipped({"a.pth": _MODEL, "b.pth": _TORCH}),
     "zip_in_zip.zip": forge.zipped({"inner.zip": forge.zipped({"a.pkl": PAYLOAD})}, deflate=True),
     "bzip2_member.zip": _zip_with(zipfile.ZIP_BZIP2),
+    "lzma_member.zip": _zip_with(zipfile.ZIP_LZMA),
+    "unlisted_member.zip": _without_last_entry(forge.zipped({"a.txt": b"1", "a.pkl": PAYLOAD})),
+    "unlisted_record.pth": _without_last_entry(forge.zipped(_RECORDS | {"a": PAYLOAD})),
+    "after_tensors.safetensors": _SAFETENSORS + PAYLOAD,
+    "after_empty_zip.npz": _EMPTY_ZIP + PAYLOAD,
+    "import_only.dat": b"cos\nsystem\n\xff\0\1",
+    "after_labels.txt": b"cat\ndog\ncos\nsystem\nVx\nR",
     "name_with_nul.zip": forge.zipped({"a.pkl\0/": PAYLOAD}),
     "bundle.tar": forge.tarred({"a.pth": _MODEL, "b.dat": PAYLOAD}),
     "odd_kind.tar": _tar_of_kind(b"Z"),
@@ -156,7 +185,16 @@ OTHERS = {
 
 #: These may hold a payload where it cannot be seen.
 OPAQUE = {
-    "lzma_member.zip": _zip_with(zipfile.ZIP_LZMA),
+    "skippable_frame.dat": b"\x5e\x2a\x4d\x18" + bytes(4) + b"\x28\xb5\x2f\xfd" + _NOISE,
+    "old_lz4.dat": b"\x02\x21\x4c\x18" + _NOISE,
+    "no_signature.pkl.br": b"\x0b" + _NOISE,
+    "raw_deflate.zlib": zlib.compress(PAYLOAD, wbits=-15),
+    "padded.safetensors": _SAFETENSORS + bytes(8),
+    "noise_after.pkl": pickle.dumps({}) + b"\xff" + PAYLOAD,
+    "noise_after.npy": npy(np.ones(2)) + b"\xff" + PAYLOAD,
+    "noise_after.gz": gzip.compress(b"text") + b"\xff" + PAYLOAD,
+    "link_out.tar": _tar_with_link("../../other/model.safetensors"),
+    "absolute_link.tar": _tar_with_link("/other/model.safetensors"),
     "archive.7z": b"7z\xbc\xaf\x27\x1c" + bytes(26),
     "model.pkl.zst": b"\x28\xb5\x2f\xfd\x20"
     + bytes([len(PAYLOAD), 8 * len(PAYLOAD) + 1, 0, 0])
@@ -187,11 +225,27 @@ ORDINARY = {
     "values.pkl": pickle.dumps({"epoch": 3, "noise": _NOISE, "notes": "cat\ndog\nKoala\n"}),
     "numbers.npy": npy(np.frombuffer(PAYLOAD, np.uint8)),
     "numbers.npz": forge.zipped({"a.npy": npy(np.ones(2))}, deflate=True),
+    "empty.npz": _EMPTY_ZIP,
+    "kinds.npz": _npz(
+        np.savez_compressed,
+        none=np.zeros((0, 3)),
+        names=np.array(["cat", "dog"]),
+        days=np.array(["2020-01-01"], "datetime64[D]"),
+        fields=np.zeros((2, 3), [("a", ">i2"), ("b", "f4", 2)], order="F"),
+    ),
+    "empty.tar.gz": gzip.compress(bytes(10240)),
+    "text.gz": gzip.compress(b"chair\nfrog\n"),
+    "bzip2.zip": _zip_with(zipfile.ZIP_BZIP2, pickle.dumps(_NOISE)),
+    "lzma.zip": _zip_with(zipfile.ZIP_LZMA, pickle.dumps(_NOISE)),
+    "link_within.tar": _tar_with_link("../blobs/1"),
+    "newline_after.pkl": pickle.dumps({}) + b"\r\n\0\0\0",
     "openvino_model.bin": _NOISE,
     "config.json": _CONFIG,
     "tokenizer.json": json.dumps({"vocab": {"cos": 0, "system": 1}}).encode(),
     "vocab.txt": b"cos\nsin\ntan\n",
     "labels.txt": b"cat\ndog\nKoala\nVase\napple\n",
+    "classes.txt": b"chair\nfrog\ncat\ncow\nRobot\n",
+    "foods.names": "carrot\npickle\ncake\ncorn\nRice\ncafé\n".encode("latin-1"),
     "merges.txt": "#version: 0.2\nĠ t\ni n\n".encode(),
     "requirements.txt": b"click\nnumpy\ntorch\n",
     "scores.csv": b"class,score\n(a),1\n",

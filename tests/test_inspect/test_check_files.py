@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import pthrs
-from pthrs import CheckpointWarning, Limits
+from pthrs import Limits
 from support import fixtures, folders, forge, servers, uploads
 
 
@@ -118,7 +118,39 @@ def test_links_and_special_files(tmp_path):
     os.mkfifo(folder / "pipe")
     (result,) = check([folder])
     assert [found.places for found in result.refused] == [("file",)]
-    assert [problem.place for problem in result.problems] == ["dangling", "out", "pipe"]
+    assert [problem.place for problem in result.problems] == ["dangling", "file", "out", "pipe"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs links")
+@pytest.mark.parametrize("below", ["", "unet/"])
+def test_only_links_out_of_a_folder_or_its_snapshots_blobs_are_findings(below, tmp_path):
+    for name in ("repo/blobs/1", "other/blobs/1", "repo/refs/1"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_bytes(fixtures.data("tiny.pth"))
+    snapshot = tmp_path / "repo/snapshots/abc"
+    (snapshot / below).mkdir(parents=True)
+    up = "../" * below.count("/")
+    (snapshot / below / "model.pt").symlink_to(f"{up}../../blobs/1")
+    (snapshot / "latest.pt").symlink_to(f"{below}model.pt")
+    (tmp_path / "alias").symlink_to(snapshot)
+    assert pthrs.check(snapshot, snapshot / below, tmp_path / "alias", tmp_path / "repo").ok
+    (snapshot / below / "a.pt").symlink_to(tmp_path / "other/blobs/1")
+    (snapshot / below / "b.txt").symlink_to(f"{up}../../refs/1")
+    (result,) = check([snapshot])
+    assert [(problem.place, "link out" in problem.text) for problem in result.problems] == [
+        (f"{below}a.pt", True),
+        (f"{below}b.txt", True),
+    ]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs links")
+def test_a_shard_that_is_a_link_out_is_a_finding_by_its_index_too(tmp_path):
+    (tmp_path / "a.bin").write_bytes(folders.saved({"a": np.ones(2)}))
+    (upload := tmp_path / "upload").mkdir()
+    folders.write_index(upload, {"a": "a.bin"})
+    (upload / "a.bin").symlink_to("../a.bin")
+    (result,) = check([upload / "pytorch_model.bin.index.json"])
+    assert [problem.place for problem in result.problems] == ["a.bin"]
 
 
 def test_damage_is_found_in_weights_that_the_loader_would_not_choose(tmp_path, backend):
@@ -224,6 +256,52 @@ def test_words_that_start_as_numbers_do_are_no_finding(tmp_path):
     assert in_folder(tmp_path, _MODEL | files).ok
 
 
+def test_lists_of_labels_are_no_finding():
+    text = """cat chair couch cow car ice insect apple sheep bear boat train tv dog egg lamp pickle
+        person orange umbrella system socket Robot Road Person Vase Ice Ship Fish Lion Nail Koala
+        Mouse Jar Goat Cat Bus Truck Umbrella Queen Other 0 1 2 (none) café 猫"""
+    words = text.split()
+    random = np.random.default_rng(0)
+    lists = {}
+    for number in range(1500):
+        labels = [random.choice(words[:5]), *random.choice(words, random.integers(1, 12))]
+        lists[f"{number}.txt"] = "\n".join([*labels, ""]).encode()
+    (result,) = check([forge.zipped(_MODEL | lists)])
+    assert (result.refused, result.problems) == ((), ())
+
+
+@pytest.mark.parametrize("module", ["helper.py", "code/helper/__init__.py", "helper.abi3.so"])
+def test_text_that_would_import_a_module_beside_it_is_a_pickle(module, tmp_path):
+    files = _MODEL | {"notes.txt": b"chelper\nno such name\n"}
+    assert in_folder(tmp_path, files).ok
+    files[module] = b""
+    results = (
+        in_folder(tmp_path, files),
+        *check([forge.zipped(files)]),
+        *check([forge.tarred(files)]),
+    )
+    assert [refused(result) for result in results] == [{"helper.no such name": "unknown"}] * 3
+
+
+def test_text_that_calls_an_unknown_global_is_a_pickle(tmp_path):
+    endings = [b")R", b"(Vx\ntR", b"V\nR", b"Vx\nR.\n", b"(dVk\nVv\nsb"]
+    files = {f"{number}.txt": b"cmine\nrun\n" + end for number, end in enumerate(endings)}
+    files["weights.bin"] = b"cmine\nrun\n"
+    (found,) = in_folder(tmp_path, _MODEL | files).refused
+    assert (found.name, found.places) == ("mine.run", tuple(files))
+
+
+def test_a_file_whose_tensors_are_all_on_meta(backend):
+    args = (forge.Name("torch.float32"), (2,), (1,), False)
+    value = {"w": forge.Call("torch._utils._rebuild_meta_tensor_no_storage", args)}
+    assert pthrs.check(forge.checkpoint(value), forge.legacy(value)).ok
+
+
+def test_an_empty_npz_passes_alone(tmp_path):
+    np.savez(tmp_path / "empty.npz")
+    assert pthrs.check(tmp_path / "empty.npz").ok
+
+
 def test_a_frame_past_the_end_of_arbitrary_data_is_ignored(tmp_path):
     start = b"\x95" + b"\x01" * 8
     files = {"a.dat": start + b".abc", "b.dat": start + b"N.abc", "c.dat": start * 2}
@@ -269,9 +347,12 @@ def test_a_folder_over_http(slash, tmp_path):
     in_folder(
         folder, {"a.bin": forge.checkpoint({"a": forge.tensor(np.ones(2)), "b": uploads.PAYLOAD})}
     )
-    with servers.HttpServer(tmp_path) as server, pytest.warns(CheckpointWarning, match="listing"):
+    with servers.HttpServer(tmp_path) as server:
         (result,) = check([f"{server.url}/model{slash}"])
-    assert (refused(result), result.problems) == ({"os.system": "dangerous"}, ())
+        (by_index,) = check([f"{server.url}/model/pytorch_model.bin.index.json"])
+    assert refused(result) == refused(by_index) == {"os.system": "dangerous"}
+    assert ["no sure listing" in problem.text for problem in result.problems] == [True]
+    assert by_index.problems == ()
 
 
 def nested(data, times, wrap):

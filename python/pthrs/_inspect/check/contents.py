@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..._backends.python.record import content_start
 from ..._backends.python.zip import list_records
 from ..._base.errors import FAULTS, UnsupportedError
+from ..._table.columns import of_records
 from ..._table.records import DEFLATED, Record
 from ..._table.table import Table
 from . import arrays, compression, literals, sets, signatures, tars, zips
@@ -38,11 +39,24 @@ class Part(NamedTuple):
     literal: bool = False
     #: A save precedes it in the same file.
     follows: bool = False
+    #: What precedes it is surely a checkpoint, a pickle, an array or an archive.
+    trailing: bool = False
+    #: It is the content of a compressed file, whose name it keeps.
+    unpacked: bool = False
 
     def member(self, name: str) -> "Part":
         expected = signatures.names_a_checkpoint(name)
         place, depth = inside(self.place, name), self.depth + 1
         return Part(place, name, depth, expected, literal=self.literal)
+
+
+def _is_evident(scan: Scan, span: Span, part: Part) -> bool:
+    binary = part.name.endswith(".bin") or not signatures.is_text(span.read(span.start, _HEAD))
+    return scan.is_evident(expected=part.expected, binary=binary)
+
+
+def _is_padding(span: Span, work: Work) -> bool:
+    return not any(block.strip(b"\0\t\n\r ") for _, block in span.blocks(work))
 
 
 class Examiner:
@@ -55,6 +69,7 @@ class Examiner:
         self, loader: Loader, found: Findings, work: Work, chosen: Callable[[str], bool]
     ) -> None:
         self._loader, self._found, self._work, self._chosen = loader, found, work, chosen
+        self._recognised = False
 
     @contextmanager
     def _reporting(self, part: Part) -> Iterator[None]:
@@ -74,9 +89,12 @@ class Examiner:
         rest: Span | None = span
         with self._reporting(part):
             while rest is not None:
+                self._recognised = False
                 end = self._save(rest, part)
                 rest = rest.part(end) if end is not None and end < rest.end else None
-                part = part._replace(follows=True, expected=False, alone=False)
+                part = part._replace(
+                    follows=True, trailing=self._recognised, expected=False, alone=False
+                )
 
     def _save(self, span: Span, part: Part) -> int | None:
         """Loaders choose differently among the formats that the same bytes fit, so try each."""
@@ -86,16 +104,22 @@ class Examiner:
             with self._reporting(part):
                 end = self._tar(span, part)
         if head.startswith(signatures.ZIP):
-            return self._zip(span, part)
+            end, self._recognised = self._zip(span, part), True
+            return end
+        if head.startswith(signatures.EMPTY_ZIP):
+            self._found.opened |= part.name.lower().endswith(".npz")
+            self._recognised = True
+            return span.start + 22 + int.from_bytes(head[20:22], "little")
         if tensors := signatures.is_safetensors(head) and not part.literal:
-            self._load(span, part)
+            end = self._safetensors(span, part) or end
         known = True
         if head.startswith(signatures.NPY):
             end = self._array(span, part)
         elif (unpacked := compression.unpack(head, span, self._work)) is not None:
             end = self._compressed(unpacked, part)
         elif signatures.LEGACY.match(head):
-            return self._legacy(span, part)
+            end, self._recognised = self._legacy(span, part), True
+            return end
         else:
             known = tarred or tensors
         scan = self._pickle(span, part._replace(expected=part.expected and not known))
@@ -105,7 +129,16 @@ class Examiner:
             end = scan.end
         if end is None and not part.literal:
             self._appended_zip(span, part)
+        self._recognised = known or _is_evident(scan, span, part)
         return end
+
+    def _safetensors(self, span: Span, part: Part) -> int | None:
+        for table in self._load(span, part):
+            header_end = span.start + 8 + int.from_bytes(span.read(span.start, 8), "little")
+            end = int(table.columns().tensors.end.max(initial=header_end))
+            if end < span.end:
+                return end
+        return None
 
     def _load(self, span: Span, part: Part, *, required: bool = False) -> list[Table]:
         if part.literal:
@@ -120,6 +153,14 @@ class Examiner:
             self._found.add_problem(part.place, f"it cannot be examined: it is {what}")
         elif part.alone or (part.expected and not scan.is_evident(expected=True)):
             self._merge(self._load(span, part, required=True), part)
+        elif part.literal or _is_evident(scan, span, part):
+            pass
+        elif part.trailing and scan.end is None and not _is_padding(span, self._work):
+            text = f"it cannot be examined: {span.size:,} bytes in no known format follow its end"
+            self._found.add_problem(part.place, text)
+        elif signatures.names_packed_data(part.name) and not (part.follows or part.unpacked):
+            text = "it cannot be examined: it is packed in an unknown way; unpack it first"
+            self._found.add_problem(part.place, text)
         return scan.end
 
     def _merge(self, tables: list[Table], part: Part) -> None:
@@ -137,8 +178,10 @@ class Examiner:
         try:
             scan.run()
         finally:
-            if evident := scan.is_evident(expected=part.expected):
+            if evident := _is_evident(scan, span, part):
                 found.add_globals(scan.globals, part.place)
+            else:
+                found.add_imports_in_text(scan.globals, part.place)
         if evident:
             found.pickles += 1
             found.opened |= scan.end is not None
@@ -183,7 +226,9 @@ class Examiner:
     def _compressed(self, unpacked: compression.Unpacked, part: Part) -> int | None:
         if unpacked.damage:
             self._found.add_problem(part.place, unpacked.damage)
-        self.file(unpacked.content, part._replace(depth=part.depth + 1))
+        self.file(
+            unpacked.content, part._replace(depth=part.depth + 1, trailing=False, unpacked=True)
+        )
         return None if unpacked.damage else unpacked.end
 
     def _member(self, content: Span, name: str, archive: Part) -> None:
@@ -200,6 +245,7 @@ class Examiner:
         faults, sharded = self._found.faults, False
         for name, content in members:
             sharded = sharded or sets.may_belong(name)
+            self._found.add_file_name(name)
             # torch unpickles this member's first parts before it looks for the others.
             if name == "storages" and not tables:
                 tables = self._load(span, part, required=True)
@@ -207,11 +253,14 @@ class Examiner:
                     self._found.add_problem(part.place, "its member 'storages' cannot be examined")
             elif name.rpartition("/")[2] == "data.pkl" and not tables:
                 tables = self._load(span, part)
-            if part.place or self._chosen(name):
+            if content.size and (part.place or self._chosen(name)):
                 self._member(content, name, part)
         self._merge(tables, part)
         if sharded or self._loader.ranks():
             self._together(span, part, faults)
+        for name in members.links_out:
+            if part.place or self._chosen(name):
+                self._found.add_problem(inside(part.place, name), "it is a link out of the archive")
         return members.end
 
     def _zip(self, span: Span, part: Part) -> int | None:
@@ -242,17 +291,24 @@ class Examiner:
         for record in sorted(records, key=lambda record: record.size):
             name = record.name.decode("utf-8", "replace")
             sharded = sharded or sets.may_belong(name)
+            self._found.add_file_name(name)
             if record.size + record.packed and (part.place or tables or self._chosen(name)):
                 self._record(archive, record, name, part, verified=bool(tables))
         self._merge(tables, part)
         if (sharded or self._loader.ranks()) and not tables:
             self._together(archive, part, faults)
+        for gap in zips.unlisted(archive, tables[0].records() if tables else of_records(records)):
+            text = f"the ZIP holds {gap.size:,} bytes that its directory does not list"
+            self._found.add_problem(part.place, text)
+            self._salvage(gap, part)
         return archive.end
 
     def _record(self, span: Span, record: Record, name: str, part: Part, verified: bool) -> None:
         backend = self._loader.backend
         try:
-            if record.method == DEFLATED:
+            if record.method in (zips.BZIP2, zips.LZMA):
+                content = zips.unpacked(span, record, self._work)
+            elif record.method == DEFLATED:
                 content = spooled(backend.chunks(record), self._work)
             else:
                 start = content_start(record.source.read, record)

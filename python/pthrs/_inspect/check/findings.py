@@ -1,5 +1,6 @@
 """Gathering what a check finds."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from ..results import PLACES_LISTED, CheckResult
@@ -7,6 +8,7 @@ from .verdicts import accepts, verdict
 
 _PROBLEMS_LISTED = 100
 _LONGEST_STEP = 200
+_PYTHON_FILE = re.compile(r"(?i)\.(py|pyc|pyw|pyd|so)\Z")
 
 
 def inside(place: str, step: str) -> str:
@@ -31,6 +33,23 @@ class Findings:
         self.error: str | None = None
         self._globals: dict[str, dict[str, None]] = {}
         self._problems: dict[str, str] = {}
+        #: The modules and packages among the files, which a pickle could import.
+        self.modules: set[str] = set()
+        self._imports_in_text: dict[str, tuple[str, str]] = {}
+
+    def add_file_name(self, path: str) -> None:
+        if _PYTHON_FILE.search(path[-4:]):
+            self.modules.update(step.partition(".")[0] for step in re.split(r"[/\\]", path))
+
+    def add_imports_in_text(self, names: Iterable[str], place: str) -> None:
+        for name in names:
+            self._imports_in_text.setdefault(name.partition(".")[0], (name, place))
+
+    def confirm_imports(self, modules: set[str]) -> None:
+        """Count as a pickle the text that would import one of these modules."""
+        for module in sorted(modules.intersection(self._imports_in_text) - {""}):
+            name, place = self._imports_in_text[module]
+            self.add_globals([name], place)
 
     def add_globals(self, names: Iterable[str], place: str) -> None:
         for name in names:

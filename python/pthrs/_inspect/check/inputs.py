@@ -15,7 +15,6 @@ from ..._base.errors import (
     CorruptCheckpointError,
     UnsupportedError,
     quote,
-    warn,
 )
 from ..._base.limits import Limits
 from ..._base.progress import ProgressOption
@@ -33,7 +32,7 @@ from . import signatures
 from .contents import Examiner, Part
 from .findings import Findings, worded
 from .loader import Loader
-from .places import Directory, Watched, resolve
+from .places import Directory, Watched, leads_out, resolve
 from .spans import Span, whole
 
 _FAILURES = (CheckpointError, OSError, ImportError, MemoryError)
@@ -69,7 +68,7 @@ def check(
             raise TypeError(f"{keyword} must be a str or None, not {text!r}")
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"allow must be names or patterns, not {patterns!r}")
-    results = []
+    findings = []
     for location in locations:
         found, context = Findings(), new_context(location, limits, backend)
         context.variant = variant
@@ -79,8 +78,11 @@ def check(
             run.source(resolve(location, storage_options or {}, context.limits))
         except _FAILURES as error:
             found.fail(worded(error).removeprefix(f"{context.label}: "))
-        results.append(found.result(context.label, patterns))
-    return CheckResult(results=tuple(results))
+        findings.append((context.label, found))
+    modules = {module for _, found in findings for module in found.modules}
+    for _, found in findings:
+        found.confirm_imports(modules)
+    return CheckResult(results=tuple(found.result(label, patterns) for label, found in findings))
 
 
 def _each(sources: Iterable[Any]) -> list[Location]:
@@ -108,6 +110,7 @@ class _Run:
         else:
             name = self._loader.label.partition("?")[0]
             expected = signatures.names_a_checkpoint(name)
+            found.add_file_name(os.path.basename(name))
             with closing(target.source):
                 self._file(target, Part("", name, expected=expected, alone=self._alone))
         if not (self._member_seen or self._member in self._loader.members or found.faults):
@@ -139,16 +142,22 @@ class _Run:
     def _folder(self, directory: Directory) -> None:
         folder = directory.folder
         seen: set[str] = set()
-        if not (folder.listable or directory.index_name):
-            warn(f"{self._loader.label}: it has no sure listing, so files may have been missed")
         listings = {} if directory.index_name else dict(self._walk(folder))
         for below, names in listings.items():
+            for name in names:
+                self._found.add_file_name(below + name)
             for name in filter(self._chosen, (below + name for name in names if name[-1] != "/")):
                 seen.add(name)
                 self._entry(directory, name)
         # An index may name files that no listing shows.
         for name in sorted(self._together(directory, listings) - seen):
             self._entry(directory, name)
+        if not (folder.listable or directory.index_name or self._member in seen):
+            self._found.add_problem(
+                "",
+                "its server gives no sure listing, so there may be other files; "
+                "check a copy of the folder, or give the URL of each file",
+            )
 
     def _together(self, directory: Directory, listings: Mapping[str, Sequence[str]]) -> set[str]:
         """Open each checkpoint that spans several files, and say which files that took."""
@@ -187,6 +196,8 @@ class _Run:
     def _entry(self, directory: Directory, name: str) -> None:
         if self._member is None and _leads_to_a_subfolder(directory, name):
             return
+        if directory.path is not None and leads_out(directory.path, name):
+            self._found.add_problem(name, "it is a link out of the folder; copy it with `cp -L`")
         try:
             source = _regular_file(directory, name)
         except _FAILURES as error:

@@ -83,11 +83,14 @@ class Loader:
                 if not place:
                     self.members.update(contents.members)
                 for member in [None] if contents.whole else contents.members:
-                    table = contents.open(
+                    table = contents.parse(
                         inside(self.label, place) if place else self.label, member, ()
                     )
                     tables.append(table := expanded(context, table) if table.ragged else table)
                     self._found.opened = True
+                    if table.lapses:
+                        text = f"safetensors itself refuses this: {'; '.join(table.lapses)}"
+                        self._found.add_problem(place, text)
                     if alone:
                         catalogue = Catalogue(context, table._replace(continues=False), None)
                         warn_of_file(catalogue, tensors_expected=False)
@@ -210,8 +213,8 @@ class Loader:
 
 
 def _lying_in(span: Span, tensors: Tensors) -> Array:
-    own = np.array([source is span.source for source in tensors.sources], bool)
-    return np.asarray(own[tensors.source] & (tensors.piece_count == 0))
+    numbers = [number for number, source in enumerate(tensors.sources) if source is span.source]
+    return np.asarray(np.isin(tensors.source, numbers) & (tensors.piece_count == 0))
 
 
 def beside_storages(span: Span, table: Table) -> list[Record]:

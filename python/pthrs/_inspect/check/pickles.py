@@ -10,7 +10,7 @@ from . import signatures
 from .opcodes import Damage, Opcodes
 from .spans import Span, Work
 from .stack import OPENERS, STEPS_FOR_A_PICKLE, Stack
-from .verdicts import verdict
+from .verdicts import acts_on_import, is_listed_as_dangerous
 
 # Below this, following the stack costs less than preparing to skim.
 _SKIMMED_FROM = 32 << 10
@@ -69,7 +69,7 @@ class Scan:
             self._stack.note(str(damage))
         self._work.step(self.opcodes.unpaid)
 
-    def is_evident(self, *, expected: bool) -> bool:
+    def is_evident(self, *, expected: bool, binary: bool = False) -> bool:
         """Whether this is a pickle, and not text or numbers that begin as one might.
 
         `expected` says that its name or its place suggests one.
@@ -79,7 +79,11 @@ class Scan:
         named = [n for n in self.globals if _NAME.fullmatch(n) and "copyreg.extension_" not in n]
         if not named:
             return expected and self.end is not None
-        if self.signed or expected or self._stack.called or self.end == self._span.end:
+        if self.signed or expected or binary:
             return True
-        acted = self._stack.changed or self.end is not None
-        return acted and any(verdict(name) == "dangerous" for name in named)
+        # Lines of words read as imports, and now and then as a call of one word with another.
+        stack, ended = self._stack, self.end is not None
+        if stack.gave_arguments or self.end == self._span.end or (ended and stack.called):
+            return True
+        acted = stack.called or stack.changed or ended
+        return any(acts_on_import(n) or (acted and is_listed_as_dangerous(n)) for n in named)

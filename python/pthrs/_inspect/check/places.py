@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._base.limits import Limits
@@ -41,6 +42,21 @@ class Watched(Folder):
         source = self._folder.open(name)
         self.names_opened.add(name)
         return source
+
+
+def leads_out(folder: str, name: str) -> bool:
+    """Return whether a file is a link out of its folder, other than to a snapshot's blobs."""
+    top = Path(os.path.realpath(folder))
+    path = top / name
+    if not path.is_symlink() or Path(os.path.realpath(path)).is_relative_to(top):
+        return False
+    # A blob may itself be a link, so links are followed only until one leaves the folder.
+    while path.is_relative_to(top) and path.is_symlink() and path.exists():
+        target = path.parent / path.readlink()
+        path = Path(os.path.realpath(target.parent), target.name)
+    target_folder = os.fspath(path.parent)
+    snapshots = (above for above in (top, *top.parents) if above.name == "snapshots")
+    return all(target_folder != os.path.realpath(above.parent / "blobs") for above in snapshots)
 
 
 def resolve(location: Any, options: Mapping[str, Any], limits: Limits) -> Span | Directory:

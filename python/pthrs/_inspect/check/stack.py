@@ -21,6 +21,8 @@ STEPS_FOR_A_PICKLE, _STEPS_FOR_A_GLOBAL = 32, 64
 _FOREIGN = object()
 # A value so malformed that it is more likely a line of text.
 _DOUBTFUL = object()
+# A tuple, list, dict or set that the pickle built.
+_CONTAINER = object()
 _NUMBER = re.compile(rb"(?i)[\s+-]*([0-9][0-9a-fxo_]*L?\s*)?")
 _FLOAT = re.compile(rb"(?i)[\s\d_.e+-]*+(inf|infinity|nan)?\s*")
 
@@ -32,6 +34,10 @@ _TEXT = {
     "UNICODE": "raw-unicode-escape",
     "STRING": "unicode-escape",
 }
+_CONTAINERS = (
+    *("EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"),
+    *("EMPTY_LIST", "LIST", "EMPTY_DICT", "DICT", "EMPTY_SET", "FROZENSET"),
+)
 _CALLS = ("REDUCE", "NEWOBJ", "NEWOBJ_EX", "OBJ")
 _CHANGES = ("APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD", "READONLY_BUFFER")
 # Whether each takes all down to a mark, how many values otherwise, and whether it gives one.
@@ -58,6 +64,7 @@ class Stack:
         end: The position after the pickle, once it has ended.
         damage: The first malformed argument.
         called, changed: Something that a global made has been called, or changed.
+        gave_arguments: It was given arguments or a state that the pickle built for it.
     """
 
     def __init__(self, span: Span, work: Work, opcodes: Opcodes, *, follows: bool) -> None:
@@ -70,7 +77,7 @@ class Stack:
         self._below: list[list[Any]] = []
         self._memo: dict[int | bytes, Any] = {}
         self._module = ""
-        self.called = self.changed = self._odd_memo = False
+        self.called = self.changed = self.gave_arguments = self._odd_memo = False
 
     def note(self, damage: str) -> None:
         after = self.opcodes.position - self._span.start
@@ -124,7 +131,7 @@ class Stack:
         if count:
             self._take_marked() if marked else self._take(count)
         if gives:
-            self._stack.append(None)
+            self._stack.append(_CONTAINER if name in _CONTAINERS else None)
 
     def _mark(self, name: str, _: Any) -> None:
         self._below.append(self._stack)
@@ -142,19 +149,19 @@ class Stack:
 
     def _change(self, name: str, _: Any) -> None:
         marked, count, _ = _EFFECTS[name]
-        self._take_marked() if marked else self._take(count - 1)
-        self.changed |= self._top() is _FOREIGN
+        taken = self._take_marked() if marked else self._take(count - 1)
+        if self._top() is _FOREIGN:
+            self.changed = True
+            self.gave_arguments |= marked or _CONTAINER in taken
 
     def _call(self, name: str, _: Any) -> None:
         marked, count, _ = _EFFECTS[name]
         taken = self._take_marked() if marked else self._take(count)
         if taken[:1] not in ([_FOREIGN], [_DOUBTFUL]):
             raise Damage("something that is not a class or a function is called")
-        # Lines of text do this, so it is weaker evidence of a pickle.
-        if not marked and _DOUBTFUL in taken:
-            self.changed = True
-        else:
-            self.called = True
+        self.called = True
+        # To Python's own unpickler, empty text is an empty list of arguments.
+        self.gave_arguments |= marked or taken[1] is _CONTAINER or taken[1] == ""
         self._stack.append(_FOREIGN)
 
     def _persistent(self, name: str, argument: bytes | Span) -> None:
@@ -260,12 +267,12 @@ class Stack:
             self._name(_joined(self._module, start_of(argument).decode("utf-8", "replace")))
         if name == "INST":
             self._take_marked()
-            self.called = True
+            self.called = self.gave_arguments = True
         self._stack.append(_FOREIGN)
 
     def _stack_global(self, name: str, _: Any) -> None:
         parts = self._take(2)
-        if None in parts:
+        if None in parts or _CONTAINER in parts:
             raise Damage("a global's name is not text")
         # No unpickler that has this opcode makes text of a malformed argument.
         if _DOUBTFUL not in parts:

@@ -1,5 +1,6 @@
 """A TAR's members as `tarfile` sees them, since torch and other loaders read through that."""
 
+import posixpath
 import tarfile
 from collections.abc import Iterator
 from typing import Any
@@ -40,11 +41,22 @@ def starts_one(head: bytes) -> bool:
     return True
 
 
+def _leads_out(member: tarfile.TarInfo) -> bool:
+    if not (member.issym() or member.islnk()):
+        return False
+    # A hard link's target is named from the top of the archive.
+    start = posixpath.dirname(member.name) if member.issym() else ""
+    target = posixpath.normpath(posixpath.join(start, member.linkname))
+    return target.partition("/")[0] in ("", "..")
+
+
 class Members:
     """Each file's name and content, up to any damage. After iterating, `end` is where it ended."""
 
     def __init__(self, span: Span, work: Work) -> None:
         self._span, self._work, self.end = span, work, span.end
+        #: The names of the links that lead out of the archive.
+        self.links_out: list[str] = []
 
     def __iter__(self) -> Iterator[tuple[str, Span]]:
         try:
@@ -61,12 +73,16 @@ class Members:
         while (member := archive.next()) is not None:
             archive.members.clear()
             self._work.step(len(archive.pax_headers))
+            if _leads_out(member):
+                self.links_out.append(member.name)
             if member.issparse():
                 file.parsing, reader = False, archive.extractfile(member)
                 content = spooled(iter(lambda: reader.read(1 << 20), b""), self._work)  # noqa: B023
                 file.parsing = True
                 yield member.name, content
-            elif member.size > 0 and (member.isreg() or member.type not in tarfile.SUPPORTED_TYPES):
+            elif member.size >= 0 and (
+                member.isreg() or member.type not in tarfile.SUPPORTED_TYPES
+            ):
                 start = span.start + member.offset_data
                 yield member.name, span.part(start, start + member.size)
         end = span.start + archive.offset

@@ -69,13 +69,24 @@ _RENAMED = {"__builtin__": "builtins", "_operator": "operator", "_io": "io"}
 _PLAIN_DUNDERS = ("__main__", "__mp_main__", "__torch__", "__newobj__", "__newobj_ex__")
 
 
+def is_listed_as_dangerous(name: str) -> bool:
+    """Return whether a global is, or lies under, one of the known dangerous names."""
+    first, *rest = name.split(".")
+    steps = [_RENAMED.get(first, first), *rest]
+    return any(".".join(steps[:count]) in _DANGEROUS for count in range(1, 8))
+
+
+def acts_on_import(name: str) -> bool:
+    """Return whether a global's module is one that does its work as soon as it is imported."""
+    return name.startswith(("antigravity.", "idlelib.", "test.autotest.")) or ".__main__." in name
+
+
 def verdict(name: str) -> Verdict:
     """The verdict on a `module.name`, spelt as in the file."""
     if is_allowed(name):
         return "allowed"
     first, *rest = name.split(".")
-    steps = [_RENAMED.get(first, first), *rest]
-    listed = any(".".join(steps[:count]) in _DANGEROUS for count in range(1, 8))
+    listed = is_listed_as_dangerous(name)
     special = any(s[:2] == s[-2:] == "__" and s not in _PLAIN_DUNDERS for s in rest)
     # Of these modules, only the classes that hold a value are harmless.
     method = first in ("pathlib", "uuid") and not name.endswith(("Path", "UUID"))

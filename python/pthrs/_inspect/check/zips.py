@@ -1,17 +1,26 @@
 """Where ZIPs end, and what can be saved from those that the loader's reader refuses."""
 
+import itertools
 import struct
+import zlib
 from collections.abc import Iterator
 
-from ..._table.records import DEFLATED
+import numpy as np
+
+from ..._base.errors import CorruptCheckpointError
+from ..._table.columns import Tensors
+from ..._table.records import DEFLATED, Record
 from . import signatures
 from .compression import Unpacked
-from .spans import Span, Work
+from .spans import Span, Work, spooled
 
 _END = b"PK\x05\x06"
 _END_SIZE, _ZIP64_SIZE, _LOCATOR_SIZE = 22, 56, 20
 _LONGEST_TAIL = _END_SIZE + 0xFFFF
 _LOCAL = struct.Struct("<8xH16xHH")
+_LONGEST_DESCRIPTOR = 24
+_HEADER_WINDOW = 64 << 10
+BZIP2, LZMA = 12, 14
 
 
 def _ending_at(span: Span, at: int, work: Work) -> Span | None:
@@ -51,6 +60,41 @@ def salvaged(span: Span, at: int, work: Work) -> tuple[str, Span, bool]:
     if method == DEFLATED:
         return name, Unpacked("deflate", content, work).content, True
     return name, content, False
+
+
+def unlisted(span: Span, records: Tensors) -> list[Span]:
+    """Return the ranges between records that the directory does not account for."""
+    ends = records.start + _LOCAL.size + (records.name_end - records.name_start) + records.packed
+    # Only a local header gives the length of its extra field, which may fill the room.
+    roomy = np.flatnonzero(records.end - ends > _LONGEST_DESCRIPTOR)
+    roomy = roomy[np.argsort(records.start[roomy])]
+    windows = records.start[roomy] // _HEADER_WINDOW
+    for group in np.split(roomy, np.flatnonzero(np.diff(windows)) + 1) if len(roomy) else ():
+        fields = records.start[group] + _LOCAL.size - 2
+        first = int(fields[0])
+        block = np.frombuffer(span.read(first, int(fields[-1]) + 2 - first), np.uint8)
+        ends[group] += block[fields - first] + 256 * block[fields - first + 1].astype(np.int64)
+    gaps = np.flatnonzero(records.end - ends > _LONGEST_DESCRIPTOR)
+    return [span.part(int(ends[at]), int(records.end[at])) for at in gaps]
+
+
+def unpacked(span: Span, record: Record, work: Work) -> Span:
+    """Return the content of a record under bzip2 or LZMA, which the backends do not read."""
+    _, name_size, extra_size = _LOCAL.unpack(span.read(record.start, _LOCAL.size))
+    start = record.start + _LOCAL.size + name_size + extra_size
+    packed = span.part(start, start + record.packed)
+    if record.method == LZMA:
+        # The .lzma format has the same five bytes of settings, then a size that may be unknown.
+        header = packed.read(start + 4, 5) + b"\xff" * 8
+        rest = (block for _, block in packed.part(start + 9).blocks(work))
+        packed = spooled(itertools.chain([header], rest), work)
+    content = Unpacked("lzma" if record.method == LZMA else "bzip2", packed, work).content
+    crc = 0
+    for _, block in content.blocks(work):
+        crc = zlib.crc32(block, crc)
+    if (content.size, crc) != (record.size, record.crc):
+        raise CorruptCheckpointError("its compressed data is damaged")
+    return content
 
 
 def local_headers(span: Span, work: Work) -> Iterator[int]:
