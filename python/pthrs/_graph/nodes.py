@@ -41,7 +41,7 @@ class Global:
 
 
 def modern_name(symbol: Global) -> str:
-    """`module.name` as today's Python, torch and NumPy spell it."""
+    """Return `module.name` as today's Python, torch and NumPy spell it."""
     return f"{_RENAMED_MODULES.get(symbol.module, symbol.module)}.{symbol.name}"
 
 
@@ -66,7 +66,8 @@ class Set:
     __slots__ = ("frozen", "items")
 
     def __init__(self, items: list[Node], frozen: bool) -> None:
-        self.items, self.frozen = items, frozen
+        self.items = items
+        self.frozen = frozen
 
 
 class Sparse(NamedTuple):
@@ -126,29 +127,60 @@ class Unread:
     __slots__ = ()
 
 
+#: The types of node that hold other nodes.
+CONTAINERS = frozenset((tuple, list, Dict, Set, Sparse, Call))
+
+
 def meaning(node: Node) -> Node:
-    """What a node stands for."""
+    """Return what a node stands for."""
     return node.meaning if type(node) is Call else node
 
 
+def global_name(node: Node) -> str:
+    """Return the modern `module.name` of the global that a node stands for, or `""`."""
+    symbol = meaning(node)
+    return modern_name(symbol) if type(symbol) is Global else ""
+
+
+def called_name(node: Node) -> str:
+    """Return the modern `module.name` of the function or class that a node calls, or `""`."""
+    return global_name(node.function) if type(node) is Call else ""
+
+
 def pairs(entries: list[Node]) -> Iterator[tuple[Node, Node]]:
-    """Keys with their values."""
+    """Return the keys with their values."""
     return zip(entries[::2], entries[1::2], strict=True)
 
 
 def children(node: Node) -> Sequence[Node]:
-    """The nodes that its value is built from."""
-    if type(node) in (tuple, list):
+    """Return what a value is built from. For a call: its arguments, items, entries and state."""
+    kind = type(node)
+    if kind is tuple or kind is list:
         return node  # type: ignore[no-any-return]
-    if type(node) is Dict:
-        return node.entries
-    if type(node) is Set:
-        return node.items
-    if type(node) is Call:
+    if kind is Dict:
+        return node.entries  # type: ignore[no-any-return]
+    if kind is Set:
+        return node.items  # type: ignore[no-any-return]
+    if kind is Call:
         return [node.args, node.items, node.entries, node.state]
-    return [part for _, part in node.parts] if type(node) is Sparse else ()
+    return [part for _, part in node.parts] if kind is Sparse else ()
 
 
+def saved_parts(node: Node) -> Sequence[Node]:
+    """Return the nodes that a node is pickled from, in the pickle's order."""
+    if type(node) is Call:
+        return [node.function, node.args, *node.items, *node.entries, *node.states]
+    return children(node)
+
+
+def linked_nodes(node: Node) -> Sequence[Node]:
+    """Return every node that a node refers to: its saved parts, and a known call's meaning."""
+    if type(node) is Call and node.meaning is not node:
+        return [*saved_parts(node), node.meaning]
+    return saved_parts(node)
+
+
+# FORWARD: use `walk.walk`.
 def reachable(tops: Sequence[Node], seen: set[int] | None = None) -> Iterator[Node]:
     """Every node that these lead to, once: through each call as it was saved, and its meaning.
 

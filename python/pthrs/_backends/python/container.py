@@ -14,8 +14,8 @@ from ..._table.table import Table
 from . import legacy
 from .interpreter import expect
 from .machine import Cursor
-from .names import Saved, tabulate
 from .record import check_readable, chunks, content_start
+from .table import tabulate
 from .vocabulary import Vocabulary
 
 
@@ -81,15 +81,15 @@ class Archive:
         saved = reader.load(self.require(root + b"data.pkl"), [b"data/", b"tensors/"])
         record = self.optional(root + b"constants.pkl")
         if record is None:
-            return reader.table("zip", Saved(saved))
+            return reader.table("zip", saved)
         constants = reader.load(record, [b"constants/"])
         expect(type(constants) is tuple, "a tuple of constants")
-        return reader.table("torchscript", Saved(saved, constants))
+        return reader.table("torchscript", saved, constants)
 
     def parse_package(self, root: bytes, pickle: bytes, parsing: Parsing) -> Table:
         reader = _Reader(self, root, parsing)
         saved = reader.load(self.require(pickle), [b".data/"], b".storage")
-        return reader.table("package", Saved(saved))
+        return reader.table("package", saved)
 
     def parse_tar(self, parsing: Parsing) -> Table:
         storages, tensors, pickle = map(self.require, (b"storages", b"tensors", b"pickle"))
@@ -138,8 +138,8 @@ class _Reader:
             self._words.find_storage = None  # a cycle would keep a dropped checkpoint's file open
         return saved
 
-    def table(self, format: str, graph: Saved) -> Table:
-        table = tabulate(format, graph, self._words)
+    def table(self, format: str, saved: Node, constants: Node = None) -> Table:
+        table = tabulate(format, self._words, saved, constants)
         return table._replace(
             skip_data=self._pickle_has_crc and self._storages_have_crcs == {False}
         )

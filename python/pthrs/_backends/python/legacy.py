@@ -12,8 +12,8 @@ from ..._table.table import Table
 from .interpreter import expect, integer, qualified, text_of
 from .layout import is_magic, read_layout
 from .machine import Cursor
-from .names import Saved, tabulate
 from .storages import class_dtype, storage_dtype, storage_key, whole_storage, window
+from .table import tabulate
 from .tensors import strided_v1
 from .vocabulary import Vocabulary
 
@@ -36,7 +36,7 @@ def parse_stream(source: Source, start: int, end: int, parsing: Parsing) -> Tabl
 
         words.find_storage = find
     words.resolve_new()
-    table = tabulate(format, Saved(root), words)
+    table = tabulate(format, words, root)
     return table._replace(continues=end - after >= 2 and source.read(after, 2) in _FURTHER_SAVES)
 
 
@@ -46,7 +46,7 @@ def parse_tar(storages: Record, tensors: Record, pickle: Record, parsing: Parsin
     _read_tensors(words, _cursor(tensors))
     root = words.arena.load(_cursor(pickle))
     words.resolve_new()
-    return tabulate("tar", Saved(root), words)
+    return tabulate("tar", words, root)
 
 
 def _cursor(member: Record) -> Cursor:

@@ -1,12 +1,10 @@
-"""The steps that lead from each kind of node to the tensors within it."""
+"""Replaced by `_graph/steps.py` and `_table/names.py`."""
+# FORWARD
 
 from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import chain, count
-from operator import attrgetter
 from typing import NamedTuple
 
 from ..._base.limits import Budget
@@ -21,14 +19,11 @@ from ..._graph.nodes import (
     children,
     meaning,
     pairs,
-    reachable,
 )
-from ..._table.columns import tabulated
 from ..._table.records import Tensor
-from ..._table.table import Note, Table, of_objects, settle
-from ..._table.vectors import vector
+from ..._table.table import Note
 from .interpreter import Interpreter, qualified
-from .walk import Attribute, Fork, Leaf, name_leaves
+from .walk import Attribute, Fork, Leaf
 
 Entry = tuple[str, Node]
 
@@ -246,53 +241,3 @@ class Steps:
         if isinstance(node, bytes | bytearray) and _may_be_checkpoint(node):
             return Leaf(Note("bytes", "", data=node))
         return None
-
-
-def tabulate(format: str, graph: Saved, words: Interpreter) -> Table:
-    """Name the tensors of an interpreted graph."""
-    root = meaning(graph.root)
-    if graph.constants or (type(root) is Tensor and id(root) in words.attributes):
-        root = graph
-    named = name_leaves(root, Steps(words.steps, None, words).describe, words.parsing, words.axes)
-    rows = settle(named.rows, lambda tensor: tensor.identity)
-    mentioned = [str(symbol) for symbol in set(words.arena.globals)]
-    # In the order of their making, as in the crate: the first fault gives an error its class.
-    leaves = [(t, t) for t in sorted(_tensors_in(graph), key=attrgetter("identity"))]
-    table = of_objects(format, rows, lambda: graph, leaves)
-    discards = bool(words.arena.effects)
-    table = table._replace(globals=lambda: mentioned, notes=named.notes.copy, discards=discards)
-    slotted = chain((tensor for tensor, _ in leaves), rows.values())
-    known = {tensor.identity: tensor for tensor in slotted}
-    facts = words.storages, words.arena.effects, words.arena.protocol
-    lossless = partial(_lossless, graph, known, *facts)
-    return table._replace(root=named.root, rivals=named.rivals, lossless=lossless)
-
-
-def _lossless(
-    saved: Saved,
-    known: dict[Hashable, Tensor],
-    storages: set[object],
-    effects: list[Call],
-    protocol: int,
-) -> tuple[object, ...]:
-    """The fields of a `Lossless`, whose first slots are for the `known` tensors, by identity."""
-    leaves = [node for node in reachable([*saved, *effects]) if type(node) is Tensor]
-    leaves.sort(key=attrgetter("identity"))
-    every = known | {leaf.identity: leaf for leaf in leaves}
-    positions = dict(zip(every, count()))
-    slots = vector(positions[leaf.identity] for leaf in leaves)
-    tensors, whole = tabulated(list(every.values())), vector(key in storages for key in every) > 0
-    return *saved, leaves, slots, tensors, whole, len(known), effects, protocol
-
-
-def _tensors_in(graph: Saved) -> Iterator[Tensor]:
-    """Every tensor in the structure, named or not, once."""
-    seen: set[int] = set()
-    pending = [graph.constants, graph.root]
-    while pending:
-        node = meaning(pending.pop())
-        if id(node) not in seen:
-            seen.add(id(node))
-            if type(node) is Tensor:
-                yield node
-            pending.extend(reversed(children(node)))
