@@ -10,24 +10,25 @@ from . import _backends, _loading
 from ._base.dtypes import Array
 from ._base.errors import Within
 from ._base.limits import Limits
+from ._base.patterns import Names, Rename
 from ._base.progress import ProgressOption
 from ._base.version import VERSION
-from ._checkpoint import BaseCheckpoint, Checkpoint, T, new_context, opening
+from ._catalogue import new_context
+from ._checkpoint import AnySource, BaseCheckpoint, Checkpoint, T, load_tensors, opened, opening
 from ._formats import locations
-from ._formats.locations import Location
 from ._notices import warn_of_file
-from ._read.options import Cast, Errors, Verify, flag, read_options
-from ._selection import Names, Rename
+from ._read.options import Cast, Errors, OpenOptions, Verify, flag, read_options
 
 
 def load_as(kind: type[BaseCheckpoint[T]], arguments: Mapping[str, Any]) -> dict[str, T]:
+    # FORWARD
     options, selection = kind._options(**arguments), (arguments["names"], arguments["exclude"])
     with kind(arguments["source"], **opening(arguments)) as opened:
         return opened._load(options, opened._select(*selection), arguments["rename"], None, None)
 
 
 def load(
-    source: Location,
+    source: AnySource,
     *,
     names: Names | None = None,
     exclude: Names | None = None,
@@ -49,10 +50,12 @@ def load(
     """Read a checkpoint's tensors into NumPy arrays, by dotted name. Nothing in the file is run.
 
     Args:
-        source: A path, a URL, a bytes-like object or a binary file object.
-        names: A list of names or glob patterns, one pattern, or a predicate. By default, all.
+        source: A path, a URL, a bytes-like object, a binary file object or an open `Checkpoint`.
+        names: A pattern, a list of them, or a predicate. By default, all. A pattern is a dotted
+            name or a glob, and also matches all that lies under it.
         exclude: The same forms, removed from the selection.
-        rename: A mapping or a callable from old name to new, applied last.
+        rename: A function from old name to new, or a mapping whose keys are names or prefixes
+            that end in a dot, of which the longest that fits decides. It is applied last.
         root, member, variant, limits, backend, storage_options: As for `open`.
         dtype: `None` keeps dtypes that NumPy has and widens the rest; `"float32"`, `"float64"`,
             `"float16"` or `"bfloat16"` converts floating tensors; `"stored"` converts nothing.
@@ -68,13 +71,32 @@ def load(
     Raises:
         CheckpointError: The source is not a checkpoint, is damaged or unsupported, or passes
             a limit.
-        KeyError: A name, pattern, root, member or variant matches nothing.
+        KeyError: A name, pattern, key of `rename`, root, member or variant matches nothing.
     """
-    return load_as(Checkpoint, locals())
+    open_options = OpenOptions(
+        root=root,
+        member=member,
+        variant=variant,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+        salvage=errors == "skip",
+    )
+    options = read_options(
+        dtype=dtype,
+        cast=cast,
+        mmap=mmap,
+        verify=verify,
+        errors=errors,
+        threads=threads,
+        progress=progress,
+    )
+    with opened(source, open_options) as catalogue:
+        return load_tensors(catalogue, options, names=names, exclude=exclude, rename=rename)
 
 
 def load_object(
-    source: Location,
+    source: AnySource,
     *,
     plain: bool = False,
     member: str | None = None,
@@ -95,16 +117,32 @@ def load_object(
     Takes the keywords of `load`, except `root` and those that select by name. With `plain`, dicts,
     lists and text stand for the objects, and one warning lists the types changed.
     """
-    options, keywords = read_options(**locals()), opening(locals())
+    open_options = OpenOptions(
+        member=member,
+        variant=variant,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+        salvage=errors == "skip",
+    )
+    options = read_options(
+        dtype=dtype,
+        cast=cast,
+        mmap=mmap,
+        verify=verify,
+        errors=errors,
+        threads=threads,
+        progress=progress,
+    )
     plain = flag("plain", plain)
-    with Checkpoint(source, **keywords) as checkpoint, Within(checkpoint.source):
-        saved = _loading.structure(checkpoint._catalogue, options, plain)
-        warn_of_file(checkpoint._catalogue, tensors_expected=False)
+    with opened(source, open_options) as catalogue, Within(catalogue.label):
+        saved = _loading.structure(catalogue, options, plain)
+        warn_of_file(catalogue, tensors_expected=False)
         return saved
 
 
 def open(
-    source: Location,
+    source: AnySource,
     *,
     root: str | None = None,
     member: str | None = None,
@@ -116,7 +154,8 @@ def open(
     """Open a checkpoint, reading only its metadata.
 
     Args:
-        source: A path, a URL, a bytes-like object or a binary file object.
+        source: A path, a URL, a bytes-like object or a binary file object. Given an open
+            `Checkpoint`, the result shares its files, and works until that one is closed.
         root: Keep the names under this dotted prefix, without it. `"auto"` finds the model.
         member: Which checkpoint of a bundle or folder: a file or a subfolder.
         variant: In a model folder, `"fp16"` reads `model.fp16.safetensors`.
@@ -124,18 +163,30 @@ def open(
         backend: `"rust"` or `"python"`. By default `PTHRS_BACKEND`, else the best installed.
         storage_options: Passed to fsspec, for a URL.
     """
-    return Checkpoint(**locals())
+    return Checkpoint(
+        source,
+        root=root,
+        member=member,
+        variant=variant,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+    )
 
 
 def members(
-    source: Location,
+    source: AnySource,
     *,
     limits: Limits | None = None,
     backend: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
-    """The checkpoints in a bundle, as `member=` names them. A plain checkpoint has none."""
-    context = new_context(source, limits, backend)
+    """List the checkpoints in a bundle, as `member=` names them. A plain checkpoint has none."""
+    options = OpenOptions(limits=limits, backend=backend, storage_options=storage_options)
+    if isinstance(source, BaseCheckpoint):
+        with opened(source, options):
+            return []  # What is open is one checkpoint.
+    context = new_context(source, options)
     with closing(context), Within(context.label):
         return list(locations.examine(context, source, storage_options).members)
 

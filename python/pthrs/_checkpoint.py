@@ -1,46 +1,74 @@
-"""An open checkpoint."""
+"""An open checkpoint, as users see it."""
 
 from __future__ import annotations
 
 import typing
 from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from itertools import chain, repeat
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
-from . import _backends, _loading
+from . import _catalogue, _loading
 from ._base.dtypes import Array
-from ._base.errors import CorruptCheckpointError, Within, listing
+from ._base.errors import Within, listing
 from ._base.limits import Limits
+from ._base.patterns import Names, Rename, require_names
 from ._base.progress import ProgressOption
-from ._catalogue import AUTO_ROOTS, Catalogue
-from ._formats import locations
+from ._catalogue import Catalogue, open_catalogue
 from ._formats.locations import Location
 from ._read.buffers import ABSENT, Buffers, as_array
 from ._read.context import Context
-from ._read.options import Cast, Errors, ReadOptions, Verify, read_options
-from ._selection import Names, Rename, renamed, require, rule_of, select
+from ._read.options import Cast, Errors, OpenOptions, ReadOptions, Verify, read_options
+from ._selection import rules_of
 from ._table.info import TensorInfo
-from ._table.records import INLINE
 from ._table.slices import AnyIndex
 
 T = TypeVar("T")
 
-_DEFAULT_LIMITS = Limits()
-_ROWS_FINGERPRINTED = 64
+#: What every public function takes as its `source`.
+AnySource: TypeAlias = "Location | BaseCheckpoint[Any]"
 
 
-def opening(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords of `open`, among a call's arguments."""
-    names = "root", "member", "variant", "limits", "backend", "storage_options"
-    return {name: arguments.get(name) for name in names}
+def opening(arguments: Mapping[str, Any]) -> dict[str, Any]:  # FORWARD
+    return {name: arguments.get(name) for name in OpenOptions._fields[:6]}
 
 
-def new_context(source: Location, limits: Limits | None, backend: str | None) -> Context:
-    """A context that owns no source yet."""
-    limits = _DEFAULT_LIMITS if limits is None else limits
-    if not isinstance(limits, Limits):
-        raise TypeError(f"limits must be a pthrs.Limits, not {type(limits).__name__}")
-    return Context(locations.label(source), _backends.choose(backend), limits)
+def new_context(source: Location, limits: Limits | None, backend: str | None) -> Context:  # FORWARD
+    return _catalogue.new_context(source, OpenOptions(limits=limits, backend=backend))
+
+
+def catalogue_of(source: object) -> Catalogue | None:
+    """Return the catalogue of a source that is an open `Checkpoint`, and `None` for any other."""
+    return source._catalogue if isinstance(source, BaseCheckpoint) else None
+
+
+@contextmanager
+def opened(source: AnySource, options: OpenOptions) -> Iterator[Catalogue]:
+    """Give the catalogue of any source, and close it afterwards unless it was open already.
+
+    The only keyword that goes with an open `Checkpoint` is a `root` among its own names.
+    """
+    if isinstance(source, BaseCheckpoint):
+        yield _reused(source._catalogue, options)
+    else:
+        catalogue = open_catalogue(source, options)
+        with closing(catalogue.context):
+            yield catalogue
+
+
+def _reused(catalogue: Catalogue, options: OpenOptions) -> Catalogue:
+    """Return the catalogue of an open checkpoint, under the root that a call asks for."""
+    options.check()
+    too_late = [keyword for keyword in options.given() if keyword != "root"]
+    if options.root == "auto" and not catalogue.is_auto:
+        too_late.append("root")  # The model is found while the file is parsed.
+    if too_late:
+        raise TypeError(f"the checkpoint is open already; pass {listing(too_late)} to open instead")
+    if catalogue.context.closed:
+        raise ValueError("the checkpoint is closed")
+    if options.root and options.root != "auto":
+        return catalogue.under(options.root)
+    return catalogue
 
 
 class BaseCheckpoint(Mapping[str, T]):
@@ -48,7 +76,7 @@ class BaseCheckpoint(Mapping[str, T]):
 
     def __init__(
         self,
-        source: Location,
+        source: AnySource,
         *,
         root: str | None = None,
         member: str | None = None,
@@ -57,24 +85,29 @@ class BaseCheckpoint(Mapping[str, T]):
         backend: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._keywords = opening(locals())
-        for keyword, text in (("root", root), ("member", member), ("variant", variant)):
-            if not (text is None or isinstance(text, str)):
-                raise TypeError(f"{keyword} must be a str or None, not {text!r}")
-        self._digest: tuple[Any, ...] | None = None
+        options = OpenOptions(
+            root=root,
+            member=member,
+            variant=variant,
+            limits=limits,
+            backend=backend,
+            storage_options=storage_options,
+        )
+        if isinstance(source, BaseCheckpoint):
+            self._attach(_reused(source._catalogue, options), owns_sources=False)
+        else:
+            self._attach(open_catalogue(source, options), owns_sources=True)
+
+    def _attach(self, catalogue: Catalogue, *, owns_sources: bool) -> None:
+        self._catalogue = catalogue
+        self._context = catalogue.context
+        self._owns_sources = owns_sources
         self._lookups: dict[tuple[Any, ...], _loading.Lookups] = {}
-        self._reference = locations.reference(source)
-        self._context = context = new_context(source, limits, backend)
-        context.member, context.variant = member, variant or None
-        try:
-            with Within(context.label):
-                roots = AUTO_ROOTS if root == "auto" else ()
-                table = locations.parse(context, source, storage_options, roots)
-            self._catalogue = Catalogue(context, table, root)
-            self._unpacked = tuple(context.unpacked)
-        except BaseException:
-            context.close()
-            raise
+
+    # FORWARD
+    _keywords = property(lambda self: self._catalogue.options._asdict())
+    _reference = property(lambda self: self._catalogue.location)
+    _unpacked = property(lambda self: self._catalogue.unpacked)
 
     # What is known without reading
 
@@ -140,7 +173,16 @@ class BaseCheckpoint(Mapping[str, T]):
         Given `out`, a writable array of the result's shape, it converts to that array's dtype,
         fills it and returns it. With nothing else to return, it raises even if `errors="skip"`.
         """
-        return self._read(name, index, out, self._options(**locals()))
+        options = read_options(
+            dtype=dtype,
+            cast=cast,
+            mmap=mmap,
+            verify=verify,
+            errors=errors,
+            threads=threads,
+            progress=progress,
+        )
+        return self._read(name, index, out, options)
 
     def load(
         self,
@@ -163,7 +205,16 @@ class BaseCheckpoint(Mapping[str, T]):
         `index` and `out` map names, before any renaming, to slices and to buffers. With `out`
         and no `names`, its keys are the names, and with both, each of its keys must be selected.
         """
-        return self._load_many(names, exclude, rename, index, out, self._options(**locals()))
+        options = read_options(
+            dtype=dtype,
+            cast=cast,
+            mmap=mmap,
+            verify=verify,
+            errors=errors,
+            threads=threads,
+            progress=progress,
+        )
+        return self._load_many(names, exclude, rename, index, out, options)
 
     def stream(
         self,
@@ -180,7 +231,16 @@ class BaseCheckpoint(Mapping[str, T]):
         progress: ProgressOption = None,
     ) -> Iterator[tuple[str, T]]:
         """`(name, array)` pairs in file order, reading ahead in bounded memory."""
-        return self._stream(names, exclude, rename, self._options(**locals()))
+        options = read_options(
+            dtype=dtype,
+            cast=cast,
+            mmap=mmap,
+            verify=verify,
+            errors=errors,
+            threads=threads,
+            progress=progress,
+        )
+        return self._stream(names, exclude, rename, options)
 
     def verify(self, *, threads: int | None = None, progress: ProgressOption = None) -> None:
         """Check every CRC and every view's bounds. Raises one error that lists what is wrong."""
@@ -196,7 +256,7 @@ class BaseCheckpoint(Mapping[str, T]):
         options = options._replace(skip=False)
         self._catalogue.require(name)
         if options.patterns:
-            rule = rule_of(name, self._catalogue.rows, options.patterns)
+            (rule,) = rules_of(self.source, self._catalogue.rows, [name], options.patterns)
             options = options.with_dtype(options.by_rule()[rule])
         whole = index is None and out is None and not (options.mmap or options.progress)
         whole = whole and not (options.devices and options.devices.in_use)
@@ -214,23 +274,15 @@ class BaseCheckpoint(Mapping[str, T]):
         out: Mapping[str, Any] | None,
         options: ReadOptions,
     ) -> dict[str, T]:
-        for keyword, given in (("index", index), ("out", out)):
-            if not isinstance(given, Mapping | None):
-                kind = type(given).__name__
-                raise TypeError(f"{keyword} must map names to values, not be a {kind}")
-        if out and not all(map(self._catalogue.rows.__contains__, out)):
-            out = self._without_second_names(options, out)
-        if index or out:
-            require(self.source, self._catalogue.rows, chain(index or (), out or ()))
-        if names is None and out is not None:
-            chosen = list(out) if exclude is None else self._select(list(out), exclude)
-        else:
-            # It is gone through twice.
-            names = list(names) if isinstance(names, Iterator) else names
-            chosen = self._select(names, exclude)
-            if out and (unfilled := sorted(out.keys() - self._select(names))):
-                raise ValueError(f"out has buffers that names does not select: {listing(unfilled)}")
-        return self._load(options, chosen, rename, index, out)
+        return load_tensors(
+            self._catalogue,
+            options,
+            names=names,
+            exclude=exclude,
+            rename=rename,
+            index=index,
+            out=out,
+        )
 
     def _stream(
         self,
@@ -239,26 +291,13 @@ class BaseCheckpoint(Mapping[str, T]):
         rename: Rename | None,
         options: ReadOptions,
     ) -> Iterator[tuple[str, T]]:
-        chosen = self._select(names, exclude)
+        chosen = self._catalogue.select(names, exclude)
+        keys = self._catalogue.renamed(chosen, rename)
         with Within(self.source):
-            return _loading.stream(options, self._catalogue, chosen, renamed(chosen, rename))
+            return _loading.stream(options, self._catalogue, chosen, keys)
 
-    def _buffers(self, options: ReadOptions, given: list[Any]) -> Buffers:
-        convert = options.devices.as_array if options.devices else as_array
-        return Buffers.of(self._context.backend, given, convert)
-
-    def _without_second_names(self, options: ReadOptions, out: Mapping[str, Any]) -> dict[str, Any]:
-        """Less the names that the checkpoint lacks, where it fills their buffers by others."""
-        twins = dict(
-            zip(out, self._buffers(options, [*out.values()]).twins().tolist(), strict=True)
-        )
-        filled = {twin for name, twin in twins.items() if name in self}
-        return {name: out[name] for name in out if name in self or twins[name] not in filled}
-
-    def _select(self, names: Names | None, exclude: Names | None = None) -> list[str]:
-        if names is None and exclude is None:
-            return self._catalogue.names()
-        return select(self.source, self._catalogue.rows, names, exclude)
+    def _select(self, names: Names | None, exclude: Names | None = None) -> list[str]:  # FORWARD
+        return self._catalogue.select(names, exclude)
 
     def _prepared(self, options: ReadOptions) -> _loading.Lookups:
         if (key := (options.dtype, options.cast, options.verify)) not in self._lookups:
@@ -274,18 +313,8 @@ class BaseCheckpoint(Mapping[str, T]):
         out: Any,
         lookup: bool = False,
     ) -> dict[str, T]:
-        keys, indices = renamed(names, rename), list(map(index.get, names)) if index else None
-        given = list(map(out.get, names, repeat(ABSENT))) if out else None
-        buffers = self._buffers(options, given) if given else None
-        with Within(self.source):
-            results, omitted = _loading.load(
-                options, self._catalogue, names, indices, buffers, lookup
-            )
-        if given:
-            pairs = zip(results, given, strict=True)
-            results = [own if own is not ABSENT and got is not None else got for got, own in pairs]
-        loaded = dict(zip(keys, results, strict=True))
-        return {key: got for key, got in loaded.items() if got is not None} if omitted else loaded
+        # FORWARD
+        return _load_chosen(self._catalogue, options, names, rename, index, out, lookup=lookup)
 
     # The protocols
 
@@ -325,7 +354,8 @@ class BaseCheckpoint(Mapping[str, T]):
 
     def close(self) -> None:
         """Release the source. Arrays already read, mapped ones too, stay valid."""
-        self._context.close()
+        if self._owns_sources:
+            self._context.close()
 
     def __enter__(self) -> Self:
         return self
@@ -333,41 +363,12 @@ class BaseCheckpoint(Mapping[str, T]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        if self._reference is None:
-            raise TypeError("only a checkpoint opened from a path or a URL can be pickled")
-        return self._reference, self._keywords, self._fingerprint()
+    def __getstate__(self) -> tuple[str, bytes]:
+        token, opening = self._catalogue.reference()
+        return token, opening
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        reference, keywords, fingerprint = state
-        type(self).__init__(self, reference, **keywords)
-        if self._fingerprint()[: len(fingerprint)] != fingerprint:
-            self.close()
-            raise CorruptCheckpointError(f"{self.source}: it changed after it was pickled")
-
-    def _fingerprint(self) -> tuple[Any, ...]:
-        """Enough to notice that a path now holds another checkpoint, with no tensor read.
-
-        CRCs tell a copy from a change. Where a tensor has none, only the files' versions can.
-        """
-        if self._digest is None:
-            table = self._catalogue.table
-            names, step = table.names(), table.length // _ROWS_FINGERPRINTED + 1
-            rows = [(names[row], table.tensor(row)) for row in range(0, table.length, step)]
-            crcs, tensors = table.records().crc.tolist(), table.columns().tensors
-            facts = [(name, t.dtype, t.shape, t.view and t.view.record.crc) for name, t in rows]
-            bare = (tensors.crc == 0) & (tensors.size > 0) & (tensors.header != INLINE)
-            summed = any(crcs) and not (bare.any() or tensors.piece_count.any())
-            digest = self._context.backend.crc32(ascii((facts, crcs)).encode())
-            self._digest = table.length, digest, None if summed else self._context.versions()
-        return self._digest
-
-
-def _reopen(kind: Any, *state: Any) -> Any:
-    """What the pickles of earlier releases call."""
-    checkpoint = kind.__new__(kind)
-    checkpoint.__setstate__(state)
-    return checkpoint
+    def __setstate__(self, state: tuple[str, bytes]) -> None:
+        self._attach(_catalogue.Reference(*state).open(), owns_sources=True)
 
 
 class Checkpoint(BaseCheckpoint[Array]):
@@ -382,3 +383,77 @@ class Checkpoint(BaseCheckpoint[Array]):
         from ._dask import to_dask
 
         return to_dask(self, name)
+
+
+def load_tensors(
+    catalogue: Catalogue,
+    options: ReadOptions,
+    *,
+    names: Names | None = None,
+    exclude: Names | None = None,
+    rename: Rename | None = None,
+    index: Mapping[str, AnyIndex] | None = None,
+    out: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Do the work of `Checkpoint.load`, on a catalogue."""
+    for keyword, given in (("index", index), ("out", out)):
+        if not isinstance(given, Mapping | None):
+            raise TypeError(f"{keyword} must map names to values, not be a {type(given).__name__}")
+    if out and not all(map(catalogue.rows.__contains__, out)):
+        out = _without_second_names(catalogue, options, out)
+    if index or out:
+        require_names(catalogue.label, catalogue.rows, chain(index or (), out or ()))
+    if names is None and out is not None:
+        chosen = list(out) if exclude is None else catalogue.select(list(out), exclude)
+    else:
+        if isinstance(names, Iterator):
+            names = list(names)  # It is gone through twice.
+        chosen = catalogue.select(names, exclude)
+        unfilled = sorted(out.keys() - catalogue.select(names)) if out else []
+        if unfilled:
+            raise ValueError(f"out has buffers that names does not select: {listing(unfilled)}")
+    return _load_chosen(catalogue, options, chosen, rename, index, out, lookup=False)
+
+
+def _load_chosen(
+    catalogue: Catalogue,
+    options: ReadOptions,
+    names: list[str],
+    rename: Rename | None,
+    index: Mapping[str, AnyIndex] | None,
+    out: Mapping[str, Any] | None,
+    *,
+    lookup: bool,
+) -> dict[str, Any]:
+    """Read the tensors with exactly these names, and return them by their new names."""
+    keys = catalogue.renamed(names, rename)
+    indices = list(map(index.get, names)) if index else None
+    given = list(map(out.get, names, repeat(ABSENT))) if out else None
+    buffers = _as_buffers(catalogue, options, given) if given else None
+    with Within(catalogue.label):
+        results, omitted = _loading.load(options, catalogue, names, indices, buffers, lookup)
+    if given:
+        # The caller gets back its own objects, and not the arrays that stood for them.
+        results = [
+            result if buffer is ABSENT or result is None else buffer
+            for result, buffer in zip(results, given, strict=True)
+        ]
+    loaded = dict(zip(keys, results, strict=True))
+    if omitted:
+        return {key: result for key, result in loaded.items() if result is not None}
+    return loaded
+
+
+def _as_buffers(catalogue: Catalogue, options: ReadOptions, given: list[Any]) -> Buffers:
+    convert = options.devices.as_array if options.devices else as_array
+    return Buffers.of(catalogue.context.backend, given, convert)
+
+
+def _without_second_names(
+    catalogue: Catalogue, options: ReadOptions, out: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Drop the names that the checkpoint lacks, where it fills their buffers by other names."""
+    twins = _as_buffers(catalogue, options, list(out.values())).twins().tolist()
+    twin_of = dict(zip(out, twins, strict=True))
+    filled = {twin for name, twin in twin_of.items() if name in catalogue}
+    return {name: out[name] for name in out if name in catalogue or twin_of[name] not in filled}

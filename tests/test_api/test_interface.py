@@ -84,6 +84,25 @@ def test_a_checkpoint_is_a_read_only_mapping(backend):
         checkpoint["w"]
 
 
+def test_an_open_checkpoint_is_a_source_and_stays_open(backend):
+    saved = fixtures.expected("last.ckpt")
+    model = pthrs.load(fixtures.path("last.ckpt"), root="state_dict")
+    with pthrs.open(fixtures.path("last.ckpt")) as checkpoint:
+        assert_same(pthrs.load(checkpoint), saved)
+        assert_same(pthrs.load(checkpoint, root="state_dict"), model)
+        assert_same(dict(pthrs.load_object(checkpoint)["state_dict"]), model)
+        assert pthrs.members(checkpoint) == []
+        with pthrs.open(checkpoint, root="state_dict") as inner:
+            assert_same(pickle.loads(pickle.dumps(inner)).load(), model)
+            assert pthrs.open(inner, root="layers.0").root == "state_dict.layers.0"
+        assert_same(checkpoint.load(), saved)
+        for keywords in ({"variant": "fp16"}, {"root": "auto"}):
+            with pytest.raises(TypeError, match=f"open already; pass '{next(iter(keywords))}'"):
+                pthrs.load(checkpoint, **keywords)
+    with pytest.raises(ValueError, match="closed"):
+        pthrs.load(checkpoint)
+
+
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs /proc")
 def test_no_file_stays_open(backend, tmp_path):
     (cut := tmp_path / "cut.pth").write_bytes(fixtures.data("tiny.pth")[:-9])

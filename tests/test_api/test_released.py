@@ -3,7 +3,6 @@
 import inspect
 import pickle
 import pickletools
-import shutil
 
 import numpy as np
 import pytest
@@ -49,16 +48,6 @@ def test_its_pickled_values():
     assert values["functions"][0] is pthrs.load
     assert [values["writers"][0], values["writers"][1].func] == [pthrs.save, pthrs.convert]
     assert values["plan"] == [pthrs.ShardByDevice(), pthrs.Piece("a", (0,), (2,))]
-
-
-def test_its_pickled_checkpoints_open_and_still_notice_a_change(backend, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FOLDER, tmp_path / "copy"))
-    for checkpoint in unpickled("checkpoints.pickle").values():
-        assert type(checkpoint) is pthrs.Checkpoint
-        fixtures.assert_same(checkpoint.load(), ARRAYS)
-    pthrs.save({"a": -ARRAYS["a"], "b": ARRAYS["b"]}, "flat.pt", overwrite=True)
-    with pytest.raises(pthrs.CorruptCheckpointError, match="changed after it was pickled"):
-        unpickled("checkpoints.pickle")
 
 
 def test_new_pickles_name_only_public_paths():

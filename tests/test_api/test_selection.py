@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import pytest
 
 import pthrs
-from pthrs._selection import globbed
+from pthrs._base.patterns import find_matches
 from support import fixtures, forge
 from support.fixtures import assert_identical, assert_same
 
@@ -27,6 +27,9 @@ BIASES = ["layers.0.bias", "layers.1.bias"]
         ({"names": ["lm_*", BIASES[1], "*.bias"]}, ["lm_head.weight", *BIASES[::-1]]),
         ({"exclude": ["embed.*", "l*.weight"]}, BIASES),
         ({"names": "lm_head.weight"}, ["lm_head.weight"]),
+        ({"names": "lm_head"}, ["lm_head.weight"]),
+        ({"names": "*.1", "exclude": "layers.1.weight"}, BIASES[1:]),
+        ({"exclude": ["embed", "layers"]}, ["lm_head.weight"]),
         ({"names": lambda name: "bias" in name}, BIASES),
         ({"names": lambda name: False}, []),
         ({"exclude": "*.weight"}, BIASES),
@@ -98,10 +101,57 @@ def test_what_is_not_selected_is_not_read():
         pthrs.load(data)
 
 
-def test_patterns_matched_together_agree_with_fnmatch():
+def test_an_exact_name_leaves_out_what_lies_under_it():
+    data = forge.checkpoint({"w": forge.tensor(1), "w.scale": forge.tensor(2)})
+    assert list(pthrs.load(data, names="w")) == ["w"]
+    assert list(pthrs.load(data, exclude="w")) == ["w.scale"]
+
+
+def test_part_of_a_step_is_no_parent():
+    with pytest.raises(KeyError, match="'layer'"):
+        pthrs.load(MODEL, names="layer")
+
+
+def test_rename_takes_the_longest_prefix_once():
+    rename = {"layers.": "blocks.", "layers.1.": "layers.", "layers.1.bias": "b", "embed.": ""}
+    loaded = pthrs.load(MODEL, exclude="lm_head", rename=rename)
+    assert set(loaded) == {"weight", "blocks.0.weight", "blocks.0.bias", "layers.weight", "b"}
+    assert_identical(loaded["layers.weight"], VALUES["layers.1.weight"])
+
+
+def test_the_empty_prefix_fits_every_name():
+    assert list(pthrs.load(MODEL, rename={"": "model."})) == [f"model.{name}" for name in VALUES]
+
+
+@pytest.mark.parametrize("key", ["embed.wieght", "embed", "embedding.", "*.bias"])
+def test_a_key_of_rename_must_fit_some_tensor(key):
+    with pytest.raises(KeyError, match="rename's"):
+        pthrs.load(MODEL, rename={key: "x"})
+    with pthrs.open(MODEL) as checkpoint, pytest.raises(KeyError, match="rename's"):
+        checkpoint.stream(rename={key: "x"})
+
+
+def test_rename_and_dtype_may_match_only_what_is_not_selected():
+    loaded = pthrs.load(MODEL, names=BIASES, rename={"embed.": ""}, dtype={"embed": "fp16"})
+    assert_same(loaded, {name: VALUES[name] for name in BIASES})
+
+
+def matched_slowly(pattern, names):
+    if pattern in names:
+        return [pattern]
+
+    def lineage(name):
+        return [name, *(name[:end] for end, letter in enumerate(name) if letter == ".")]
+
+    under = [name for name in names if pattern in lineage(name)]
+    return under or [n for n in names if any(fnmatchcase(path, pattern) for path in lineage(n))]
+
+
+@pytest.mark.parametrize("together", [1, 500])
+def test_patterns_agree_with_fnmatch_on_each_parent(together):
     rng = random.Random(0)
-    names = dict.fromkeys("".join(rng.choices("ab.[]", k=rng.randint(0, 6))) for _ in range(400))
-    patterns = ["".join(rng.choices("aab..*?[]!", k=rng.randint(0, 6))) for _ in range(1500)]
-    for pattern, found in zip(patterns, globbed(names, patterns), strict=True):
-        wanted = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
-        assert found == wanted, pattern
+    names = dict.fromkeys("".join(rng.choices("ab.[]", k=rng.randint(0, 6))) for _ in range(150))
+    patterns = ["".join(rng.choices("aab..*?[]!", k=rng.randint(0, 6))) for _ in range(500)]
+    for start in range(0, len(patterns), together):
+        some = patterns[start : start + together]
+        assert find_matches(some, names) == [matched_slowly(pattern, names) for pattern in some]

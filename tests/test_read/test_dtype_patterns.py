@@ -116,14 +116,15 @@ def test_a_tensor_that_is_left_out_does_not_shift_the_rules():
     assert_identical(loaded[name], wanted[name].astype("float64"))
 
 
-def test_a_pattern_that_matches_nothing_is_warned_of(path, tmp_path):
+def test_a_pattern_that_matches_nothing_is_an_error(path, tmp_path):
     for call in (
         lambda dtype: pthrs.load(path, dtype=dtype),
+        lambda dtype: pthrs.open(path).read("bias", dtype=dtype),
         lambda dtype: pthrs.load_object(path, dtype=dtype),
         lambda dtype: pthrs.convert(path, tmp_path / "a.pt", dtype=dtype),
         lambda dtype: pthrs.save(ARRAYS, tmp_path / "b.pt", dtype=dtype),
     ):
-        with pytest.warns(pthrs.CheckpointWarning, match=r"dtype's 'nrom\.\*'.*'norm\.w'"):
+        with pytest.raises(KeyError, match=r"dtype's 'nrom\.\*'.*'norm\.w'"):
             call({"nrom.*": "fp32", "*": "fp16"})
 
 

@@ -25,6 +25,7 @@ class Context:
         label: The source, fit for a message.
         size: The bytes of the caller's own sources opened so far; `max_bytes` grows with it.
         member, variant: What the caller asked for in a folder or an archive.
+        salvage: Whether a file that is cut short opens, with a problem for each tensor it lost.
         files: Those chosen there so far.
         unpacked: The sources made from the caller's, which no other process can open by itself.
     """
@@ -34,6 +35,7 @@ class Context:
         self.size = 0
         self.member: str | None = None
         self.variant: str | None = None
+        self.salvage = False
         self.files: list[str] = []
         self.unpacked: list[Source] = []
         self.closed = False
@@ -55,6 +57,7 @@ class Context:
         """For a checkpoint inside this one: with no sources yet, and what is left of the limits."""
         other = Context(self.label, self.backend, self.limits)
         other.size, other._inflated, other._memory = self.size, self._inflated, self._memory
+        other.salvage = self.salvage
         return other
 
     def apart(self, inflating: int) -> "Context":

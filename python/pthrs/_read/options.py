@@ -1,4 +1,4 @@
-"""The keywords of the reading calls, checked once."""
+"""The keywords of the calls that open and read a checkpoint, as records that are checked once."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -8,12 +8,13 @@ import numpy as np
 
 from .._base import dtypes
 from .._base.dtypes import Array
+from .._base.limits import Limits
 from .._base.progress import ProgressOption
 from .._base.threads import default_threads
 from .devices import Devices
 
 # However many threads are asked for, more than this would only use up the process's own.
-_MOST = 256
+_MOST_THREADS = 256
 
 Cast: TypeAlias = Literal["floats", "all"]
 Verify: TypeAlias = bool | Literal["auto"]
@@ -22,7 +23,37 @@ Errors: TypeAlias = Literal["raise", "skip"]
 Wrap: TypeAlias = Callable[[str, list[Array], list[Any]], list[Any]]
 
 
+class OpenOptions(NamedTuple):
+    """The keywords of `pthrs.open`. `None` stands for one that the caller did not give."""
+
+    root: str | None = None
+    member: str | None = None
+    variant: str | None = None
+    limits: Limits | None = None
+    backend: str | None = None
+    storage_options: Mapping[str, Any] | None = None
+    #: Set by a call with `errors="skip"`: a file that is cut short then opens.
+    salvage: bool = False
+
+    def given(self) -> list[str]:
+        """Return the names of the keywords that the caller gave."""
+        keywords = self._asdict()
+        del keywords["salvage"]
+        return [keyword for keyword, value in keywords.items() if value is not None]
+
+    def check(self) -> None:
+        """Raise `TypeError` if a keyword has the wrong type."""
+        texts = {"root": self.root, "member": self.member, "variant": self.variant}
+        for keyword, text in texts.items():
+            if not (text is None or isinstance(text, str)):
+                raise TypeError(f"{keyword} must be a str or None, not {text!r}")
+        if not (self.limits is None or isinstance(self.limits, Limits)):
+            raise TypeError(f"limits must be a pthrs.Limits, not {type(self.limits).__name__}")
+
+
 class ReadOptions(NamedTuple):
+    """The keywords of a reading call. `read_options` makes one."""
+
     #: For the tensors that none of `patterns` matches.
     dtype: str | None
     cast: str
@@ -84,9 +115,9 @@ def read_options(
     errors: Errors = "raise",
     threads: int | None = None,
     progress: ProgressOption = None,
-    **_: object,
+    **_: object,  # FORWARD: for callers that still pass locals()
 ) -> ReadOptions:
-    """The options among a call's arguments."""
+    """Check the keywords of a reading call, and return them as a record."""
     _one_of("cast", cast, "floats", "all")
     _one_of("verify", verify, "auto", True, False)
     _one_of("errors", errors, "raise", "skip")
@@ -94,14 +125,25 @@ def read_options(
         raise ValueError(f"threads must be at least 1, not {threads}")
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise TypeError(f"progress must be True or a callable, not {progress!r}")
-    checks = None if verify == "auto" else bool(verify)
-    side_by_side = threads is None or operator.index(threads) > 1
-    threads = default_threads() if threads is None else min(operator.index(threads), _MOST)
-    others = cast, flag("mmap", mmap), checks, errors == "skip", threads, side_by_side, progress
-    if not isinstance(dtype, Mapping):
-        return ReadOptions(dtypes.requested(dtype), *others)
-    for pattern in dtype:
-        if not isinstance(pattern, str):
-            raise TypeError(f"the keys of dtype must be names or patterns, not {pattern!r}")
-    wanted = tuple(map(dtypes.requested, dtype.values()))
-    return ReadOptions(None, *others, patterns=tuple(dtype), pattern_dtypes=wanted)
+    patterns: tuple[str, ...] = ()
+    pattern_dtypes: tuple[str | None, ...] = ()
+    if isinstance(dtype, Mapping):
+        for pattern in dtype:
+            if not isinstance(pattern, str):
+                raise TypeError(f"the keys of dtype must be names or patterns, not {pattern!r}")
+        patterns = tuple(dtype)
+        pattern_dtypes = tuple(map(dtypes.requested, dtype.values()))
+        dtype = None
+    thread_count = default_threads() if threads is None else operator.index(threads)
+    return ReadOptions(
+        dtype=dtypes.requested(dtype),
+        cast=cast,
+        mmap=flag("mmap", mmap),
+        verify=None if verify == "auto" else bool(verify),
+        skip=errors == "skip",
+        threads=min(thread_count, _MOST_THREADS),
+        side_by_side=threads is None or thread_count > 1,
+        progress=progress,
+        patterns=patterns,
+        pattern_dtypes=pattern_dtypes,
+    )
