@@ -11,7 +11,7 @@ use super::columns::malformed;
 use super::{bytes, list, text};
 use crate::Error;
 use crate::memory::{Growing, Watch, filled, probe};
-use crate::pickle::{Item, Value};
+use crate::pickle::{Call, Item, Value};
 use crate::torch::{Graph, Meaning};
 
 /// PyO3 panics if it cannot make a small object. So there must be room for this many more of them.
@@ -20,13 +20,169 @@ const ROOM_FOR_BATCH: u64 = 4 << 20;
 
 type Object<'py> = Bound<'py, PyAny>;
 
+/// How much of a call is exported.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Detail {
+    /// What it stands for takes its place.
+    Meaning,
+    /// Its function and its meaning, without the arguments and states that hold an array's bytes.
+    Function,
+    Whole,
+}
+
+impl Detail {
+    pub fn whole_if(kept: bool) -> Self {
+        if kept { Self::Whole } else { Self::Meaning }
+    }
+
+    /// The least from which a call's value can be built, and later saved as it was.
+    pub fn for_values(graph: &Graph, index: u32) -> Self {
+        let saved = &graph.arena.calls[index as usize];
+        match graph.meaning(Value::Call(index)) {
+            Meaning::Tensor(_) if is_ordinary_tensor(graph, saved) => Self::Meaning,
+            Meaning::Tensor(_) if holds_its_bytes(graph, saved) => Self::Function,
+            Meaning::Value(value) => {
+                Self::whole_if(!matches!(graph.arena.get(value), Item::Bytes(_) | Item::Set { .. }))
+            }
+            _ => Self::Whole,
+        }
+    }
+}
+
+/// Whether it is a view of a storage, followed by a `requires_grad` that is off.
+fn is_ordinary_tensor(graph: &Graph, saved: &Call) -> bool {
+    let &[storage, _, _, _, Value::False, ..] = graph.arena.items(saved.args) else { return false };
+    matches!(graph.meaning(storage), Meaning::Tensor(index) if graph.tensor(index).is_storage)
+}
+
+/// Whether it makes an array or a storage from bytes that are in the pickle.
+fn holds_its_bytes(graph: &Graph, saved: &Call) -> bool {
+    let function = graph.qualified(saved.function);
+    ["numpy.", "dill.", "jax.", "torch.storage."].iter().any(|module| function.starts_with(module))
+}
+
+/// How one node of the arena is referred to.
+#[derive(Clone, Copy, Default)]
+struct Uses {
+    /// It saturates, since only one use and several differ.
+    count: u8,
+    /// Whether any use is not as a list's item or a mapping's value. Code that reads the graph may
+    /// then look inside it, as it does in a call's arguments and state.
+    is_inspected: bool,
+}
+
+/// Finds the lists and dicts that hold only plain data, and share no part with anything else.
+struct DataFinder<'a> {
+    graph: &'a Graph,
+    uses: Vec<Uses>,
+}
+
+impl<'a> DataFinder<'a> {
+    /// Deeper data is exported node by node, so that recursion here is bounded.
+    const MAX_DEPTH: u32 = 8;
+    /// Longer keys are left to Python, which charges for comparing them.
+    const MAX_KEY_BYTES: usize = 256;
+    /// A short tuple of scalars may be shared, since it is the same as a node and as a value.
+    const MAX_SHARED_ITEMS: usize = 16;
+
+    fn new(graph: &'a Graph, roots: &[Value]) -> crate::Result<Self> {
+        let arena = &graph.arena;
+        let mut finder = Self { graph, uses: filled(arena.nodes.len(), Uses::default())? };
+        finder.count(roots, true);
+        for index in 0..arena.nodes.len() as u32 {
+            match arena.get(Value::Node(index)) {
+                Item::List(items) => finder.count(items, false),
+                Item::Dict(entries) => finder.count_entries(entries),
+                Item::Tuple(items) | Item::Set { items, .. } => finder.count(items, true),
+                _ => {}
+            }
+        }
+        for (index, saved) in (0..).zip(&arena.calls) {
+            finder.count(&[saved.function, saved.args], true);
+            finder.count(saved.states(), true);
+            finder.count(saved.items(), false);
+            finder.count_entries(saved.entries());
+            if let Meaning::Value(meant) = graph.meaning(Value::Call(index)) {
+                finder.count(&[meant], true);
+            }
+        }
+        Ok(finder)
+    }
+
+    fn count(&mut self, values: &[Value], is_inspected: bool) {
+        for &value in values {
+            if let Value::Node(index) = value {
+                let uses = &mut self.uses[index as usize];
+                uses.count = uses.count.saturating_add(1);
+                uses.is_inspected |= is_inspected;
+            }
+        }
+    }
+
+    fn count_entries(&mut self, entries: &[Value]) {
+        for pair in entries.chunks_exact(2) {
+            self.count(&pair[..1], true);
+            self.count(&pair[1..], false);
+        }
+    }
+
+    fn uses(&self, value: Value) -> Uses {
+        if let Value::Node(index) = value { self.uses[index as usize] } else { Uses::default() }
+    }
+
+    /// Whether a list or a dict can be exported as one `Data` node.
+    fn is_data(&self, value: Value) -> bool {
+        !self.uses(value).is_inspected && self.holds_data(value, Self::MAX_DEPTH)
+    }
+
+    fn holds_data(&self, container: Value, depth: u32) -> bool {
+        let is_part = |&item: &Value| {
+            self.is_constant(item)
+                || (depth > 0 && self.uses(item).count == 1 && self.holds_data(item, depth - 1))
+        };
+        match self.graph.arena.get(container) {
+            Item::List(items) | Item::Tuple(items) => items.iter().all(is_part),
+            Item::Dict(entries) => {
+                entries.chunks_exact(2).all(|pair| self.is_key(pair[0]) && is_part(&pair[1]))
+            }
+            _ => false,
+        }
+    }
+
+    fn is_key(&self, value: Value) -> bool {
+        match self.graph.arena.get(value) {
+            Item::Text(text) => text.len() <= Self::MAX_KEY_BYTES,
+            // Larger numbers can be chosen to share a hash.
+            _ => matches!(value, Value::Small(_)),
+        }
+    }
+
+    fn is_scalar(&self, value: Value) -> bool {
+        let item = self.graph.arena.get(value);
+        matches!(item, Item::None | Item::Bool(_) | Item::Int(_) | Item::Float(_) | Item::Text(_))
+    }
+
+    /// Whether it is a scalar, or a short tuple of them.
+    fn is_constant(&self, value: Value) -> bool {
+        match self.graph.arena.get(value) {
+            Item::Tuple(items) => {
+                items.len() <= Self::MAX_SHARED_ITEMS
+                    && items.iter().all(|&item| self.is_scalar(item))
+            }
+            _ => self.is_scalar(value),
+        }
+    }
+}
+
 struct Exporter<'a, 'py> {
     graph: &'a Graph,
     nodes: Bound<'py, PyModule>,
     /// What stands for each saved tensor.
     leaves: &'a [Option<Object<'py>>],
-    /// Which calls stay as they were saved.
-    kept: &'a [bool],
+    /// For each call. Those beyond its end give way to their meanings.
+    details: &'a [Detail],
+    /// Where plain data is to be built: its finder, and Python's class `Data`.
+    data: Option<(&'a DataFinder<'a>, Object<'py>)>,
     /// The arena's nodes, and then all else that has been made.
     numbered: Vec<Option<Object<'py>>>,
     others: HashMap<Meaning, Object<'py>>,
@@ -36,35 +192,65 @@ struct Exporter<'a, 'py> {
     watch: Watch,
 }
 
+/// The nodes of some values, with every list and dict as a node too.
 pub(super) fn export<'py>(
     py: Python<'py>,
     graph: &Graph,
     roots: &[Value],
     leaves: &[Option<Object<'py>>],
-    kept: &[bool],
+    details: &[Detail],
 ) -> PyResult<Bound<'py, PyList>> {
-    let (nodes, numbered) =
-        (py.import("pthrs._graph.nodes")?, filled(graph.arena.nodes.len(), None)?);
-    let (others, unfilled) = Default::default();
-    let mut exporter = Exporter {
-        graph,
-        nodes,
-        leaves,
-        kept,
-        numbered,
-        others,
-        unfilled,
-        count: 0,
-        watch: Watch::new(),
-    };
-    let roots = exporter.list(roots)?;
-    while let Some((value, shell)) = exporter.unfilled.pop() {
-        exporter.fill(value, &shell)?;
-    }
-    Ok(roots)
+    Exporter::new(py, graph, leaves, details)?.run(roots)
 }
 
-impl<'py> Exporter<'_, 'py> {
+/// As `export`, but with plain data built at once, in nodes of the class `Data`.
+pub(super) fn export_compact<'py>(
+    py: Python<'py>,
+    graph: &Graph,
+    roots: &[Value],
+    leaves: &[Option<Object<'py>>],
+    details: &[Detail],
+) -> PyResult<Bound<'py, PyList>> {
+    let finder = DataFinder::new(graph, roots)?;
+    let mut exporter = Exporter::new(py, graph, leaves, details)?;
+    exporter.data = Some((&finder, py.import("pthrs._graph.data")?.getattr("Data")?));
+    exporter.run(roots)
+}
+
+impl<'a, 'py> Exporter<'a, 'py> {
+    fn new(
+        py: Python<'py>,
+        graph: &'a Graph,
+        leaves: &'a [Option<Object<'py>>],
+        details: &'a [Detail],
+    ) -> PyResult<Self> {
+        Ok(Self {
+            graph,
+            nodes: py.import("pthrs._graph.nodes")?,
+            leaves,
+            details,
+            data: None,
+            numbered: filled(graph.arena.nodes.len(), None)?,
+            others: HashMap::default(),
+            unfilled: Vec::new(),
+            count: 0,
+            watch: Watch::new(),
+        })
+    }
+
+    fn run(mut self, roots: &[Value]) -> PyResult<Bound<'py, PyList>> {
+        let roots = self.list(roots)?;
+        while let Some((value, shell)) = self.unfilled.pop() {
+            self.fill(value, &shell)?;
+        }
+        Ok(roots)
+    }
+
+    fn detail(&self, value: Value) -> Detail {
+        let Value::Call(index) = value else { return Detail::Meaning };
+        self.details.get(index as usize).copied().unwrap_or(Detail::Meaning)
+    }
+
     fn made(&self, meaning: Meaning) -> Option<&Object<'py>> {
         match meaning {
             Meaning::Tensor(index) if self.leaves[index as usize].is_some() => {
@@ -83,7 +269,7 @@ impl<'py> Exporter<'_, 'py> {
     #[inline]
     fn shown(&self, value: Value) -> Meaning {
         if let Value::Call(index) = value
-            && self.kept.get(index as usize) == Some(&true)
+            && self.detail(value) != Detail::Meaning
             && !self.graph.is_stand_in(index)
         {
             return Meaning::Value(value);
@@ -122,13 +308,45 @@ impl<'py> Exporter<'_, 'py> {
         list(self.nodes.py(), values.iter().map(|&value| self.object(value)))
     }
 
-    fn make(&mut self, meaning: Meaning) -> PyResult<Object<'py>> {
-        let (graph, py) = (self.graph, self.nodes.py());
+    /// Fail unless there is memory for one more small object.
+    fn ensure_room(&mut self) -> PyResult<()> {
         self.watch.check()?;
         if self.count.is_multiple_of(BATCH) {
             probe(ROOM_FOR_BATCH)?;
         }
         self.count += 1;
+        Ok(())
+    }
+
+    /// The Python value of some data, or of a part of it.
+    fn build(&mut self, finder: &DataFinder, value: Value) -> PyResult<Object<'py>> {
+        let py = self.nodes.py();
+        self.ensure_room()?;
+        match self.graph.arena.get(value) {
+            Item::Int(number) => number.into_bound_py_any(py),
+            Item::Float(number) => number.into_bound_py_any(py),
+            Item::Dict(entries) => {
+                let dict = PyDict::new(py);
+                for pair in entries.chunks_exact(2) {
+                    dict.set_item(self.build(finder, pair[0])?, self.build(finder, pair[1])?)?;
+                }
+                Ok(dict.into_any())
+            }
+            Item::List(items) => {
+                Ok(list(py, items.iter().map(|&item| self.build(finder, item)))?.into_any())
+            }
+            Item::Tuple(items) if !finder.is_constant(value) => {
+                let items = list(py, items.iter().map(|&item| self.build(finder, item)))?;
+                Ok(items.as_sequence().to_tuple()?.into_any())
+            }
+            _ => self.object(value),
+        }
+    }
+
+    /// A node. One that is mutable starts empty, and is left for `fill`.
+    fn make(&mut self, meaning: Meaning) -> PyResult<Object<'py>> {
+        let (graph, py) = (self.graph, self.nodes.py());
+        self.ensure_room()?;
         let value = match meaning {
             Meaning::Value(value) => value,
             // One that is only called, or passed to what is, is no part of the structure.
@@ -177,6 +395,12 @@ impl<'py> Exporter<'_, 'py> {
                 let items = list(py, items.iter().map(|&item| self.known(self.shown(item))))?;
                 return Ok(items.as_sequence().to_tuple()?.into_any());
             }
+            Item::List(_) | Item::Dict(_)
+                if self.data.as_ref().is_some_and(|(finder, _)| finder.is_data(value)) =>
+            {
+                let (finder, class) = self.data.clone().ok_or_else(malformed)?;
+                return call(&class, (self.build(finder, value)?,));
+            }
             Item::List(_) => PyList::empty(py).into_any(),
             Item::Dict(_) => call(&self.nodes.getattr(intern!(py, "Dict"))?, (py.None(),))?,
             Item::Set { frozen, .. } => call(&self.nodes.getattr("Set")?, (py.None(), frozen))?,
@@ -197,26 +421,33 @@ impl<'py> Exporter<'_, 'py> {
             }
             Item::Dict(entries) => shell.setattr(intern!(py, "entries"), self.list(entries)?),
             Item::Set { items, .. } => shell.setattr("items", self.list(items)?),
-            Item::Call(call) => {
-                shell.setattr(intern!(py, "function"), self.object(call.function)?)?;
-                shell.setattr(intern!(py, "args"), self.object(call.args)?)?;
-                let lists = [
-                    (intern!(py, "items"), call.items()),
-                    (intern!(py, "entries"), call.entries()),
-                    (intern!(py, "states"), call.states()),
-                ];
-                for (name, values) in lists.into_iter().filter(|(_, values)| !values.is_empty()) {
-                    shell.setattr(name, self.list(values)?)?;
-                }
-                if call.keywords() > 0 {
-                    shell.setattr("keywords", call.keywords())?;
-                }
-                match self.graph.meaning(value) {
-                    Meaning::Value(meant) if meant == value => Ok(()),
-                    meaning => shell.setattr(intern!(py, "_meaning"), (self.node(meaning)?,)),
-                }
-            }
+            Item::Call(saved) => self.fill_call(value, saved, shell),
             _ => Ok(()),
         }
+    }
+
+    fn fill_call(&mut self, value: Value, saved: &Call, shell: &Object<'py>) -> PyResult<()> {
+        let py = shell.py();
+        shell.setattr(intern!(py, "function"), self.object(saved.function)?)?;
+        let meaning = self.graph.meaning(value);
+        if meaning != Meaning::Value(value) {
+            shell.setattr(intern!(py, "_meaning"), (self.node(meaning)?,))?;
+        }
+        if self.detail(value) == Detail::Function {
+            return shell.setattr(intern!(py, "args"), PyTuple::empty(py));
+        }
+        shell.setattr(intern!(py, "args"), self.object(saved.args)?)?;
+        let lists = [
+            (intern!(py, "items"), saved.items()),
+            (intern!(py, "entries"), saved.entries()),
+            (intern!(py, "states"), saved.states()),
+        ];
+        for (name, values) in lists.into_iter().filter(|(_, values)| !values.is_empty()) {
+            shell.setattr(name, self.list(values)?)?;
+        }
+        if saved.keywords() > 0 {
+            shell.setattr("keywords", saved.keywords())?;
+        }
+        Ok(())
     }
 }

@@ -11,6 +11,7 @@ use pyo3::types::{PyBytes, PyList, PyTuple};
 
 use super::arrays::{self, Array};
 use super::calls::call;
+use super::graph::Detail;
 use super::sources::Handle;
 use super::{bytes, columns, graph, list, text};
 use crate::limits::Parsing;
@@ -317,31 +318,67 @@ impl Table {
             "objects" => Reached::from_objects(graph)?,
             _ => Reached::default(),
         };
-        graph::export(leaves.py(), graph, &roots, &self.by_index(leaves)?, &kept.calls)
+        let details = collected(kept.calls.into_iter().map(Detail::whole_if))?;
+        graph::export(leaves.py(), graph, &roots, &self.by_index(leaves)?, &details)
     }
 
     /// The saved object, the constants and the effects, with every call kept. Then a leaf for each
     /// tensor and storage, their columns, each one's index and whether it is a storage, how many
     /// are the table's own, and the protocol.
     fn lossless<'py>(&self, py: Python<'py>) -> Object<'py> {
-        let (graph, Reached { calls, mut tensors }) = (&self.0.graph, self.0.reached()?);
-        let own = &self.saved(py)?.0;
-        own.iter().for_each(|&index| tensors[index as usize] = false);
+        self.lossless_fields(py, Export::Lossless)
+    }
+
+    /// As `lossless`, with plain data already built. With `bare_tensors` it is only for building
+    /// values: calls that say no more than the columns do are left out.
+    fn compact<'py>(&self, py: Python<'py>, bare_tensors: bool) -> Object<'py> {
+        self.lossless_fields(py, if bare_tensors { Export::Values } else { Export::Compact })
+    }
+}
+
+/// The graphs that have the fields of `pthrs._table.lossless.Lossless`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Export {
+    Lossless,
+    Compact,
+    Values,
+}
+
+impl Table {
+    fn lossless_fields<'py>(&self, py: Python<'py>, export: Export) -> Object<'py> {
+        let graph = &self.0.graph;
+        let Reached { calls, mut tensors } = self.0.reached()?;
+
+        // The table's tensors keep their slots, and any others that the calls reach follow them.
+        let named = &self.saved(py)?.0;
+        for &index in named {
+            tensors[index as usize] = false;
+        }
         let others = (0..).zip(tensors).filter_map(|(index, reached)| reached.then_some(index));
-        let indices = collected(own.iter().copied().chain(others))?;
+        let indices = collected(named.iter().copied().chain(others))?;
         let leaves = list(py, indices.iter().map(|_| py.get_type::<PyAny>().call0()))?;
         let mut by_index = filled(graph.tensors.len(), None)?;
-        indices.iter().zip(&leaves).for_each(|(&at, leaf)| by_index[at as usize] = Some(leaf));
+        for (&index, leaf) in indices.iter().zip(&leaves) {
+            by_index[index as usize] = Some(leaf);
+        }
         let facts = arrays::matrix(py, (2, indices.len()), |cells| {
             for (at, &index) in indices.iter().enumerate() {
                 cells[at] = index.into();
                 cells[indices.len() + at] = graph.tensor(index).is_storage.into();
             }
         })?;
+
+        let details = collected((0..).zip(calls).map(|(index, reached)| match export {
+            Export::Values if reached => Detail::for_values(graph, index),
+            _ => Detail::whole_if(reached),
+        }))?;
         let effects = graph.arena.effects.iter().copied();
         let roots = collected([self.0.root, self.0.constants].into_iter().chain(effects))?;
-        let roots = graph::export(py, graph, &roots, &by_index, &calls)?;
+        let roots = match export {
+            Export::Lossless => graph::export(py, graph, &roots, &by_index, &details)?,
+            _ => graph::export_compact(py, graph, &roots, &by_index, &details)?,
+        };
         let columns = columns::of_tensors(py, &self.0, &indices)?;
-        (roots, leaves, columns, facts, own.len(), graph.arena.protocol).into_bound_py_any(py)
+        (roots, leaves, columns, facts, named.len(), graph.arena.protocol).into_bound_py_any(py)
     }
 }
