@@ -146,7 +146,7 @@ def test_nested_classes_keywords_and_state_setters(backend):
 
 def test_a_name_cannot_add_opcodes():
     written = dumps(Global("os\nsystem\n(S'x'\ntR", "b"))
-    assert opcodes(written) == {"PROTO", "BINUNICODE", "STACK_GLOBAL", "LONG_BINPUT", "STOP"}
+    assert opcodes(written) == {"PROTO", "BINUNICODE", "STACK_GLOBAL", "STOP"}
 
 
 def test_depth_and_sharing_cost_no_more_than_their_nodes():
