@@ -33,12 +33,8 @@ if _TYPE_CHECKING:
     from ._inspect.diff import diff
     from ._inspect.results import CheckResult, DiffResult, StatsResult
     from ._inspect.stats import stats
-    from ._write.converting import convert
-    from ._write.plan import Piece
-    from ._write.policies import MaxShardSize, ShardByDevice
-    from ._write.rewriting import rewrite
-    from ._write.saving import save
-    from ._write.saving_objects import save_object
+    from ._write.api import convert, rewrite, save, save_object
+    from ._write.sharding import MaxShardSize, Piece, ShardByDevice
 else:
     # Imported when first used, so that a program that only reads starts sooner.
     _LAZY = {
@@ -48,13 +44,13 @@ else:
         "check": "_inspect.check.inputs",
         "diff": "_inspect.diff",
         "stats": "_inspect.stats",
-        "MaxShardSize": "_write.policies",
-        "Piece": "_write.plan",
-        "ShardByDevice": "_write.policies",
-        "convert": "_write.converting",
-        "rewrite": "_write.rewriting",
-        "save": "_write.saving",
-        "save_object": "_write.saving_objects",
+        "MaxShardSize": "_write.sharding",
+        "Piece": "_write.sharding",
+        "ShardByDevice": "_write.sharding",
+        "convert": "_write.api",
+        "rewrite": "_write.api",
+        "save": "_write.api",
+        "save_object": "_write.api",
     }
 
     def __getattr__(name: str) -> object:

@@ -7,12 +7,21 @@ import os
 import pickle
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import lru_cache
-from itertools import count
+from itertools import count, filterfalse
 from typing import Any, NamedTuple
 
 from . import _backends
 from ._base import patterns
-from ._base.errors import CorruptCheckpointError, Within, listing, missing, prefixed, quote, warn
+from ._base.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    Within,
+    listing,
+    missing,
+    prefixed,
+    quote,
+    warn,
+)
 from ._base.limits import Limits
 from ._base.patterns import Names, Rename
 from ._formats import locations
@@ -59,6 +68,8 @@ class Catalogue(Mapping[str, TensorInfo]):
         is_auto: Whether `root="auto"` chose the root, and so took out the wrappers' steps.
         wrappers: How many leading `module` steps that took out.
         subroot: What `under` added to the root, if anything.
+        dequantized: The names of the weights that it computes from codes and their scales.
+        quantized: If there are any, the catalogue that has the codes and scales instead.
     """
 
     def __init__(
@@ -80,6 +91,8 @@ class Catalogue(Mapping[str, TensorInfo]):
         self.is_auto = False
         self.wrappers = 0
         self.subroot: str | None = None
+        self.dequantized: frozenset[str] = frozenset()
+        self.quantized: Catalogue | None = None
         #: What the names leave out of the table's.
         self._prefix = ""
         self._is_whole = True
@@ -135,11 +148,27 @@ class Catalogue(Mapping[str, TensorInfo]):
         self._rows, self.wrappers = _without_wrappers(table)
         self._prefix = "module." * self.wrappers
         self._is_whole = False
+        self._refuse_optimizer_state()
         if table.rivals:
             warn(
                 f"{self.label}: root='auto' chose {quote(self.root or '')}, but "
                 f"{listing(table.rivals)} could be the model too; pass root= to choose"
             )
+
+    def _refuse_optimizer_state(self) -> None:
+        from ._base.optimizer_state import find_optimizer_state
+
+        names = self.table.names()
+        state = find_optimizer_state(names)
+        if not state:
+            return
+        others = _parents(filterfalse(set(state).__contains__, names), depth=1)
+        roots = [_joined(self.root, key) for key in others]
+        advice = f"pass one of {listing(roots)} as root=" if roots else "leave root= out"
+        raise CheckpointError(
+            f"{self.label}: root='auto' found no model apart from an optimizer's state, such as "
+            f"{quote(_joined(self.root, state[0]))}; {advice}"
+        )
 
     _is_auto = property(lambda self: self.is_auto)  # FORWARD
 
@@ -215,6 +244,10 @@ class Catalogue(Mapping[str, TensorInfo]):
         if ties is None:
             return {}
         return {names[at]: names[first] for at, first in enumerate(ties.tolist()) if at != first}
+
+    def config(self) -> Mapping[str, Any]:
+        """Return the `config.json` beside the weights of a folder. It is empty if there is none."""
+        return {}
 
     # Other processes
 

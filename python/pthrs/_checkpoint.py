@@ -15,6 +15,7 @@ from ._base.limits import Limits
 from ._base.patterns import Names, Rename, require_names
 from ._base.progress import ProgressOption
 from ._catalogue import Catalogue, open_catalogue
+from ._dtype_policy import for_dtype
 from ._formats.locations import Location
 from ._read.buffers import ABSENT, Buffers, as_array
 from ._read.context import Context
@@ -254,6 +255,10 @@ class BaseCheckpoint(Mapping[str, T]):
 
     def _read(self, name: str, index: AnyIndex, out: Any, options: ReadOptions) -> T:
         options = options._replace(skip=False)
+        if (catalogue := for_dtype(self._catalogue, options)) is not self._catalogue:
+            indices, buffers = ({} if given is None else {name: given} for given in (index, out))
+            found = _load_chosen(catalogue, options, [name], None, indices, buffers, lookup=True)
+            return typing.cast(T, found[name])
         self._catalogue.require(name)
         if options.patterns:
             (rule,) = rules_of(self.source, self._catalogue.rows, [name], options.patterns)
@@ -291,10 +296,11 @@ class BaseCheckpoint(Mapping[str, T]):
         rename: Rename | None,
         options: ReadOptions,
     ) -> Iterator[tuple[str, T]]:
-        chosen = self._catalogue.select(names, exclude)
-        keys = self._catalogue.renamed(chosen, rename)
+        catalogue = for_dtype(self._catalogue, options)
+        chosen = catalogue.select(names, exclude)
+        keys = catalogue.renamed(chosen, rename)
         with Within(self.source):
-            return _loading.stream(options, self._catalogue, chosen, keys)
+            return _loading.stream(options, catalogue, chosen, keys)
 
     def _select(self, names: Names | None, exclude: Names | None = None) -> list[str]:  # FORWARD
         return self._catalogue.select(names, exclude)
@@ -399,6 +405,7 @@ def load_tensors(
     for keyword, given in (("index", index), ("out", out)):
         if not isinstance(given, Mapping | None):
             raise TypeError(f"{keyword} must map names to values, not be a {type(given).__name__}")
+    catalogue = for_dtype(catalogue, options)
     if out and not all(map(catalogue.rows.__contains__, out)):
         out = _without_second_names(catalogue, options, out)
     if index or out:

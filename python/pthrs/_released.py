@@ -5,7 +5,11 @@ import sys
 from types import ModuleType
 
 _MOVED = {"_info": "_table.info", "_limits": "_base.limits", "_objects": "_graph.nodes"}
-_MOVED |= {f"_writing{module}": f"_write{module}" for module in ("", ".converting", ".saving")}
+_MOVED |= {
+    "_writing": "_write",
+    "_writing.converting": "_write.api",
+    "_writing.saving": "_write.api",
+}
 
 
 class _Moved(ModuleType):

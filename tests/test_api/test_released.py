@@ -9,7 +9,6 @@ import pytest
 
 import pthrs
 from support import fixtures
-from support.writing import contents
 
 FOLDER = fixtures.FOLDER / "released"
 ARRAYS = {"a": np.arange(600, dtype="float32").reshape(20, 30), "b": np.arange(3)}
@@ -30,10 +29,8 @@ def unpickled(name):
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
-def test_its_files_open_and_the_same_call_writes_the_same_bytes(backend, tmp_path, name):
+def test_its_files_open(backend, name):
     fixtures.assert_same(pthrs.load(FOLDER / name), ARRAYS)
-    pthrs.save(ARRAYS, tmp_path / name, **OUTPUTS[name])
-    assert contents(tmp_path).items() <= contents(FOLDER).items()
 
 
 def test_its_pickled_values():

@@ -133,15 +133,18 @@ def unmatched_patterns(
     return [pattern for pattern, found in zip(patterns, matches, strict=True) if not found]
 
 
-def ends_in_last_step(pattern: str, name: str) -> bool:
-    """Return whether a pattern that matches a name spells out the name's last step.
+def spelling_last_step(pattern: str, matches: list[str]) -> list[str]:
+    """Return those of a pattern's matches whose own last step it spells out.
 
     `*.running_var` does so for `bn.running_var`, and `*`, `bn.*` and `bn` do not.
     """
-    if pattern == name:
-        return True
-    last_step = name.rpartition(".")[2]
-    return bool(last_step) and pattern.endswith(last_step) and fnmatch.fnmatchcase(name, pattern)
+    if matches == [pattern]:
+        return matches
+    if not is_glob(pattern) or pattern.endswith("*"):
+        return []
+    ending = re.split(r"[*?\].]", pattern)[-1]
+    fitting = filter(glob_matcher(pattern, descendants=False), matches)
+    return list(filter(re.compile(rf"(?:^|\.){re.escape(ending)}\Z").search, fitting))
 
 
 def refuse_unmatched(what: str, unmatched: Iterable[str], available: Collection[str]) -> None:

@@ -1,0 +1,153 @@
+"""Finding the weights that are stored as codes, with their scales in other tensors.
+
+Only names and dtypes tell these from ordinary tensors. torch's own quantized tensors carry their
+scales with them, and are no concern of this module.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._base.dtypes import DTYPES
+from ._catalogue import Catalogue
+
+#: For each dtype's code, whether it is a float8 that can hold a weight.
+_IS_FLOAT8 = np.array([n.startswith("float8") and n != "float8_e8m0fnu" for n in DTYPES])
+_IS_INTEGER = np.array([d.kind in ("integer", "bits") and d.width <= 4 for d in DTYPES.values()])
+
+_MENTIONS_SCALE = re.compile(r"scale|SCB|absmax")
+# `weight_scale` belongs to `weight` or `weight_packed`, and `proj_scales` to `proj_blocks`.
+_SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales", "_scaler")
+_CODES_SUFFIXES = ("", "_packed", "_blocks")
+# These belong to the tensor that they are an attribute of, or to a sibling with a usual name.
+_BARE_SCALES = ("scale", "scales", "_scale", "scale_inv", "scale_and_zero", "SCB", "absmax")
+_WRAPPED_CODES = ("qdata", "codes", "int_data", "float8_data", "_data")
+_USUAL_CODES = ("weight", "qweight", "W_q", *_WRAPPED_CODES)
+# What else a layer keeps for its quantization, that of its inputs included.
+_COMPANION = re.compile(
+    r"(?:(?:weight|input|output|activation|act|global)_)*"
+    r"_?(?:scale[sr]?|q?zeros?|zero_point|offset|shift|g_idx)(?:_(?:inv|ub|2|and_zero))?"
+    r"|scale_(?:weight|input)|weight_(?:shape|format)|SCB|biases|codebooks|comfy_quant"
+)
+
+
+class ScaledCodes(NamedTuple):
+    """The names of the tensors that make up one quantized weight.
+
+    Attributes:
+        weight: What the weight is called once it is dequantized.
+        codes: Its float8 or integer codes.
+        scale: Its scales, or `None` if the config promises some that are not there.
+        companions: The scales, zero points and the like, which mean nothing without the codes.
+        is_float8: Whether the codes are float8, and so could pass for weights.
+    """
+
+    weight: str
+    codes: str
+    scale: str | None
+    companions: tuple[str, ...]
+    is_float8: bool
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether the codes are an attribute of a tensor subclass, which has their scales too."""
+        return self.codes.rpartition(".")[2] in _WRAPPED_CODES
+
+
+def quantization_config(catalogue: Catalogue) -> Mapping[str, Any]:
+    """Return the `quantization_config` of the folder's config. It is empty if there is none."""
+    config = catalogue.config()
+    # A model of several parts may keep it with its language model's settings.
+    for section in (config, config.get("text_config")):
+        if isinstance(section, Mapping):
+            found = section.get("quantization_config") or section.get("compression_config")
+            if isinstance(found, Mapping):
+                return found
+    return {}
+
+
+def scaled_codes(catalogue: Catalogue) -> dict[str, ScaledCodes]:
+    """Return the catalogue's quantized weights, each by its `weight` name."""
+    if scaled_codes not in catalogue.cache:
+        catalogue.cache[scaled_codes] = {found.weight: found for found in _find(catalogue)}
+    weights: dict[str, ScaledCodes] = catalogue.cache[scaled_codes]
+    return weights
+
+
+def _find(catalogue: Catalogue) -> Iterator[ScaledCodes]:
+    tensors, slots, _ = catalogue.table.columns()
+    float8 = _IS_FLOAT8[tensors.dtype] & (tensors.ndim > 0)
+    may_be_codes = float8 | (_IS_INTEGER[tensors.dtype] & (tensors.ndim > 1))
+    if not may_be_codes.any():
+        return
+    rows = catalogue.rows
+
+    scale_of: dict[str, str | None] = {}
+    for scale in filter(_MENTIONS_SCALE.search, rows):
+        for codes in _possible_codes(scale):
+            if codes not in rows or not may_be_codes[slots[rows[codes]]]:
+                continue
+            # In a model that was only cast to float8, a parameter called `scale` is float8 too.
+            if not (float8[slots[rows[codes]]] and float8[slots[rows[scale]]]):
+                scale_of.setdefault(codes, scale)
+                break
+
+    # Under a config that declares quantization, codes without a scale have lost it.
+    scales = set(scale_of.values())
+    is_float8, has_axes = float8[slots].tolist(), (tensors.ndim[slots] > 1).tolist()
+    orphans = [
+        name
+        for name, row in rows.items()
+        if (is_float8[row] and has_axes[row]) or name.endswith(("weight_packed", "_blocks"))
+        if name not in scale_of and name not in scales and may_be_codes[slots[row]]
+    ]
+    if orphans and quantization_config(catalogue):
+        scale_of.update(dict.fromkeys(orphans))
+
+    children = _children_by_parent(rows) if scale_of else {}
+    for codes, found in scale_of.items():
+        weight = codes.removesuffix("_packed").removesuffix("_blocks")
+        if weight in rows:
+            weight = codes
+        companions = [name for name in _companions(codes, weight, children) if name in rows]
+        if found is not None and found not in companions:
+            companions.append(found)
+        yield ScaledCodes(weight, codes, found, tuple(companions), is_float8[rows[codes]])
+
+
+def _possible_codes(scale: str) -> list[str]:
+    """Return the names that the codes could have, if a tensor of this name is their scale."""
+    parent, dot, last = scale.rpartition(".")
+    if last == "scale_weight":
+        return [f"{parent}{dot}weight"]
+    if last in _BARE_SCALES:
+        return [parent, *(f"{parent}{dot}{sibling}" for sibling in _USUAL_CODES)]
+    for suffix in _SCALE_SUFFIXES:
+        if last.endswith(suffix):
+            return [scale.removesuffix(suffix) + ending for ending in _CODES_SUFFIXES]
+    return []
+
+
+def _children_by_parent(names: Mapping[str, int]) -> dict[str, list[str]]:
+    """Return the names by their parent's path."""
+    children: defaultdict[str, list[str]] = defaultdict(list)
+    for name in names:
+        children[name.rpartition(".")[0]].append(name)
+    return children
+
+
+def _companions(codes: str, weight: str, children: Mapping[str, list[str]]) -> list[str]:
+    """Return the attributes of some codes, and the names of siblings that would go with them."""
+    parent, _, last = codes.rpartition(".")
+    companions = list(children.get(codes, ()))
+    if last in _USUAL_CODES or last == "weight_packed":
+        siblings = children[parent]
+        companions += [name for name in siblings if _COMPANION.fullmatch(name.rpartition(".")[2])]
+    else:
+        # One parent may hold several such weights, as the experts of a layer do.
+        endings = "_scale_inv", "_scale", "_scales", "_input_scale", "_activation_scale"
+        companions += [weight + ending for ending in endings]
+    return companions
