@@ -1,7 +1,7 @@
 """Changing a graph. Its nodes may be shared with other graphs, so every change makes copies."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
 
 from .._base.errors import quote
@@ -38,7 +38,10 @@ _ALLOCATORS = ("copyreg._reconstructor", "copyreg.__newobj__")
 
 
 class FixedFormError(ValueError):
-    """A call makes its value of data whose form cannot change, as a sparse tensor's does."""
+    """A call makes its value of data whose form cannot change, as a sparse tensor's does.
+
+    Its text names that value, for the caller's own message.
+    """
 
     def __init__(self, node: Node) -> None:
         made_by = called_name(node)
@@ -142,7 +145,7 @@ def _changed_value(holder: Node, by_field: defaultdict[Field, dict[int, Node]]) 
     """Return a changed copy of what a node stands for."""
     value = meaning(holder)
     if type(value) is Dict:
-        return Dict(_changed_entries(value.entries, by_field["entries"]))
+        return Dict(_changed_entries(value.entries, by_field))
     if type(value) in (list, tuple):
         return type(value)(_changed_items(value, by_field["items"]))
     if type(value) is not Call:
@@ -150,8 +153,8 @@ def _changed_value(holder: Node, by_field: defaultdict[Field, dict[int, Node]]) 
     call = copy(value)
     call.args = tuple(_changed_items(value.args, by_field["args"]))
     call.items = _changed_items(value.items, by_field["items"])
-    call.entries = _changed_entries(value.entries, by_field["entries"])
-    call.keywords = len(_changed_entries(value.entries[: value.keywords], by_field["entries"]))
+    call.entries = _changed_entries(value.entries, by_field)
+    call.keywords = len(_changed_entries(value.entries[: value.keywords], by_field))
     if by_field["state"]:
         state = by_field["state"][0]
         call.states = value.states[:-1] if state is None else [*value.states[:-1], state]
@@ -163,12 +166,19 @@ def _changed_items(items: Sequence[Node], changes: Mapping[int, Node]) -> list[N
     return [item for item in changed if item is not REMOVED]
 
 
-def _changed_entries(entries: list[Node], changes: Mapping[int, Node]) -> list[Node]:
+def _changed_entries(
+    entries: list[Node], by_field: defaultdict[Field, dict[int, Node]]
+) -> list[Node]:
     """Return the entries with changes, which apply to each repetition of a key."""
     identities = [key_identity(meaning(key), at) for at, key in enumerate(entries[::2])]
-    by_key = {identities[at]: value for at, value in changes.items() if at < len(identities)}
+
+    def by_identity(changes: dict[int, Node]) -> dict[Hashable, Node]:
+        return {identities[at]: new for at, new in changes.items() if at < len(identities)}
+
+    keys = by_identity(by_field["keys"])
+    values = by_identity(by_field["entries"])
     changed = (
-        (key, by_key.get(identity, value))
+        (keys.get(identity, key), values.get(identity, value))
         for identity, (key, value) in zip(identities, pairs(entries), strict=True)
     )
     return flatten(pair for pair in changed if pair[1] is not REMOVED)

@@ -147,6 +147,12 @@ def called_name(node: Node) -> str:
     return global_name(node.function) if type(node) is Call else ""
 
 
+def effect_subject(effect: Call) -> Node:
+    """Return the object that a call whose result was thrown away acts on, or `None`."""
+    first = effect.args[0] if effect.args else None
+    return first if type(first) in (Call, Dict, list, Set) else None
+
+
 def pairs(entries: list[Node]) -> Iterator[tuple[Node, Node]]:
     """Return the keys with their values."""
     return zip(entries[::2], entries[1::2], strict=True)

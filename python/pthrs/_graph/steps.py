@@ -38,8 +38,8 @@ _LONGEST_INTEGER_BITS = 2040
 _KEY_BYTES_PER_STEP = 64
 
 #: The part of a node that holds a value. `"attributes"` is the state of a tensor or of a container
-#: such as `OrderedDict`, and `"parts"` are those of a sparse tensor.
-Field: TypeAlias = Literal["items", "entries", "args", "state", "attributes", "parts"]
+#: such as `OrderedDict`, and `"parts"` are those of a sparse tensor. Only edits refer to `"keys"`.
+Field: TypeAlias = Literal["items", "entries", "keys", "args", "state", "attributes", "parts"]
 Kind: TypeAlias = Literal[
     "mapping", "sequence", "sparse", "module", "script_object", "masked_array", "dtensor", "object"
 ]
@@ -63,6 +63,10 @@ class Step(NamedTuple):
     field: Field
     position: int
     via: Step | None = None
+
+    def hops(self) -> list[Step]:
+        """Return the steps of `via` and then this one, from the node that was entered."""
+        return [*self.via.hops(), self] if self.via else [self]
 
 
 class Contents(NamedTuple):

@@ -7,15 +7,17 @@ from functools import cached_property
 import numpy as np
 
 from .._base.dtypes import Array
-from .._graph.nodes import Call, Dict, Node, Set, meaning, reachable
+from .._graph.nodes import Call, Node, effect_subject, meaning
+from .._graph.walk import walk
 from .columns import Tensors
 from .table import Table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Lossless:
-    """A graph that has every call as it was saved, each with its meaning. Nodes may be shared with
-    the table's other graphs, so are never to be changed.
+    """A graph that has every call as it was saved, each with its meaning.
+
+    Its nodes may be shared with the table's other graphs, so they must never be changed.
 
     Attributes:
         root, constants: The saved object, and a TorchScript archive's constants.
@@ -42,25 +44,43 @@ class Lossless:
         return dict(zip(map(id, self.leaves), self.slots.tolist(), strict=True))
 
     def slot(self, node: Node) -> int | None:
-        """The slot of the tensor or storage that a node stands for, if it does."""
+        """Return the slot of the tensor or storage that a node stands for, if it stands for one."""
         return self._slots.get(id(meaning(node)))
 
+    def effects_by_subject(self) -> dict[int, list[Call]]:
+        """Return the effects by the id of the object that they act on, or else of `None`."""
+        by_subject: dict[int, list[Call]] = {}
+        for effect in self.effects:
+            by_subject.setdefault(id(effect_subject(effect)), []).append(effect)
+        return by_subject
+
     def set_apart(self) -> Iterator[tuple[Call, list[Node]]]:
-        """Each effect that sets a state, with what the saved object does not hold of that state."""
+        """Yield each effect that sets a state, with the nodes that only that state holds."""
         seen: set[int] = set()
-        calls = (n for n in reachable([self.root, self.constants], seen) if type(n) is Call)
+        calls = [
+            node for node in walk([self.root, self.constants], seen=seen) if type(node) is Call
+        ]
         # On a cycle through a call's arguments, pickle makes it twice and throws one result away.
         kept = {(id(call.function), id(call.args[0])) for call in calls if call.args}
         for effect in self.effects:
-            subject = effect.args[0] if len(effect.args) > 1 else None
-            is_object = type(subject) in (Call, Dict, list, Set) and id(subject) in seen
-            if is_object and (id(effect.function), id(subject)) not in kept:
-                yield effect, list(reachable(effect.args[1:], seen))
+            subject = effect_subject(effect)
+            sets_state = len(effect.args) > 1 and subject is not None and id(subject) in seen
+            if sets_state and (id(effect.function), id(subject)) not in kept:
+                yield effect, list(walk(effect.args[1:], seen=seen))
 
 
 def lossless(table: Table) -> Lossless:
-    """A table's fullest graph. Where it does not come from one pickle, its tensors are bare."""
+    """Return a table's fullest graph. If it does not come from one pickle, its tensors are bare."""
     if table.lossless:
         return Lossless(*table.lossless())
+    graph = table.graph()
     tensors = table.columns().tensors
-    return Lossless(*table.graph(), tensors, np.zeros(len(tensors), bool), len(tensors))
+    return Lossless(
+        root=graph.root,
+        constants=graph.constants,
+        leaves=graph.leaves,
+        slots=graph.slots,
+        tensors=tensors,
+        storages=np.zeros(len(tensors), bool),
+        named=len(tensors),
+    )
