@@ -4,6 +4,7 @@ mod float8;
 mod kernels;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod overflow;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]

@@ -302,6 +302,15 @@ pub(super) fn view<'py>(
     unsafe { new_array(shape, dtype, Some(memory)) }.map(Some)
 }
 
+/// Whether an object is one of NumPy's integer scalars.
+pub(super) fn is_numpy_integer(object: &Bound<'_, PyAny>) -> bool {
+    // SAFETY: the object is alive, NumPy's types are static, and the interpreter is attached.
+    unsafe {
+        let integer = npyffi::get_type_object(object.py(), NpyTypes::PyIntegerArrType_Type);
+        pyo3::ffi::PyObject_TypeCheck(object.as_ptr(), integer) != 0
+    }
+}
+
 /// An array's first byte, and whether it may be written.
 fn fields(array: &Array) -> (*mut u8, bool) {
     // SAFETY: the pointer is to a live array, and the interpreter is attached.

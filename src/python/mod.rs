@@ -134,9 +134,9 @@ mod _native {
     #[pymodule_export]
     use super::columns::parse_safetensors;
     #[pymodule_export]
-    use super::excerpts::excerpt;
+    use super::excerpts::{browse, excerpt};
     #[pymodule_export]
-    use super::reading::{content_start, crc32, execute, map_views};
+    use super::reading::{content_start, crc32, execute, map_views, read_tensor};
     #[pymodule_export]
     use super::slices::boxes;
     #[pymodule_export]

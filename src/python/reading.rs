@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use super::arrays::{self, Array};
 use super::calls::{attach, call};
 use super::columns::{Axes, Field, Matrix, Tensors, dtype_coded, malformed};
+use super::slices::{Span, items_of, narrow};
 use super::sources::{Engaged, Handle, Lent};
 use super::{exception, list, passing_through};
 use crate::Error;
@@ -172,7 +173,7 @@ pub(super) unsafe fn execute<'py>(
     sums: Option<Sums<'py>>,
     threads: usize,
     progress: Option<Py<PyAny>>,
-) -> PyResult<(List<'py>, List<'py>, List<'py>)> {
+) -> PyResult<(List<'py>, List<'py>, List<'py>, Vec<usize>)> {
     let (py, watch) = (plan.dtypes.py(), Watch::new());
     let arrays = plan.arrays(first..last, given)?;
     let mut keys: Vec<Key> =
@@ -201,10 +202,10 @@ pub(super) unsafe fn execute<'py>(
         tiles.try_reserve(keys.len()).map_err(|_| Error::out_of_memory())?;
         for &(.., at) in *keys {
             let output = (plan.output.cells.get(0, at) as usize).wrapping_sub(first);
+            let array = arrays.get(output).ok_or_else(malformed)?;
             // SAFETY: the caller's promise, and each copy is met once.
-            tiles.extend(unsafe {
-                plan.tile(at, arrays.get(output).ok_or_else(malformed)?, record.size, room)
-            }?);
+            let tile = unsafe { plan.tile(at, array, record.size, room) }?;
+            tiles.extend(tile.map(|tile| tile.of_output(first + output)));
             watch.check()?;
         }
         let check = plan.check(keys, record, sums.as_ref())?;
@@ -228,7 +229,89 @@ pub(super) unsafe fn execute<'py>(
     let failures = report.failures.into_iter();
     let failures =
         failures.map(|(position, error)| Ok((groups[position][0].2, exception(py, error))));
-    Ok((list(py, arrays.iter().map(Ok))?, list(py, failures)?, list(py, doubtful.map(Ok))?))
+    let arrays = list(py, arrays.iter().map(Ok))?;
+    Ok((arrays, list(py, failures)?, list(py, doubtful.map(Ok))?, report.overflowed))
+}
+
+/// The elements of a record that an index selects of a tensor.
+struct Selected {
+    offset: i64,
+    shape: SmallVec<[i64; 8]>,
+    strides: SmallVec<[i64; 8]>,
+}
+
+/// `None` if the index is wrong or unusual.
+fn select(tensors: &Tensors, slot: usize, index: Bound<PyAny>) -> PyResult<Option<Selected>> {
+    let room = &mut [[0; MAX_AXES]; 3];
+    let [sizes, strides, _] = tensors.axes(slot, room)?;
+    let mut spans: SmallVec<[Span; 8]> = sizes.iter().map(|&size| [0, 1, size]).collect();
+    let Some(axes) = narrow(&items_of(index), &mut spans) else { return Ok(None) };
+    let width = dtype_coded(tensors.get(Field::DType, slot))?.width() as i64;
+    // An empty tensor may have any strides. The others' lie within a record, so cannot wrap.
+    let mut offset = tensors.get(Field::Offset, slot);
+    for (&[start, ..], &stride) in spans.iter().zip(strides) {
+        offset = offset.wrapping_add(start.wrapping_mul(stride).wrapping_mul(width));
+    }
+    let mut selected = Selected { offset, shape: SmallVec::new(), strides: SmallVec::new() };
+    for axis in axes {
+        let (count, stride) = match usize::try_from(axis) {
+            Ok(axis) => (spans[axis][2], strides[axis].wrapping_mul(spans[axis][1])),
+            Err(_) => (1, 0),
+        };
+        selected.shape.push(count);
+        selected.strides.push(stride);
+    }
+    Ok(Some(selected))
+}
+
+/// The most axes that every version of NumPy allows.
+const NUMPY_AXES: usize = 32;
+
+/// `pthrs._backends.protocol.Backend.read_tensor`.
+#[pyfunction]
+pub(super) fn read_tensor<'py>(
+    tensors: Tensors<'py>,
+    slot: usize,
+    index: Bound<'py, PyAny>,
+    target: (i64, Bound<'py, PyArrayDescr>),
+    check_from: u64,
+    max_bytes: u64,
+    threads: usize,
+) -> PyResult<Option<(Array<'py>, bool)>> {
+    let (py, (code, dtype)) = (index.py(), target);
+    let Some(Selected { offset, shape, strides }) = select(&tensors, slot, index)? else {
+        return Ok(None);
+    };
+    let (from, to) = (dtype_coded(tensors.get(Field::DType, slot))?, dtype_coded(code)?);
+    let count = elements(&shape);
+    if count == 0 || shape.len() > NUMPY_AXES || count.saturating_mul(to.width() as u64) > max_bytes
+    {
+        return Ok(None);
+    }
+    let record = tensors.record(slot)?;
+    let within = span(offset, &shape, &strides, from.width());
+    let within = within.filter(|within| within.end <= record.size).ok_or_else(malformed)?;
+    let held = (within.end - within.start).min(count.saturating_mul(from.width() as u64));
+    let check = (record.crc != 0 && held >= check_from).then(|| Check::whole(&record));
+
+    let conversion = Conversion::new(from, to, tensors.get(Field::BigEndian, slot) != 0)?;
+    let array = arrays::allocate(&shape, &dtype)?;
+    let corner = &[0; NUMPY_AXES][..shape.len()];
+    // SAFETY: the array is new, so its elements are distinct and nothing else has it.
+    let tile =
+        unsafe { arrays::output(&array, corner, conversion, offset as u64, &shape, &strides) }?;
+    let source = tensors.sources.get_item(tensors.get(Field::Source, slot) as usize)?;
+    let source = Engaged::new(source)?;
+    let sources = [source.for_engine()];
+    let mut works = [Work { source: 0, record: &record, tiles: tile.into_iter().collect(), check }];
+    let mut observe = |_| attach(|py| py.check_signals()).map_err(passing_through);
+    let report = py.detach(|| read::execute(&sources, &mut works, threads, &mut observe))?;
+    drop(works);
+    if let Some(source) = source.doubtful() {
+        call(&source.getattr("check_unchanged")?, ())?;
+    }
+    let is_sound = report.failures.is_empty() && report.overflowed.is_empty();
+    Ok(is_sound.then_some((array, check.is_some())))
 }
 
 /// `pthrs._backends.protocol.Backend.map_views`.

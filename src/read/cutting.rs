@@ -26,7 +26,18 @@ fn gaps(axes: &[Axis]) -> impl Iterator<Item = Option<u64>> {
     (0..axes.len()).map(|at| axes[at].from.checked_sub(reach(&axes[at + 1..])))
 }
 
+/// Whether the axes lead from the first element to one that is marked.
+fn reaches_marked(axes: &[Axis], marks: &[bool]) -> bool {
+    let Some((axis, inner)) = axes.split_first() else { return marks[0] };
+    (0..axis.len).any(|at| reaches_marked(inner, &marks[at * axis.from as usize..]))
+}
+
 impl Tile<'_> {
+    /// Whether it holds a marked element. There is a mark for each element of its extent.
+    pub(super) fn holds_marked(&self, marks: &[bool]) -> bool {
+        reaches_marked(self.axes(), marks)
+    }
+
     fn width(&self) -> u64 {
         self.conversion().from.width() as u64
     }

@@ -98,6 +98,8 @@ pub(crate) struct Report {
     pub failures: Vec<(usize, Error)>,
     /// The CRCs so far, of checks that stop short of the end.
     pub sums: Vec<(usize, u32)>,
+    /// In order, the numbers of the outputs in which a finite value became infinite.
+    pub overflowed: Vec<usize>,
 }
 
 /// What the threads of one call share.
@@ -192,7 +194,8 @@ fn in_parallel(shared: &Shared, tasks: &mut [Task], threads: usize, observer: Ob
 }
 
 /// Join the CRCs of each large record's parts.
-fn report(large: &[Large], Outcome { mut failures, mut crcs }: Outcome) -> Report {
+fn report(large: &[Large], outcome: Outcome) -> Report {
+    let Outcome { mut failures, mut crcs, mut overflowed } = outcome;
     crcs.sort_unstable_by_key(|part| (part.large, part.offset));
     let (mut parts, mut sums) = (crcs.iter().peekable(), Vec::new());
     for (index, whole) in large.iter().enumerate() {
@@ -213,5 +216,7 @@ fn report(large: &[Large], Outcome { mut failures, mut crcs }: Outcome) -> Repor
     }
     failures.sort_by_key(|(position, _)| *position);
     failures.dedup_by_key(|(position, _)| *position);
-    Report { failures, sums }
+    overflowed.sort_unstable();
+    overflowed.dedup();
+    Report { failures, sums, overflowed }
 }

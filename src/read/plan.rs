@@ -9,6 +9,8 @@ use crate::record::{DEFLATED, Record};
 
 /// The output of one task: whole huge pages, so that only one thread touches each.
 const TASK_BYTES: u64 = 4 << 20;
+/// Copying this much costs more than reading a record's header by itself does.
+const WORTH_A_READ: u64 = 32 << 10;
 
 /// What one thread does with one source. It is taken when it is begun.
 pub(super) struct Task<'w, 'a> {
@@ -62,6 +64,18 @@ impl Work<'_> {
         if self.tiles.is_empty() { self.record.size } else { self.output_size() }
     }
 
+    /// Whether, having no neighbour to share a read with, it is best read straight into its output.
+    fn is_read_in_place(&self, tuning: &Tuning) -> bool {
+        let [tile] = &self.tiles[..] else { return false };
+        self.record.method != DEFLATED
+            && !tuning.serial
+            && tile.conversion().is_copy()
+            && tile.is_dense()
+            && !tile.is_transposed()
+            && tile.extent() >= WORTH_A_READ.max(tuning.gap)
+            && tile.extent() == self.record.size
+    }
+
     /// Whether it is small, and what is not wanted of it is no more than a gap.
     fn is_read_whole(&self, tuning: &Tuning) -> bool {
         let Record { start, end, size, .. } = *self.record;
@@ -95,7 +109,10 @@ pub(super) fn plan<'w, 'a>(
     let (mut plan, mut position) = (Plan::default(), 0);
     while let Some(&Work { source, record, .. }) = works.first() {
         let tuning = &sources[source].1;
-        let length = run_length(works, tuning);
+        let length = match run_length(works, tuning) {
+            1 if works[0].is_read_in_place(tuning) => 0,
+            length => length,
+        };
         let taken;
         (taken, works) = works.split_at_mut(length.max(1));
         if length > 0 {

@@ -29,6 +29,8 @@ pub(crate) struct Tile<'a> {
     /// Those longer than 1, from the outermost in the record to the innermost.
     axes: SmallVec<[Axis; 1]>,
     out: *mut u8,
+    /// The caller's number for the array that it is part of, by which an overflow is reported.
+    output: usize,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -93,7 +95,17 @@ impl<'a> Tile<'a> {
                 _ => axes.push(axis),
             }
         }
-        Some(Self { conversion, offset, axes, out, borrow: PhantomData })
+        Some(Self { conversion, offset, axes, out, output: 0, borrow: PhantomData })
+    }
+
+    /// The same tile, as part of the output with this number.
+    #[cfg(any(test, feature = "python"))]
+    pub fn of_output(self, output: usize) -> Self {
+        Self { output, ..self }
+    }
+
+    pub(super) fn output(&self) -> usize {
+        self.output
     }
 
     pub(super) fn conversion(&self) -> Conversion {

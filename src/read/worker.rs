@@ -34,12 +34,14 @@ pub(super) struct PartCrc {
 pub(super) struct Outcome {
     pub failures: Vec<(usize, Error)>,
     pub crcs: Vec<PartCrc>,
+    pub overflowed: Vec<usize>,
 }
 
 impl Outcome {
     pub fn merge(&mut self, other: Self) {
         self.failures.extend(other.failures);
         self.crcs.extend(other.crcs);
+        self.overflowed.extend(other.overflowed);
     }
 }
 
@@ -310,15 +312,27 @@ impl<'s, 'o> Worker<'s, 'o> {
         let bounds = Bounds { extent: TRANSPOSED_BLOCK, gap: u64::MAX, elements: MOST_ELEMENTS };
         tile.cut(bounds, &mut |mut piece| {
             let bytes = content.slice(piece.offset(), piece.extent())?;
+            let (output, mut overflowed) = (piece.output(), false);
             if let Some(out) = piece.as_run() {
                 conversion.apply(bytes, out);
+                conversion.find_overflows(bytes, out, |_| overflowed = true);
             } else if conversion.is_copy() {
                 piece.scatter(bytes);
             } else {
                 let count = bytes.len() / conversion.from.width();
                 let values = self.staged.get((count * conversion.to.width()) as u64)?;
                 conversion.apply(bytes, values);
+                // The gaps between the piece's elements were converted too, and do not count.
+                let mut marks = Vec::new();
+                conversion.find_overflows(bytes, values, |position| {
+                    marks.resize(count, false);
+                    marks[position] = true;
+                });
+                overflowed = !marks.is_empty() && piece.holds_marked(&marks);
                 piece.scatter(values);
+            }
+            if overflowed && self.outcome.overflowed.last() != Some(&output) {
+                self.outcome.overflowed.push(output);
             }
             if is_long { self.pulse(0) } else { Ok(()) }
         })

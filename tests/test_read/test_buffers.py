@@ -152,13 +152,13 @@ def test_buffers_are_refused_exactly_when_numpy_says_that_they_overlap(backend):
 
 @pytest.mark.parametrize("shape", [(), (3,), (70, 50)])
 def test_one_buffer_takes_repeated_weights_unless_any_bit_differs(backend, monkeypatch, shape):
-    monkeypatch.setattr("pthrs._read.ties._BLOCK", 100)
+    monkeypatch.setattr("pthrs._read.buffers._ELEMENTS_COMPARED_AT_ONCE", 100)
     monkeypatch.setattr("pthrs._read.reader.ROUND_BYTES", 2000)
     same, other = np.zeros(shape, "float32"), np.zeros(shape, "float32")
     other[(-1,) * len(shape)] = -0.0
     out = np.ones(shape, "float32")
     with pthrs.open(serving.saved({"a": same, "b": same.copy(), "c": other})) as checkpoint:
-        with pytest.raises(ValueError, match=r"'a' overlaps out for 'c'.*leave one out"):
+        with pytest.raises(ValueError, match=r"'a' overlaps out for 'c'.*untie them"):
             checkpoint.load(out=dict.fromkeys("abc", out))
         assert out.all()
         assert list(checkpoint.load(out=dict.fromkeys("ab", out))) == ["a", "b"]

@@ -23,8 +23,10 @@ HALVES = np.arange(1 << 16, dtype="u2")
 each_half = pytest.mark.parametrize("half", FRACTION_BITS)
 
 
-def converted(array, stored=None, **keywords):
-    return pthrs.load(forge.checkpoint(forge.tensor(array, stored)), **keywords)["tensor"]
+def converted(array, stored=None, dtype=None, **keywords):
+    """The tensor is named in `dtype`, so that it may overflow as it does in torch."""
+    data = forge.checkpoint(forge.tensor(array, stored))
+    return pthrs.load(data, dtype={"tensor": dtype}, **keywords)["tensor"]
 
 
 @cache

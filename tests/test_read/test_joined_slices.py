@@ -104,16 +104,16 @@ def test_tied_weights_share_a_result_only_if_their_parts_are_the_same(backend):
     assert_identical(shared, BASE[[0, 5]])
 
 
-def test_only_the_parts_are_read_and_parts_that_make_the_whole_are_checked(backend):
+def test_only_the_parts_are_read_unless_their_storage_is_checked(backend):
     wanted = serving.weights(1, (64, 16384))["w0"]
     file = serving.WatchedFile(serving.saved({"w": wanted}))
     with pthrs.open(file) as checkpoint:
         file.getbuffer()[file.getvalue().index(wanted[30].tobytes())] ^= 1
         file.taken()
-        joined = checkpoint.read("w", index=[np.s_[60:], np.s_[:4]])
+        joined = checkpoint.read("w", index=[np.s_[60:], np.s_[:4]], verify=False)
         assert joined.nbytes <= file.taken() <= joined.nbytes + 8192
         with pytest.raises(pthrs.CorruptCheckpointError, match="CRC"):
-            checkpoint.read("w", index=[np.s_[32:], np.s_[:32]])
+            checkpoint.read("w", index=[np.s_[60:], np.s_[:4]])
 
 
 @pytest.mark.parametrize(

@@ -12,15 +12,15 @@ from support import fixtures, forge, serving
 WEIGHTS = serving.weights(3, (8, 8))
 DAMAGED = forge.flipped(serving.saved(WEIGHTS), WEIGHTS["w1"][-1].tobytes())
 
-#: Each way to read `w1`, and whether it copies the whole storage.
+#: Each way to read `w1`, and whether `verify="auto"` checks it.
 CALLS = {
     "load": (lambda c, **k: c.load(**k), True),
     "converted": (lambda c, **k: c.load(dtype="float16", **k), True),
     "stream": (lambda c, **k: list(c.stream(**k)), True),
     "buffer": (lambda c, **k: c.read("w1", out=np.empty((8, 8), "c8"), **k), True),
     "reversed": (lambda c, **k: c.read("w1", index=np.s_[::-1], **k), True),
-    "rows": (lambda c, **k: c.read("w1", index=np.s_[:4], **k), False),
-    "columns": (lambda c, **k: c.read("w1", index=np.s_[:, ::7], **k), False),
+    "rows": (lambda c, **k: c.read("w1", index=np.s_[:4], **k), True),
+    "columns": (lambda c, **k: c.read("w1", index=np.s_[:, ::7], **k), True),
     "mapped": (lambda c, **k: c.load(mmap=True, **k), False),
     "mapped stream": (lambda c, **k: list(c.stream(mmap=True, **k)), False),
 }
@@ -29,9 +29,9 @@ CALLS = {
 @pytest.mark.parametrize("verify", ["auto", True, False])
 @pytest.mark.parametrize("call", CALLS)
 def test_which_calls_notice_a_flipped_bit(backend, tmp_path, call, verify):
-    read, whole = CALLS[call]
+    read, by_default = CALLS[call]
     with pthrs.open(serving.written(tmp_path, DAMAGED)) as checkpoint:
-        if verify is True or (verify == "auto" and whole):
+        if verify is True or (verify == "auto" and by_default):
             with pytest.raises(pthrs.CorruptCheckpointError, match=r"'w1'.*CRC"):
                 read(checkpoint, verify=verify)
         else:
@@ -39,13 +39,100 @@ def test_which_calls_notice_a_flipped_bit(backend, tmp_path, call, verify):
         fixtures.assert_identical(checkpoint.read("w2", verify=verify), WEIGHTS["w2"])
 
 
-def test_a_storage_copied_in_full_by_several_views_is_checked(backend):
-    storage = forge.Storage(WEIGHTS["w0"].ravel())
-    halves = {f"h{n}": forge.view(storage, 32 * n, (32,), (1,)) for n in range(2)}
-    data = forge.flipped(forge.checkpoint(halves), WEIGHTS["w0"][-1].tobytes())
-    fixtures.assert_identical(pthrs.load(data, names=["h0"])["h0"], storage.array[:32])
-    with pytest.raises(pthrs.CorruptCheckpointError, match="CRC"):
-        pthrs.load(data)
+def padded_buffer(sizes, total):
+    """A checkpoint of views of one flat storage that is damaged beyond them, and the storage."""
+    storage = forge.Storage(np.arange(total, dtype="i4"))
+    starts = np.cumsum([0, *sizes]).tolist()
+    views = {f"v{n}": forge.view(storage, starts[n], (size,), (1,)) for n, size in enumerate(sizes)}
+    data = forge.checkpoint(views)
+    return forge.flipped(data, len(data) - 2 * total), storage.array
+
+
+def is_refused(read):
+    try:
+        read()
+    except pthrs.CorruptCheckpointError as error:
+        return "CRC" in str(error)
+    return False
+
+
+def test_any_read_of_a_small_storage_checks_it(backend):
+    data, _ = padded_buffer([3, 5], 4096)
+    with pthrs.open(data) as checkpoint:
+        assert is_refused(lambda: checkpoint["v0"])
+        assert is_refused(lambda: checkpoint.read("v0", index=1))
+        assert is_refused(lambda: checkpoint.load(names="v1"))
+        assert is_refused(checkpoint.load)
+
+
+def test_only_a_small_part_of_a_large_storage_goes_unchecked(backend):
+    total = (4 << 20) + 16
+    part = total // 16
+    data, values = padded_buffer([8, part - 1, part], total)
+    with pthrs.open(file := serving.WatchedFile(data)) as checkpoint:
+        file.taken()
+        fixtures.assert_identical(checkpoint["v0"], values[:8])
+        fixtures.assert_identical(checkpoint.load(names="v0")["v0"], values[:8])
+        assert file.taken() < 8192
+        assert not is_refused(lambda: checkpoint["v1"])
+        assert not is_refused(lambda: checkpoint.load(names="v1"))
+        assert is_refused(lambda: checkpoint["v2"])
+        assert is_refused(lambda: checkpoint.load(names="v2"))
+        assert is_refused(lambda: list(checkpoint.stream(names=["v0", "v1"])))
+
+
+def test_a_whole_load_spares_no_storage(backend):
+    data, _ = padded_buffer([8], 5 << 20)
+    assert is_refused(lambda: pthrs.load(data))
+    assert is_refused(lambda: pthrs.load_object(data))
+    with pthrs.open(data) as checkpoint:
+        assert is_refused(lambda: list(checkpoint.stream()))
+
+
+def test_a_view_counts_once_however_many_buffers_receive_it(backend):
+    shared = forge.tensor(np.arange(5 << 20, dtype="i4"))
+    with pthrs.open(file := serving.WatchedFile(forge.checkpoint([shared] * 2))) as checkpoint:
+        out = {name: np.empty(1 << 18, "i4") for name in checkpoint}
+        checkpoint.load(index=dict.fromkeys(out, np.s_[: 1 << 18]), out=out)
+        assert file.taken() < 3 << 20
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        lambda c: c["w0"],
+        lambda c: c.read("w0", index=0),
+        lambda c: c.load(index={"w0": 0}),
+        lambda c: c.load(),
+        lambda c: list(c.stream()),
+        lambda c: c.verify(),
+    ],
+    ids=["lookup", "slice", "slices", "load", "stream", "verify"],
+)
+def test_a_storage_is_read_for_its_crc_once_for_each_opening(backend, first):
+    weights = serving.weights(2, (64, 2048))
+    file = serving.WatchedFile(serving.saved(weights))
+    with pthrs.open(file) as checkpoint:
+        first(checkpoint)
+        assert file.taken() > weights["w0"].nbytes
+        checkpoint.read("w0", index=5)
+        checkpoint.load(names="w0", index={"w0": 6})
+        assert file.taken() < weights["w0"].nbytes // 16
+        checkpoint.read("w0", index=5, verify=True)
+        assert file.taken() > weights["w0"].nbytes
+    with pthrs.open(file) as checkpoint:
+        checkpoint.read("w0", index=5)
+        assert file.taken() > weights["w0"].nbytes
+
+
+def test_an_unchecked_or_failed_read_does_not_count_as_a_check(backend):
+    with pthrs.open(DAMAGED) as checkpoint:
+        checkpoint.load(verify=False)
+        checkpoint.load(mmap=True)
+        with pytest.warns(pthrs.CheckpointWarning, match="'w1'"):
+            checkpoint.load(errors="skip")
+        for _ in range(2):
+            assert is_refused(lambda: checkpoint.read("w1", index=0))
 
 
 @pytest.mark.parametrize("negated", [False, True])
@@ -79,19 +166,13 @@ def test_lookups_in_order_fail_only_at_the_damaged_tensor(backend):
                 fixtures.assert_identical(checkpoint.read(name, dtype="f8"), array.astype("f8"))
 
 
-def test_lookups_read_ahead_only_in_order_and_within_a_bound(backend):
-    weights, size = serving.weights(64, (64, 256)), 64 << 10
+def test_a_lookup_reads_only_its_own_storage(backend):
+    weights = serving.weights(16, (64, 256))
     with pthrs.open(file := serving.WatchedFile(serving.saved(weights))) as checkpoint:
         file.taken()
-        for name in list(weights)[::-2]:
-            fixtures.assert_identical(checkpoint[name], weights[name])
-            assert file.taken() < 1.1 * size
-        for name in list(weights)[:8]:
-            fixtures.assert_identical(checkpoint.read(name), weights[name])
-            assert file.taken() < 1.1 * size
-        taken = [(checkpoint[name], file.taken())[1] for name in weights]
-    assert 2 * size < max(taken) < 10 * size
-    assert sum(taken) < 1.1 * size * len(weights)
+        for name, array in weights.items():
+            fixtures.assert_identical(checkpoint[name], array)
+            assert file.taken() < 1.1 * array.nbytes
 
 
 def test_a_deflated_storage_is_checked_by_the_crc_of_its_content(backend):

@@ -1,7 +1,7 @@
 """The narrow protocol that the Rust extension and the Python fallback both follow."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -17,9 +17,20 @@ from .._table.table import Table
 
 #: Is told the fraction done now and then, on the caller's thread. Raising stops the work.
 Report: TypeAlias = Callable[[float], None]
-#: The arrays, the numbers of the records that failed with their errors, and those of the sources
-#: read from that may have changed.
-Outcome: TypeAlias = tuple[list[Array], list[tuple[int, CheckpointError]], list[Source]]
+#: By a record's number, how far into it an unfinished CRC has got, and its value there.
+PartialCrcs: TypeAlias = dict[int, tuple[int, int]]
+
+
+class Outcome(NamedTuple):
+    """What running a range of a plan's outputs gave."""
+
+    arrays: list[Array]
+    #: The number of each record that failed, with its error.
+    failures: list[tuple[int, CheckpointError]]
+    #: The sources read from, less any that are known not to have changed meanwhile.
+    sources_to_check: list[Source]
+    #: The positions in the plan of the outputs in which a finite value became infinite.
+    overflowed: list[int]
 
 
 class Archive(Protocol):
@@ -88,7 +99,7 @@ class Backend(Protocol):
         first: int,
         last: int,
         given: list[Array | None] | None,
-        sums: dict[int, tuple[int, int]] | None,
+        sums: PartialCrcs | None,
         threads: int,
         progress: Report | None,
         /,
@@ -98,6 +109,27 @@ class Backend(Protocol):
         An output's dtype is its copies', one of `FLOAT_TARGETS` for real numbers, or complex64 for
         complex32. Arrays are made for those not `given`, and none that is may overlap another.
         `sums` has, by record, how far each unfinished CRC has got and its value, and is updated.
+        """
+
+    def read_tensor(
+        self,
+        tensors: Tensors,
+        slot: int,
+        index: Index,
+        target: tuple[int, np.dtype[Any]],
+        check_from: int,
+        max_bytes: int,
+        threads: int,
+        /,
+    ) -> tuple[Array, bool] | None:
+        """Run the engine on one plain tensor or a slice of it, with no plan built in Python.
+
+        `target` is the result's dtype, as a code and as NumPy has it. The record's CRC is checked
+        if the slice holds at least `check_from` of its bytes.
+
+        Returns the array and whether the CRC was checked. Returns `None`, and leaves it to a plan
+        to say why, if the index is wrong or unusual, the result is empty or over `max_bytes`, the
+        record is damaged or a value overflows.
         """
 
     def layouts(self, arrays: list[Array]) -> Array:

@@ -12,8 +12,10 @@ from .._base.dtypes import CODES, UNKNOWN, Array
 from .._base.errors import Namer
 from .._base.limits import Parsing
 from .._io.sources import BufferSource, Descriptor, Source
-from .._native import empty, execute, layouts, map_views, simd
+from .._native import empty, layouts, map_views, read_tensor, simd
+from .._table.browsing import Browser, NativeBrowser
 from .._table.columns import Tensors, of_records
+from .._table.plan import Plan
 from .._table.records import (
     INLINE,
     Jagged,
@@ -26,8 +28,8 @@ from .._table.records import (
     View,
 )
 from .._table.slices import Boxes, Index
-from .._table.table import Columns, Graph, Note, Path, Table, listed
-from .protocol import Backend
+from .._table.table import Columns, Graph, Note, Path, Table, listed, without_values
+from .protocol import Backend, Outcome, PartialCrcs, Report
 
 __all__ = [
     "NAME",
@@ -43,6 +45,7 @@ __all__ = [
     "map_views",
     "parse_safetensors",
     "parse_stream",
+    "read_tensor",
     "simd",
     "tar_archive",
     "zip_archive",
@@ -50,9 +53,15 @@ __all__ = [
 
 NAME = "rust"
 
+#: A tuple from the extension, whose fields only this module knows.
 Fields = tuple[Any, ...]
 
 _UNSIGNED_MAX = (1 << 64) - 1
+_SOURCE_ROW = 0
+# The least and the greatest of the kinds of index that the extension tells apart.
+_KEEPS_AXES = 0
+_UNUSUAL = 2
+#: By the extension's name for it, the field of `Tensor` that an encoding goes in, and its class.
 _ENCODINGS: dict[str, tuple[str, Any]] = {
     "PerTensor": ("quantization", PerTensor),
     "PerChannel": ("quantization", PerChannel),
@@ -61,123 +70,203 @@ _ENCODINGS: dict[str, tuple[str, Any]] = {
 }
 
 
-class _Joined(Source):
-    """Bare records of many sources, laid end to end so that the extension sees one."""
+class _ConcatenatedRecords(Source):
+    """Bare records of many sources, laid end to end so that the extension sees one source.
+
+    Attributes:
+        moved: The records, at their offsets in this source.
+    """
 
     def __init__(self, records: Tensors) -> None:
-        self._originals, self.moved = records, records.take(np.arange(len(records)))
+        self._originals = records
+        self.moved = records.like(records.data.copy())
         # With a byte between them, so that even empty ones start apart.
         self.moved.end[:] = (records.size + 1).cumsum() - 1
         self.moved.start[:] = self.moved.end - records.size
         self.size = int(self.moved.end.max(initial=0))
 
     def original(self, start: int) -> Record:
+        """Return the record that was moved to this offset, as it is in its own source."""
         at = int(self.moved.start.searchsorted(start))
         return self._originals.between(at, at + 1).records()[0]
 
     def restore(self, tensors: Tensors) -> None:
         """Point columns whose first source is this one at the sources behind it."""
-        own, originals = tensors.source == 0, self._originals
-        at = self.moved.start.searchsorted(tensors.start[own])
-        tensors.source[own] = originals.source[at] + len(tensors.sources)
-        tensors.start[own], tensors.end[own] = originals.start[at], originals.end[at]
+        originals = self._originals
+        is_moved = tensors.source == 0
+        at = self.moved.start.searchsorted(tensors.start[is_moved])
+        tensors.source[is_moved] = originals.source[at] + len(tensors.sources)
+        tensors.start[is_moved] = originals.start[at]
+        tensors.end[is_moved] = originals.end[at]
         tensors.sources += originals.sources
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        """Pickles and other small records are only ever read whole."""
+        # Pickles and other small records are only ever read whole.
         record = self.original(offset)
         record.source.read_into(record.start, buffer)
 
 
 def _record(source: Source, fields: Fields) -> Record:
-    return source.original(fields[1]) if isinstance(source, _Joined) else Record(source, *fields)
+    """Return a record of a source, given its other fields as the extension lists them."""
+    record = Record(source, *fields)
+    return source.original(record.start) if isinstance(source, _ConcatenatedRecords) else record
 
 
-def _tensors(data: Array, sources: list[Source], *rest: Any) -> Tensors:
-    tensors = Tensors(data, sources, *rest)
-    if isinstance(sources[0], _Joined):
+def _tensors(
+    data: Array, sources: list[Source], text: bytes, labels: Sequence[str] = ("",)
+) -> Tensors:
+    tensors = Tensors(data, sources, text, labels)
+    if isinstance(sources[0], _ConcatenatedRecords):
         sources[0].restore(tensors)
     return tensors
+
+
+def _placeholders(count: int) -> list[Any]:
+    """Return distinct objects, to stand for tensors in a graph."""
+    return list(starmap(object, repeat((), count)))
 
 
 class _Parsed:
     """A table that stays in Rust until its columns or its graph are asked for."""
 
     def __init__(self, source: Source, native: _native.Table) -> None:
-        self._source, self._native, self._heap = source, native, BufferSource(native.heap())
+        self._source = source
+        self._native = native
+        #: The pickles' strings, in which NumPy arrays have their bytes.
+        self._heap = BufferSource(native.heap())
 
-    def columns(self) -> Columns:
+    def table(self) -> Table:
+        native = self._native
+        format, root, rivals, skip_data, continues, ragged, discards = native.summary()
+        table = Table(
+            format=format,
+            length=len(native),
+            names=cache(native.names),
+            columns=cache(self._columns),
+            graph=self._graph,
+            globals=native.globals,
+            notes=self._notes,
+            root=root,
+            rivals=rivals,
+            continues=continues,
+            ragged=ragged,
+            discards=discards,
+            lossless=self._lossless,
+            compact=self._compact,
+            browse=self._browse,
+            excerpt=self._excerpt,
+        )
+        return without_values(table) if skip_data else table
+
+    def _columns(self) -> Columns:
         fields, (indices,), (slots, partial) = self._native.columns()
-        return Columns(self._completed(fields, indices), slots, partial > 0)
+        return Columns(self._with_specials(fields, indices), slots, partial > 0)
 
-    def _completed(self, fields: Fields, indices: Array) -> Tensors:
+    def _with_specials(self, fields: Fields, indices: Array) -> Tensors:
+        """Return the extension's columns, with objects for the tensors that it only marked.
+
+        `indices` has the extension's own number for each slot.
+        """
         data, text, devices = fields
+        sources = [self._source]
         # The heap keeps the whole parse alive, and columns may outlive that by thousands of files.
-        heaps = [self._heap] if Tensors(data, []).source.any() else []
-        tensors = _tensors(data, [self._source, *heaps], text, ["", *devices])
-        if len(marked := tensors.special.nonzero()[0]):
-            tensors.specials = specials = list(map(self._tensor, indices[marked].tolist()))
+        uses_heap = np.count_nonzero(data[_SOURCE_ROW])
+        if uses_heap:
+            sources.append(self._heap)
+        tensors = _tensors(data, sources, text, ["", *devices])
+        marked = tensors.special.nonzero()[0]
+        if len(marked):
+            specials = list(map(self._tensor, indices[marked].tolist()))
+            tensors.specials = specials
             tensors.special[marked] = range(1, len(marked) + 1)
             tensors.dtype[marked] = [0 if t.problem else CODES[t.value_dtype()] for t in specials]
         return tensors
 
-    def graph(
+    def _graph(
         self, values: Callable[[Array], list[Any]] | None = None, calls: bool = False
     ) -> Graph:
         slots = np.arange(self._native.saved_count())
-        leaves = values(slots) if values else list(starmap(object, repeat((), len(slots))))
-        keep = "all" if calls else "objects" if values else "none"
-        root, constants = self._native.graph(leaves, keep)
-        return Graph(root, constants, *(([], slots[:0]) if values else (leaves, slots)))
+        if values:
+            root, constants = self._native.graph(values(slots), "all" if calls else "objects")
+            return Graph(root, constants, [], slots[:0])
+        leaves = _placeholders(len(slots))
+        root, constants = self._native.graph(leaves, "all" if calls else "none")
+        return Graph(root, constants, leaves, slots)
 
-    def excerpt(self, paths: Sequence[Path]) -> Graph:
+    def _excerpt(self, paths: Sequence[Path]) -> Graph:
         slots = np.arange(self._native.saved_count())
-        leaves = list(starmap(object, repeat((), len(slots))))
+        leaves = _placeholders(len(slots))
         return Graph(_native.excerpt(self._native, leaves, paths), None, leaves, slots)
 
-    def lossless(self) -> Fields:
-        roots, leaves, fields, (indices, storages), named, protocol = self._native.lossless()
-        tensors, slots = self._completed(fields, indices), np.arange(len(leaves))
-        return *roots[:2], leaves, slots, tensors, storages > 0, named, roots[2:], protocol
+    def _browse(self) -> Browser:
+        return NativeBrowser(_native.browse(self._native))
 
-    def notes(self) -> list[Note]:
-        held = cache(lambda start, end: self._native.heap()[start:end].data)
-        return [Note(*fields[:3], held(*fields[3:])) for fields in self._native.notes()]
+    def _lossless(self) -> Fields:
+        return self._lossless_fields(self._native.lossless())
+
+    def _compact(self, bare_tensors: bool) -> Fields:
+        return self._lossless_fields(self._native.compact(bare_tensors))
+
+    def _lossless_fields(self, exported: Fields) -> Fields:
+        """Return the fields of a `Lossless`, given the extension's form of them."""
+        roots, leaves, fields, (indices, is_storage), named, protocol = exported
+        root, constants, *effects = roots
+        tensors = self._with_specials(fields, indices)
+        slots = np.arange(len(leaves))
+        return root, constants, leaves, slots, tensors, is_storage > 0, named, effects, protocol
+
+    def _notes(self) -> list[Note]:
+        # Notes of the same bytes get the same object, so that those are looked into only once.
+        data_of: dict[tuple[int, int], memoryview] = {}
+        notes = []
+        for kind, name, function, start, end in self._native.notes():
+            if (start, end) not in data_of:
+                data_of[start, end] = self._native.heap()[start:end].data
+            notes.append(Note(kind, name, function, data_of[start, end]))
+        return notes
 
     def _view(self, fields: Fields) -> View:
-        record = self._native.record(fields[0])
-        source = self._heap if record[5] == INLINE else self._source
-        return View(_record(source, record), *fields[1:])
+        index, dtype, offset, shape, strides, big_endian = fields
+        record_fields = self._native.record(index)
+        is_inline = Record(self._heap, *record_fields).header == INLINE
+        record = _record(self._heap if is_inline else self._source, record_fields)
+        return View(record, dtype, offset, shape, strides, big_endian)
 
     def _tensor(self, index: int) -> Tensor:
-        dtype, shape, strides, device, view, problem, *signs, encoding = self._native.tensor(index)
-        view, problem = view and self._view(view), problem and Problem(*problem)
-        tensor = Tensor(index, dtype or UNKNOWN, shape, strides, device, view, problem, *signs)
+        fields = self._native.tensor(index)
+        dtype, shape, strides, device, view, problem, conjugate, negative, encoding = fields
+        tensor = Tensor(
+            identity=index,
+            dtype=dtype or UNKNOWN,
+            shape=shape,
+            strides=strides,
+            device=device,
+            view=self._view(view) if view else None,
+            problem=Problem(*problem) if problem else None,
+            conjugate=conjugate,
+            negative=negative,
+        )
         if encoding is None:
             return tensor
-        field, kind = _ENCODINGS[encoding[0]]
-        parts = (self._view(part) if isinstance(part, tuple) else part for part in encoding[1:])
-        return tensor._replace(**{field: kind(*parts)})
+        kind, *parts = encoding
+        field, make = _ENCODINGS[kind]
+        # The only tuples among an encoding's parts are views.
+        arguments = [self._view(part) if isinstance(part, tuple) else part for part in parts]
+        return tensor._replace(**{field: make(*arguments)})
 
 
-def _bounds(parsing: Parsing) -> Fields:
-    limits = *parsing[:4], parsing.memory.limit, max(parsing.memory.left, 0)
-    return *(min(limit, _UNSIGNED_MAX) for limit in limits), parsing.roots, parsing.memory
-
-
-def _parse(
-    source: Source, function: Callable[..., _native.Table], parsing: Parsing, *args: Any
-) -> Table:
-    native = function(source, *args, _bounds(parsing))
-    parsed, (format, *facts) = _Parsed(source, native), native.summary()
-    made = cache(native.names), cache(parsed.columns), parsed.graph, native.globals, parsed.notes
-    table = Table(format, len(native), *made, Table._field_defaults["records"], *facts)
-    return table._replace(lossless=parsed.lossless, excerpt=parsed.excerpt)
+def _limits(parsing: Parsing) -> Fields:
+    """Return a parse's limits as the extension takes them, each within 64 bits."""
+    numbers = (*parsing[:4], parsing.memory.limit, max(parsing.memory.left, 0))
+    return *(min(number, _UNSIGNED_MAX) for number in numbers), parsing.roots, parsing.memory
 
 
 class _Archive:
+    """The extension's archive, as the protocol's `Archive`."""
+
     def __init__(self, source: Source, native: _native.Archive) -> None:
-        self._source, self._native = source, native
+        self._source = source
+        self._native = native
 
     def records(self) -> Tensors:
         data, text = self._native.records()
@@ -191,53 +280,78 @@ class _Archive:
         return self._native.roots()
 
     def parse(self, root: bytes, parsing: Parsing) -> Table:
-        return _parse(self._source, self._native.parse, parsing, root)
+        native = self._native.parse(self._source, root, _limits(parsing))
+        return _Parsed(self._source, native).table()
 
     def parse_package(self, root: bytes, pickle: bytes, parsing: Parsing) -> Table:
-        return _parse(self._source, self._native.parse_package, parsing, root, pickle)
+        native = self._native.parse_package(self._source, root, pickle, _limits(parsing))
+        return _Parsed(self._source, native).table()
 
     def parse_tar(self, parsing: Parsing) -> Table:
-        return _parse(self._source, self._native.parse_tar, parsing)
+        native = self._native.parse_tar(self._source, _limits(parsing))
+        return _Parsed(self._source, native).table()
+
+
+# The protocol's functions, which are described there
 
 
 def zip_archive(source: Source, start: int, end: int, parsing: Parsing) -> _Archive:
-    return _Archive(source, _native.zip_archive(source, start, end, _bounds(parsing)))
+    return _Archive(source, _native.zip_archive(source, start, end, _limits(parsing)))
 
 
 def tar_archive(source: Source, start: int, end: int, parsing: Parsing) -> _Archive:
-    return _Archive(source, _native.tar_archive(source, start, end, _bounds(parsing)))
+    return _Archive(source, _native.tar_archive(source, start, end, _limits(parsing)))
 
 
 def archive(records: Tensors) -> _Archive:
-    joined = _Joined(records)
-    return _Archive(joined, _native.listed_archive(joined.moved))
+    source = _ConcatenatedRecords(records)
+    return _Archive(source, _native.listed_archive(source.moved))
 
 
 def parse_stream(source: Source, start: int, end: int, parsing: Parsing) -> Table:
-    return _parse(source, _native.parse_stream, parsing, start, end)
+    return _Parsed(source, _native.parse_stream(source, start, end, _limits(parsing))).table()
 
 
 def parse_safetensors(source: Source, start: int, end: int, parsing: Parsing) -> Table:
-    data = start + 8 + int.from_bytes(source.read(start, 8), "little")
-    found = data <= end and _native.parse_safetensors(source, start + 8, data, end)
-    if not found or len(found[0]) > parsing.max_tensors:
-        return _general().parse_safetensors(source, start, end, parsing)
-    names, columns, text, metadata = found
-    return listed("safetensors", names, Tensors(columns, [source], text))._replace(
-        metadata=dict(metadata)
-    )
+    header_start = start + 8
+    data_start = header_start + int.from_bytes(source.read(start, 8), "little")
+    if data_start <= end:
+        found = _native.parse_safetensors(source, header_start, data_start, end)
+        if found:
+            names, data, text, metadata = found
+            if len(names) <= parsing.max_tensors:
+                table = listed("safetensors", names, Tensors(data, [source], text))
+                return table._replace(metadata=dict(metadata)) if metadata else table
+    return _fallback().parse_safetensors(source, start, end, parsing)
 
 
 def boxes(indices: list[Index], shape: Array, ndim: Array, name: Namer) -> Boxes:
-    found, axes = _native.boxes(indices, shape, ndim, np.integer), len(shape)
-    if (kind := found[0].max(initial=0)) > 1:
-        return _general().boxes(indices, shape, ndim, name)
-    start, step, count = found[2 : 2 + 3 * axes].reshape(3, axes, -1)
-    return Boxes(start, step, count, found[1], found[2 + 3 * axes :] if kind else None)
+    # Its rows are each index's kind, the result's number of axes, the ranges and the result's axes.
+    found = _native.boxes(indices, shape, ndim)
+    worst_kind = found[0].max(initial=_KEEPS_AXES)
+    if worst_kind == _UNUSUAL:
+        return _fallback().boxes(indices, shape, ndim, name)
+    ranges_end = 2 + 3 * len(shape)
+    start, step, count = found[2:ranges_end].reshape(3, len(shape), -1)
+    axes = None if worst_kind == _KEEPS_AXES else found[ranges_end:]
+    return Boxes(start, step, count, found[1], axes)
 
 
-def _general() -> Backend:
-    """The backend that takes unusual headers and indices, and words their errors."""
+def execute(
+    plan: Plan,
+    first: int,
+    last: int,
+    given: list[Array | None] | None,
+    sums: PartialCrcs | None,
+    threads: int,
+    progress: Report | None,
+    /,
+) -> Outcome:
+    return Outcome._make(_native.execute(plan, first, last, given, sums, threads, progress))
+
+
+def _fallback() -> Backend:
+    """Return the backend that takes unusual headers and indices, and words their errors."""
     from . import python
 
     return cast(Backend, python)

@@ -1,33 +1,59 @@
-"""Tensors whose values are computed from what is stored: quantized, negated, conjugated, cast."""
+"""Tensors whose values are computed from what is stored: quantized, negated, conjugated, cast.
 
+`staging` cuts them into steps. This module says what a step must read, and does its arithmetic.
+"""
+
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._backends.protocol import Backend
-from .._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, Array, carrier, component_width
+from .._base.dtypes import CODES, DTYPES, Array, carrier, component_width
 from .._base.errors import UnsupportedError
 from .._io.sources import BufferSource
-from .._table.columns import of_views
-from .._table.plan import UNCHECKED, Plan
-from .._table.records import PerChannel, PerTensor, Tensor, View, bare_record, row_major
+from .._table.columns import of_buffer
+from .._table.plan import UNCHECKED, Plan, can_convert, can_overflow
+from .._table.records import PerChannel, PerTensor, Tensor, View, row_major
 from .._table.slices import Box
-from .._table.vectors import vector
+
+__all__ = [
+    "Ingredient",
+    "Scheme",
+    "Step",
+    "assign",
+    "can_convert",
+    "can_overflow",
+    "compute",
+    "ingredients",
+    "is_direct",
+    "scheme_of",
+]
+
+# A float32 holds every integer below this, and the difference between any two of them.
+_EXACT_IN_FLOAT32 = 1 << 23
 
 
 class Step(NamedTuple):
-    """A box of a tensor to compute, and its `place` in an output of the `target` dtype.
-
-    With no place it only gathers the scheme of an output that stays quantized along `axis`.
-    If it `follows`, the output's earlier steps have gathered that of the channels before these.
-    """
+    """A box of a tensor, whose values are to be computed or whose scheme is to be gathered."""
 
     tensor: Tensor
     box: Box
+    #: The dtype of the output's array.
     target: str
+    #: Where the values go in the output. `None` if the step gathers the output's `Scheme`.
     place: tuple[slice, ...] | None
+    #: For a scheme, the output's axis that has a scale for each position, if one does.
     axis: int | None = None
+    #: For a scheme, whether earlier steps have gathered that of the channels before these.
     follows: bool = False
+
+
+class Ingredient(NamedTuple):
+    """A view that a step needs, and the dtype to read it as."""
+
+    view: View
+    dtype: str
 
 
 class Scheme(NamedTuple):
@@ -38,109 +64,157 @@ class Scheme(NamedTuple):
     axis: int | None
 
 
-def can_convert(stored: str, target: str) -> bool:
-    """Whether a backend converts one dtype to the other."""
-    real = DTYPES[stored].kind in ("float", "integer", "bool")
-    widened = (stored, target) == ("complex32", "complex64")
-    return stored == target or widened or (real and target in FLOAT_TARGETS)
-
-
 def is_direct(tensor: Tensor, target: str) -> bool:
-    """Whether a backend can produce the result straight from the tensor's view."""
+    """Return whether an engine can produce the result straight from the tensor's view."""
     assert tensor.view is not None
-    if tensor.conjugate or tensor.negative or not can_convert(tensor.view.dtype, target):
+    if tensor.recipe or tensor.conjugate or tensor.negative:
+        return False
+    if not can_convert(tensor.view.dtype, target):
         return False
     if tensor.quantization:
         return target == tensor.view.dtype and DTYPES[tensor.dtype].packing == 1
     return tensor.value_dtype() == tensor.view.dtype
 
 
-def ingredients(step: Step) -> list[tuple[View, str]]:
-    """The views to read for a step, each with the dtype to read it as."""
-    tensor, box, target, place = step[:4]
+def ingredients(step: Step) -> list[Ingredient]:
+    """Return what a step must read: its stored elements, and then its scales and zero points."""
+    tensor = step.tensor
     view = tensor.view
     assert view is not None
-    if place is None:
-        return _channels(tensor, box)
-    if tensor.quantization and (packing := DTYPES[tensor.dtype].packing) > 1:
-        _, low, high = _packed_run(tensor, box)
-        needed = [(view.crop([range(low // packing, high // packing + 1)]), view.dtype)]
+    if tensor.recipe:
+        return list(map(Ingredient._make, tensor.recipe.ingredients(step.box)))
+    if step.place is None:
+        return _channel_ingredients(tensor, step.box)
+    packing = DTYPES[tensor.dtype].packing
+    if tensor.quantization and packing > 1:
+        run = _packed_run(tensor, step.box)
+        elements = view.crop([range(run.lowest // packing, run.highest // packing + 1)])
     else:
-        needed = [(view.crop(box), view.dtype)]
-    return needed if DTYPES[target].kind == "integer" else needed + _channels(tensor, box)
+        elements = view.crop(step.box)
+    needed = [Ingredient(elements, view.dtype)]
+    if DTYPES[step.target].kind != "integer":
+        needed += _channel_ingredients(tensor, step.box)
+    return needed
 
 
-def _channels(tensor: Tensor, box: Box) -> list[tuple[View, str]]:
-    """The scales and zero points for a box, if it has one of each for every channel."""
+def _channel_ingredients(tensor: Tensor, box: Box) -> list[Ingredient]:
+    """Return the scales and zero points for a box, if it has one of each for every channel."""
     scheme = tensor.quantization
     if not isinstance(scheme, PerChannel):
         return []
-    exact = DTYPES[scheme.zero_points.dtype].kind == "integer"
-    span = (box[scheme.axis],)
-    return [
-        (scheme.scales.crop(span), "float64" if exact else "float32"),
-        (scheme.zero_points.crop(span), scheme.zero_points.dtype if exact else "float32"),
-    ]
+    scales = scheme.scales.crop([box[scheme.axis]])
+    zero_points = scheme.zero_points.crop([box[scheme.axis]])
+    # These are the two forms that torch has.
+    if DTYPES[zero_points.dtype].kind == "integer":
+        return [Ingredient(scales, "float64"), Ingredient(zero_points, zero_points.dtype)]
+    return [Ingredient(scales, "float32"), Ingredient(zero_points, "float32")]
 
 
-def scheme_of(step: Step, parts: list[Array], earlier: Scheme | None) -> Scheme:
-    """From the arrays read for the `ingredients` of a step with no place."""
+def scheme_of(step: Step, arrays: list[Array], earlier: Scheme | None) -> Scheme:
+    """Return an output's scheme so far, given the ingredients of a step that has no place."""
     scheme = step.tensor.quantization
+    if isinstance(scheme, PerTensor):
+        return Scheme(scheme.scale, scheme.zero_point, step.axis)
+    scales, zero_points = arrays
     if earlier and step.follows:
-        parts = list(map(np.append, earlier[:2], parts))
-    scale, zero_point = scheme if isinstance(scheme, PerTensor) else parts
-    return Scheme(scale, zero_point, step.axis)
+        scales = np.append(earlier.scale, scales)
+        zero_points = np.append(earlier.zero_point, zero_points)
+    return Scheme(scales, zero_points, step.axis)
 
 
-def derive(backend: Backend, step: Step, parts: list[Array], output: Array) -> None:
-    """Fill a step's place in its output, from the arrays read for its `ingredients`."""
-    tensor, box, target, place = step[:4]
+def compute(backend: Backend, step: Step, arrays: list[Array], output: Array) -> bool:
+    """Fill a step's place in its output from its ingredients, which this may change.
+
+    Returns whether a finite value was too large for the output's dtype.
+    """
+    tensor = step.tensor
     assert tensor.view is not None
+    assert step.place is not None
+    place: Any = (*step.place, ...)
     # Only axes of length 1 come or go, so this is a view.
-    out = output[(*(place or ()), ...)].reshape(tuple(map(len, box)))  # type: ignore[arg-type]
-    scheme, values, dtype = tensor.quantization, parts[0], tensor.view.dtype
-    if scheme:
-        values = _unpack(tensor, box, values) if DTYPES[tensor.dtype].packing > 1 else values
-        if DTYPES[target].kind != "integer":
-            values, dtype = _dequantize(scheme, values, parts[1:]), "float32"
+    out = output[place].reshape(tuple(map(len, step.box)))
+    values = arrays[0]
+    dtype = tensor.view.dtype
+    if tensor.recipe:
+        convert = partial(assign, backend)
+        values, dtype = tensor.recipe.compute(step.box, arrays, step.target, convert)
+    elif tensor.quantization:
+        if DTYPES[tensor.dtype].packing > 1:
+            values = _unpack(tensor, step.box, values)
+        if step.target == "float32":
+            _dequantize(tensor.quantization, values, arrays[1:], out.view(np.float32))
+            return False
+        if DTYPES[step.target].kind != "integer":
+            integers = values
+            values = np.empty(integers.shape, np.float32)
+            dtype = "float32"
+            _dequantize(tensor.quantization, integers, arrays[1:], values)
     else:
-        _flip_signs(values, dtype, tensor.negative, tensor.conjugate)
-        if (declared := tensor.value_dtype()) != dtype:
-            cast = np.empty(values.shape, carrier(declared))
-            assign(backend, values, dtype, declared, cast)
-            values, dtype = cast, declared
-    assign(backend, values, dtype, target, out)
+        _flip_signs(values, dtype, negative=tensor.negative, conjugate=tensor.conjugate)
+        declared = tensor.value_dtype()
+        if declared != dtype:
+            values = _converted(backend, values, dtype, declared)
+            dtype = declared
+    return assign(backend, values, dtype, step.target, out)
 
 
-def assign(backend: Backend, values: Array, dtype: str, target: str, out: Array) -> None:
-    """Convert an array in memory into `out`, as a backend would where it can."""
+# Converting arrays in memory
+
+
+def assign(backend: Backend, values: Array, dtype: str, target: str, out: Array) -> bool:
+    """Convert an array in memory into `out`, as an engine would where it can.
+
+    Both arrays may hold only the bits of their dtypes. Returns whether a finite value became
+    infinite.
+
+    Raises:
+        UnsupportedError: The target cannot hold such values at all.
+    """
     if dtype == target:
         out.view(values.dtype)[...] = values
-        return
+        return False
     if can_convert(dtype, target):
-        source = BufferSource(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
-        record = bare_record(source, b"", 0, source.size)
-        copies = of_views([View(record, dtype, 0, out.shape, row_major(out.shape))])
-        outputs = np.vstack([[CODES[target]], copies.ndim, copies.shape])
-        plan = Plan(outputs, [], copies, vector([0]), vector([UNCHECKED]))
-        backend.execute(plan, 0, 1, [out], None, 1, None)
-        return
-    if (wider := DTYPES[dtype].default) != dtype:
-        widened = np.empty(values.shape, carrier(wider))
-        assign(backend, values, dtype, wider, widened)
-        values = widened
-    if DTYPES[target].carrier != target:
-        raise UnsupportedError(f"{dtype} cannot be converted to {target}")
-    if values.dtype.kind == "c" and DTYPES[target].kind != "complex":
+        return _assign_by_engine(backend, values, dtype, target, out)
+    wider = DTYPES[dtype].default
+    if wider != dtype:
+        values = _converted(backend, values, dtype, wider)
+    to_complex = DTYPES[target].kind == "complex"
+    if DTYPES[target].carrier != target or (values.dtype.kind == "c" and not to_complex):
         raise UnsupportedError(f"{dtype} cannot be converted to {target}")
     with np.errstate(all="ignore"):
         converted = values.astype(target)
-        if DTYPES[target].kind != "complex" and not np.array_equal(converted, values):
+        if not to_complex and not np.array_equal(converted, values):
             raise UnsupportedError(f"its {dtype} values do not all fit {target}")
     out.view(target)[...] = converted
+    return to_complex and _complex_overflowed(values, converted)
 
 
-def _flip_signs(values: Array, dtype: str, negative: bool, conjugate: bool) -> None:
+def _complex_overflowed(values: Array, converted: Array) -> bool:
+    real = np.isinf(converted.real) & np.isfinite(values.real)
+    imaginary = np.isinf(converted.imag) & np.isfinite(values.imag)
+    return bool((real | imaginary).any())
+
+
+def _converted(backend: Backend, values: Array, dtype: str, target: str) -> Array:
+    converted = np.empty(values.shape, carrier(target))
+    assign(backend, values, dtype, target, converted)
+    return converted
+
+
+def _assign_by_engine(backend: Backend, values: Array, dtype: str, target: str, out: Array) -> bool:
+    """Have the engine read an array as if it were a file."""
+    source = BufferSource(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+    copies = of_buffer(source, dtype, out.shape)
+    outputs = np.array([[CODES[target], out.ndim, *out.shape]], np.int64).T
+    plan = Plan(outputs, [], copies, np.zeros(1, np.int64), np.full(1, UNCHECKED, np.int64))
+    return bool(backend.execute(plan, 0, 1, [out], None, 1, None).overflowed)
+
+
+# torch's encodings
+
+
+def _flip_signs(values: Array, dtype: str, *, negative: bool, conjugate: bool) -> None:
+    """Apply in place the flags by which torch negates or conjugates a view lazily."""
     kind = DTYPES[dtype].kind
     if kind == "integer" and negative:
         np.negative(values, out=values)
@@ -156,40 +230,53 @@ def _flip_signs(values: Array, dtype: str, negative: bool, conjugate: bool) -> N
         raise UnsupportedError(f"it is a negated {dtype} tensor, which torch cannot read either")
 
 
-def _packed_run(tensor: Tensor, box: Box) -> list[int]:
-    """Where among a packed tensor's values a box has its first, its lowest and its highest."""
-    steps = row_major(tensor.shape)
-    ends = [(s[0] * n, *sorted((s[0] * n, s[-1] * n))) for s, n in zip(box, steps, strict=True)]
-    return [sum(end[which] for end in ends) for which in range(3)]
+class _PackedRun(NamedTuple):
+    """Where a box's elements lie among all of a packed tensor's, in row-major order."""
+
+    first: int
+    lowest: int
+    highest: int
 
 
-def _box_strides(box: Box, steps: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(s.step * step if len(s) > 1 else 0 for s, step in zip(box, steps, strict=True))
+def _packed_run(tensor: Tensor, box: Box) -> _PackedRun:
+    axes = list(zip(box, row_major(tensor.shape), strict=True))
+    return _PackedRun(
+        first=sum(span[0] * stride for span, stride in axes),
+        lowest=sum(min(span[0], span[-1]) * stride for span, stride in axes),
+        highest=sum(max(span[0], span[-1]) * stride for span, stride in axes),
+    )
 
 
 def _unpack(tensor: Tensor, box: Box, packed: Array) -> Array:
+    """Return a box's integers, from the bytes that hold its `_packed_run`, low bits first."""
     packing = DTYPES[tensor.dtype].packing
     bits = 8 // packing
     values = packed[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)
     values &= np.uint8((1 << bits) - 1)
-    first, low, _ = _packed_run(tensor, box)
-    skipped = first - low + low % packing
-    strides = _box_strides(box, row_major(tensor.shape))
+    run = _packed_run(tensor, box)
+    skipped = run.first - run.lowest + run.lowest % packing
+    strides = [
+        span.step * stride if len(span) > 1 else 0
+        for span, stride in zip(box, row_major(tensor.shape), strict=True)
+    ]
     return np.ndarray(tuple(map(len, box)), np.uint8, values, skipped, strides)
 
 
-def _dequantize(scheme: PerTensor | PerChannel, integers: Array, factors: list[Array]) -> Array:
-    """In the same steps and precisions as torch's `dequantize`, so with the same roundings."""
+def _dequantize(
+    scheme: PerTensor | PerChannel, integers: Array, factors: list[Array], out: Array
+) -> None:
+    """Fill a float32 array in the steps and precisions of torch's `dequantize`, so as it rounds."""
     with np.errstate(all="ignore"):
-        if isinstance(scheme, PerTensor):
-            small = integers.itemsize == 1 and abs(scheme.zero_point) < 1 << 23
-            shifted = np.subtract(
-                integers, scheme.zero_point, dtype=np.float32 if small else np.int64
-            )
-            return np.asarray(shifted.astype(np.float32, copy=False) * np.float32(scheme.scale))
-        shape = (-1,) + (1,) * (integers.ndim - scheme.axis - 1)
-        scales, zero_points = (factor.reshape(shape) for factor in factors)
-        values: Array = integers.astype(np.float32)
-        np.subtract(values, zero_points, out=values, dtype=np.float32)
-        values *= scales
-        return values
+        if isinstance(scheme, PerChannel):
+            shape = (-1,) + (1,) * (integers.ndim - scheme.axis - 1)
+            scales, zero_points = factors
+            out[...] = integers
+            np.subtract(out, zero_points.reshape(shape), out=out, dtype=np.float32)
+            out *= scales.reshape(shape)
+            return
+        if integers.itemsize == 1 and abs(scheme.zero_point) < _EXACT_IN_FLOAT32:
+            out[...] = integers
+            out -= np.float32(scheme.zero_point)
+        else:
+            out[...] = np.subtract(integers, scheme.zero_point, dtype=np.int64)
+        out *= np.float32(scheme.scale)

@@ -8,32 +8,48 @@ import numpy as np
 
 from .._backends.protocol import Backend
 from .._base import dtypes
-from .._base.dtypes import CODES, NAMES, NUMBERS, WIDTHS, Array
+from .._base.dtypes import CODES, IN_NUMPY, NAMES, NUMBERS, WIDTHS, Array
 from .._base.errors import CheckpointError, UnsupportedError
 from .._base.limits import Budget
 from .._table.columns import Tensors
 from .._table.plan import UNCHECKED, Parts, Plan
-from .._table.records import DEFLATED, INT64_MAX, STORED
+from .._table.records import DEFLATED, INT64_MAX, NUMPY_AXES, STORED
 from .._table.slices import Boxes
 from .._table.vectors import firsts, grouped, rises, vector
-from .checks import checks
-from .computed import can_convert
+from . import checks
+from .checks import Scope, VerifiedRecords
 from .context import Context
 from .joining import Joins
 from .options import ReadOptions
-from .staging import Staging, set_apart, settle_quantized
+from .staging import Staging, dequantize_undescribed, needs_compute, plan_steps
 
 #: Gives the bounds of the runs of a plan's outputs that are handed over together.
 Deliveries: TypeAlias = Callable[[Plan], Sequence[int]]
+#: For each output, the array to fill, or `None` for a new one.
 Given: TypeAlias = list[Array | None]
 
-NUMPY_AXES = 32 if np.__version__.startswith("1.") else 64
+
+class Outputs(NamedTuple):
+    """The arrays that a call wants. Every field but `tensors` has an entry for each."""
+
+    tensors: Tensors
+    #: The tensor that each comes from. None of those has a problem.
+    slots: Array
+    #: The code of each one's dtype.
+    dtype: Array
+    #: What each takes of its tensor, unless all are whole.
+    boxes: Boxes | None = None
+    #: The several boxes that make up each, if any has several. `boxes` are then their extents.
+    joins: Joins | None = None
+    #: The caller's arrays, if there are any.
+    buffers: Given | None = None
 
 
 class Work(NamedTuple):
     """A plan, with all that an engine does not do for it."""
 
     plan: Plan
+    #: The steps that compute the values which the plan's copies do not give.
     staging: Staging | None
     #: The arrays that there are already: the caller's, and mappings.
     given: Given | None
@@ -41,15 +57,20 @@ class Work(NamedTuple):
     faults: dict[int, CheckpointError]
     #: As in `ReadOptions`.
     side_by_side: bool
+    #: Where to note the records that pass their CRCs.
+    verified: VerifiedRecords | None = None
 
     def part(self, first: int, last: int) -> "Work":
-        """The work for a range of the outputs, none of which is given or has a fault."""
-        staging = self.staging and self.staging.part(first, last)
+        """Return the work for a range of the outputs, none of which is given or has a fault.
+
+        It refers to no other output's source, so that it can be sent to another process.
+        """
+        staging = self.staging.part(first, last) if self.staging else None
         return Work(self.plan.part(first, last), staging, None, {}, self.side_by_side)
 
 
 @cache
-def _targets(dtype: str | None, cast: str, raw: bool) -> Array:
+def target_table(dtype: str | None, cast: str, raw: bool) -> Array:  # FORWARD
     """For each stored dtype's code, that of the result."""
     pairs = ((stored, dtypes.result_dtype(stored, dtype, cast)) for stored in NAMES)
     return vector(CODES[old if raw and dtype not in ("stored", new) else new] for old, new in pairs)
@@ -58,145 +79,259 @@ def _targets(dtype: str | None, cast: str, raw: bool) -> Array:
 def targets(options: ReadOptions, stored: Array, rules: Array | None = None) -> Array:
     """The codes of the results' dtypes. Options with patterns need each tensor's rule."""
     if not options.patterns:
-        return np.asarray(_targets(options.dtype, options.cast, options.raw)[stored])
+        return np.asarray(target_table(options.dtype, options.cast, options.raw)[stored])
     assert rules is not None
-    table = np.array([_targets(dtype, options.cast, options.raw) for dtype in options.by_rule()])
-    return np.asarray(table[rules, stored])
+    tables = [target_table(dtype, options.cast, options.raw) for dtype in options.by_rule()]
+    return np.asarray(np.array(tables)[rules, stored])
 
 
 def tied(ties: Array | None, target: Array) -> Array:
-    """For each tensor, the first that is tied to it and has the same dtype in the result."""
+    """Return for each tensor the first that is tied to it and has the same dtype in the result."""
     return np.arange(len(target)) if ties is None else firsts(ties, target)
 
 
 def charge(budget: Budget, counts: Array, widths: Array | int = 1) -> None:
     """Count bytes to be produced, whose sum may be more than 64 bits hold."""
-    budget.spend(total := int(np.multiply(counts, widths, dtype=float).sum()))
+    total = int(np.multiply(counts, widths, dtype=float).sum())
+    budget.spend(total)
     if total > INT64_MAX:
         raise MemoryError(f"the results would take {total} bytes")
 
 
-def plan(
+def plan_outputs(
+    context: Context,
+    options: ReadOptions,
+    outputs: Outputs,
+    *,
+    scope: Scope = "whole",
+    deliveries: Deliveries | None = None,
+    budget: Budget | None = None,
+) -> Work:
+    """Return the work that produces some outputs, having charged for it. No tensor is read.
+
+    Args:
+        options: Its `dtype` and `cast` play no part, since each output has its own dtype.
+        scope: What `verify="auto"` may leave unchecked.
+        deliveries: Needed if some outputs are handed over before all are read.
+        budget: What the outputs count against, if not a call's usual allowance.
+    """
+    budget = budget or context.output_budget()
+    tensors, slots, target, boxes = outputs[:4]
+    is_all = len(slots) == len(tensors) and rises(slots)
+    chosen = tensors if is_all else tensors.take(slots)
+    if options.raw and tensors.specials:
+        target = dequantize_undescribed(chosen, boxes, target, outputs.buffers)
+    dtype_by_code = _numpy_dtypes(target, outputs.buffers, raw=options.raw)
+    ndim = boxes.ndim if boxes else chosen.ndim
+    shape = boxes.result_shape() if boxes else chosen.shape
+    # A mapped view is charged for too: whoever walks it pays for every element.
+    charge(budget, shape.prod(axis=0), WIDTHS[target])
+    described = np.concatenate([target[None], ndim[None], shape])
+    faults = _refuse_too_many_axes(described, chosen)
+
+    # Whole, plain tensors are their own copies.
+    copies = chosen
+    output = np.arange(len(slots))
+    staging = None
+    anchored = None
+    has_anchors = scope in ("chunk", "rank") and options.verify is None
+    is_computed = needs_compute(chosen, target)
+    if boxes or faults or has_anchors or chosen.piece_count.any() or is_computed.any():
+        parts = _parts(outputs, chosen, list(faults))
+        if has_anchors:
+            anchored = checks.holds_anchor(tensors, slots, parts)
+        if parts.tensors is not chosen:
+            parts = parts._replace(tensors=parts.tensors.parsed(options.side_by_side))
+            is_computed = needs_compute(parts.tensors, target[parts.output])
+        if is_computed.any():
+            if options.side_by_side:
+                parts.tensors.prepare(np.flatnonzero(is_computed))
+            split = plan_steps(parts, is_computed, target[parts.output], faults)
+            copies = split.copies
+            output = parts.output[split.copied_parts]
+            staging = split.staging
+            if anchored is not None:
+                anchored = anchored[np.append(split.copied_parts, split.ingredient_parts)]
+        else:
+            copies = parts.copies()
+            output = parts.output
+
+    plan = Plan(described, dtype_by_code, copies, output, np.full(len(copies), UNCHECKED))
+    work = Work(plan, staging, outputs.buffers, faults, options.side_by_side)
+    return _add_checks(context, options, work, budget, scope, deliveries, anchored)
+
+
+def _numpy_dtypes(target: Array, buffers: Given | None, *, raw: bool) -> list[np.dtype[Any] | None]:
+    """Return `Plan.dtypes`. One that NumPy lacks needs an extra, unless buffers stand for it."""
+    by_code: list[np.dtype[Any] | None] = [None] * len(NAMES)
+    for code in np.bincount(target).nonzero()[0].tolist():
+        if raw or IN_NUMPY[code]:
+            by_code[code] = dtypes.carrier(NAMES[code])
+        elif buffers is None or type(None) in _types_at(buffers, np.flatnonzero(target == code)):
+            by_code[code] = dtypes.numpy_dtype(NAMES[code])
+    return by_code
+
+
+def _types_at(buffers: Given, positions: Array) -> set[type]:
+    return set(map(type, map(buffers.__getitem__, positions.tolist())))
+
+
+def _refuse_too_many_axes(described: Array, chosen: Tensors) -> dict[int, CheckpointError]:
+    """Return a fault for each output that NumPy cannot make, and describe those as empty."""
+    faults: dict[int, CheckpointError] = {}
+    if max(len(described) - 2, len(chosen.shape)) > NUMPY_AXES:
+        for at in np.flatnonzero(np.maximum(described[1], chosen.ndim) > NUMPY_AXES).tolist():
+            faults[at] = UnsupportedError(f"NumPy cannot make over {NUMPY_AXES} axes")
+            described[1, at] = 1
+            described[2, at] = 0
+    return faults
+
+
+def _parts(outputs: Outputs, chosen: Tensors, failed: list[int]) -> Parts:
+    """Return the boxes of stored tensors and pieces that make up all but the `failed` outputs.
+
+    `chosen` has each output's tensor.
+    """
+    if outputs.joins:
+        owners = outputs.joins.owners()
+        boxes = outputs.joins.boxes
+        corner = outputs.joins.corner
+        parts = Parts(chosen.take(owners), outputs.slots[owners], boxes, corner, owners)
+    else:
+        corner = np.zeros(chosen.shape.shape, np.int64)
+        boxes = outputs.boxes or Boxes.at(corner, chosen.shape, chosen.ndim)
+        parts = Parts(chosen, outputs.slots, boxes, corner, np.arange(len(chosen)))
+    if failed:
+        parts = parts.take(np.flatnonzero(~np.isin(parts.output, failed)))
+    return parts.in_pieces(outputs.tensors)
+
+
+def _add_checks(
+    context: Context,
+    options: ReadOptions,
+    work: Work,
+    budget: Budget,
+    scope: Scope,
+    deliveries: Deliveries | None,
+    anchored: Array | None,
+) -> Work:
+    """Return the work with its mappings, and its checks, which depend on what is left to copy."""
+    plan = work.plan
+    # The plan's copies come first in these, and then those of the steps' ingredients.
+    copies, owners = _all_copies(work)
+    count = len(plan.copies)
+    _charge_for_inputs(budget, work, copies)
+    mapped = None
+    if options.mmap:
+        given, mapped = _map_outputs(context.backend, work, owners, options.wrap is not None)
+        work = work._replace(given=given)
+
+    if options.verify is None:
+        due = checks.due_by_default(
+            copies, scope, verified_records(context), mapped=mapped, anchored=anchored
+        )
+    else:
+        due = (copies.crc != 0) & options.verify
+    if due.any():
+        delivery = np.searchsorted(deliveries(plan), owners, "right") if deliveries else None
+        check = checks.schedule(copies, due, delivery)
+        plan.check[:] = check[:count]
+        if work.staging:
+            work.staging.plan.check[:] = check[count:]
+        work = work._replace(verified=verified_records(context))
+    if mapped is not None:
+        work = work._replace(plan=_without_mapped(plan, mapped[:count], due[:count]))
+    return work
+
+
+def _all_copies(work: Work) -> tuple[Tensors, Array]:
+    """Return the copies of a work's plan and then of its steps, and the output that each is for."""
+    plan = work.plan
+    if not work.staging:
+        return plan.copies, plan.output
+    copies = plan.copies.like(np.hstack([plan.copies.data, work.staging.plan.copies.data]))
+    return copies, np.append(plan.output, work.staging.owners())
+
+
+def _charge_for_inputs(budget: Budget, work: Work, copies: Tensors) -> None:
+    """Count what has to be produced on the way to the outputs, and is not bounded by them."""
+    if work.staging:
+        # An empty result may still have any number of scales.
+        is_empty = ~work.plan.outputs[2:, work.staging.owners()].all(axis=0)
+        charge(budget, work.staging.plan.nbytes()[is_empty])
+    deflated = copies.method == DEFLATED
+    if deflated.any():
+        _, once = np.unique(copies.record[deflated], return_index=True)
+        charge(budget, copies.size[deflated][once])
+
+
+def _map_outputs(
+    backend: Backend, work: Work, owners: Array, for_torch: bool
+) -> tuple[Given, Array]:
+    """Make views of the files for the outputs whose stored bytes are their result.
+
+    `owners` has the output of each of `_all_copies`. Returns the new `Work.given`, and which of
+    those copies the views stand for. The rest, even if damaged, are left to be copied.
+    """
+    plan = work.plan
+    copies = plan.copies
+    given: Given = list(work.given or [None] * plan.outputs.shape[1])
+    is_one_copy = np.bincount(owners, minlength=len(given)) == 1
+    if work.given:
+        is_one_copy &= [array is None for array in given]
+    is_one_copy[list(work.faults)] = False
+
+    mappable = is_one_copy[plan.output] & copies.shape.all(axis=0)
+    mappable &= (copies.dtype == NUMBERS[plan.outputs[0, plan.output]]) & (copies.method == STORED)
+    mappable &= (copies.big_endian == 0) | (WIDTHS[copies.dtype] == 1)
+    if for_torch:
+        mappable &= ((copies.strides >= 0) | (copies.shape == 1)).all(axis=0)
+
+    spared = []
+    for number, chosen in grouped(copies.source, mappable.nonzero()[0]):
+        source = copies.sources[number]
+        start = int(copies.start[chosen].min())
+        mapping = source.map(backend.map_file, start, int(copies.end[chosen].max()), for_torch)
+        if mapping is None:
+            continue
+        views = backend.map_views(plan, chosen, source, mapping, start, for_torch)
+        outputs = plan.output[chosen].tolist()
+        for copy, output, view in zip(chosen.tolist(), outputs, views, strict=True):
+            if view is not None:
+                given[output] = view
+                spared.append(copy)
+    mapped = np.zeros(len(owners), bool)
+    mapped[spared] = True
+    return given, mapped
+
+
+def _without_mapped(plan: Plan, mapped: Array, due: Array) -> Plan:
+    """Return a plan without the copies that mappings stand for.
+
+    One whose record is checked stays, with no elements, so that a failure is traced to its output.
+    """
+    kept = np.flatnonzero(~mapped | due)
+    copies = plan.copies.take(kept)
+    copies.ndim[mapped[kept]] = 1
+    copies.shape[0, mapped[kept]] = 0
+    return Plan(plan.outputs, plan.dtypes, copies, plan.output[kept], plan.check[kept])
+
+
+def verified_records(context: Context) -> VerifiedRecords:  # FORWARD
+    found: VerifiedRecords = vars(context).setdefault("verified", VerifiedRecords())
+    return found
+
+
+def plan(  # FORWARD
     context: Context,
     options: ReadOptions,
     tensors: Tensors,
     slots: Array,
     boxes: Boxes | None = None,
-    out: tuple[Given, Array] | None = None,
+    out: None = None,
     deliveries: Deliveries | None = None,
     budget: Budget | None = None,
     rules: Array | None = None,
-    joins: Joins | None = None,
 ) -> Work:
-    """The work that gives an output for each slot, none of whose tensors has a problem.
-
-    Each is whole or one of `boxes`. `out` has buffers for some, and their dtypes' codes or -1.
-    `rules` says which of the options' patterns decides each one's dtype. With `joins`, the
-    outputs are made of those, and `boxes` are their extents.
-    """
-    budget = budget or context.output_budget()
-    rows = tensors if len(slots) == len(tensors) and rises(slots) else tensors.take(slots)
-    target, given = targets(options, rows.dtype, rules), None
-    if options.raw and tensors.specials:
-        settle_quantized(rows, boxes, target)
-    kinds: list[Any] = [None] * len(NAMES)
-    for code in set((target if out is None else target[out[1] < 0]).tolist()):
-        kinds[code] = (dtypes.carrier if options.raw else dtypes.numpy_dtype)(NAMES[code])
-    if out is not None:
-        given, target = out[0], np.where(out[1] < 0, target, out[1])
-    ndim, shape = (boxes.ndim, boxes.arranged(boxes.shape, 1)) if boxes else (rows.ndim, rows.shape)
-    # A mapped view is charged for too: whoever walks it pays for every element.
-    charge(budget, shape.prod(axis=0), WIDTHS[target])
-    outputs, output = np.concatenate([target[None], ndim[None], shape]), np.arange(len(slots))
-
-    copies, staging, faults = rows, None, dict[int, CheckpointError]()
-    if max(len(shape), len(rows.shape)) > NUMPY_AXES:
-        for at in np.flatnonzero(np.maximum(ndim, rows.ndim) > NUMPY_AXES).tolist():
-            faults[at] = UnsupportedError(f"NumPy cannot make over {NUMPY_AXES} axes")
-            outputs[1:3, at] = 1, 0
-    odd, sharded = odd_ones(rows, target), np.count_nonzero(rows.piece_count)
-    if boxes or faults or sharded or np.count_nonzero(odd):
-        origin = np.zeros(rows.shape.shape, np.int64)
-        parts = Parts(rows, boxes or Boxes.at(origin, rows.shape, ndim), origin, output)
-        if joins:
-            owners = joins.owners()
-            parts = Parts(rows.take(owners), joins.boxes, joins.corner, owners)
-        if faults or sharded:
-            sound = np.flatnonzero(~np.isin(parts.output, list(faults)))
-            parts = parts.take(sound).in_pieces(tensors, slots)
-        if joins or faults or sharded:
-            odd = odd_ones(parts.tensors, target[parts.output])
-        if np.count_nonzero(odd):
-            if options.side_by_side:
-                parts.tensors.prepare(np.flatnonzero(odd))
-            copies, output, staging = set_apart(parts, odd, target[parts.output], faults)
-        else:
-            copies, output = parts.copies(), parts.output
-    unchecked = Plan(outputs, kinds, copies, output, output)
-    work = Work(unchecked, staging, given, faults, options.side_by_side)
-    return _with_checks(context.backend, budget, options, work, deliveries)
-
-
-def odd_ones(tensors: Tensors, target: Array) -> Array:
-    """Which of these an engine cannot simply copy to these dtypes."""
-    odd: Array = tensors.special != 0
-    pairs = (tensors.dtype * len(NAMES) + target)[tensors.dtype != target]
-    for old, new in (divmod(pair, len(NAMES)) for pair in set(pairs.tolist())):
-        if not can_convert(NAMES[old], NAMES[new]):
-            odd |= (tensors.dtype == old) & (target == new)
-    return odd
-
-
-def _with_checks(
-    backend: Backend, budget: Budget, options: ReadOptions, work: Work, bounds: Deliveries | None
-) -> Work:
-    """The work with its mappings, and its checks, which depend on what is left to be copied."""
-    plan, staging, given, faults, _ = work
-    copies, owners, count, mapped = plan.copies, plan.output, len(plan.output), None
-    if staging:
-        copies = copies.like(np.hstack([copies.data, staging.plan.copies.data]))
-        owners = np.append(owners, staging.owners())
-        # Any other step's ingredients are bounded by its result, but an empty one may have scales.
-        charge(budget, staging.plan.nbytes()[~plan.outputs[2:, owners[count:]].all(axis=0)])
-    if np.count_nonzero(deflated := copies.method == DEFLATED):
-        _, once = np.unique(copies.record[deflated], return_index=True)
-        charge(budget, copies.size[deflated][once])
-    if options.mmap:
-        given = given or [None] * plan.outputs.shape[1]
-        wanted = np.bincount(owners, minlength=len(given)) == 1
-        wanted &= [array is None for array in given] if work.given else True
-        wanted[list(faults)], mapped = False, np.zeros(len(copies), bool)
-        mapped[_map(backend, plan, wanted, given, options.wrap is not None)] = True
-    groups = np.searchsorted(bounds(plan), owners, "right") if bounds else 0 * owners
-    check = checks(copies, options.verify, mapped, groups)
-    plan = plan._replace(check=check[:count])
-    if mapped is not None:
-        # Every view of a checked record keeps its copy, by which a failure is traced to it.
-        checked = np.bincount(copies.record, check != UNCHECKED)[copies.record] > 0
-        kept = (~mapped | checked)[:count].nonzero()[0]
-        plan = Plan(plan.outputs, plan.dtypes, plan.copies.take(kept), owners[kept], check[kept])
-        plan.copies.ndim[mapped[kept]], plan.copies.shape[0, mapped[kept]] = 1, 0
-    staging = staging and staging._replace(plan=staging.plan._replace(check=check[count:]))
-    return work._replace(plan=plan, staging=staging, given=given)
-
-
-def _map(backend: Backend, plan: Plan, wanted: Array, given: Given, for_torch: bool) -> list[int]:
-    """Put views of the files in `given`, where the stored bytes are a wanted output's result.
-
-    Gives the copies that this spares. The rest, even if damaged, are left to be copied.
-    """
-    copies, output, spared = plan.copies, plan.output, []
-    wanted = wanted[output] & (copies.dtype == NUMBERS[plan.outputs[0, output]])
-    wanted &= (copies.method == STORED) & (copies.big_endian * WIDTHS[copies.dtype] <= 1)
-    if for_torch:
-        wanted &= ((copies.strides >= 0) | (copies.shape == 1)).all(axis=0)
-    for number, own in grouped(copies.source, (wanted & copies.shape.all(axis=0)).nonzero()[0]):
-        source, start = copies.sources[number], int(copies.start[own].min())
-        mapping = source.map(backend.map_file, start, int(copies.end[own].max()), for_torch)
-        if mapping is not None:
-            views = backend.map_views(plan, own, source, mapping, start, for_torch)
-            for copy, at, view in zip(own.tolist(), output[own].tolist(), views, strict=True):
-                if view is not None:
-                    given[at] = view
-                    spared.append(copy)
-    return spared
+    outputs = Outputs(tensors, slots, targets(options, tensors.dtype[slots], rules), boxes)
+    return plan_outputs(context, options, outputs, deliveries=deliveries, budget=budget)

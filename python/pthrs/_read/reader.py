@@ -1,22 +1,32 @@
-"""Doing planned work, all at once or a round at a time."""
+"""Doing planned work: all at once, or a round at a time with the next under way meanwhile."""
 
+import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from threading import Event
+from typing import TypeVar
 
 import numpy as np
 
-from .._backends.protocol import Backend
+from .._backends.protocol import Backend, Outcome, PartialCrcs
 from .._base.dtypes import Array
 from .._base.errors import FAULTS, CheckpointError, UnsupportedError, prefixed, quote
 from .._base.progress import Progress
+from .._base.threads import Worker
 from .._io.sources import BufferSource, Source, detached, spool
+from .._table.columns import Tensors
 from .._table.plan import UNCHECKED, Plan
 from .._table.records import BARE, DEFLATED, STORED
-from .._table.vectors import grouped, rounds
+from .._table.vectors import distinct, grouped, rounds
 from . import computed
-from .planner import Work
+from .computed import Scheme, Step
+from .context import Context
+from .options import read_options
+from .planner import Given, Outputs, Work, plan_outputs
+
+T = TypeVar("T")
 
 #: What a round may hold, unless one tensor is larger.
 ROUND_BYTES = 16 << 20
@@ -25,122 +35,260 @@ _ARRAY_BYTES = 256
 
 
 def in_rounds(sizes: Array) -> list[int]:
-    """The bounds of the rounds in which to produce arrays of these sizes."""
+    """Return the bounds of the rounds in which to produce arrays of these sizes."""
     return rounds(sizes + _ARRAY_BYTES, ROUND_BYTES)
 
 
 class Reader:
-    """Runs ranges of a work's outputs, in order.
+    """Runs ranges of a work's outputs, in order. What is wrong with an output is noted, not raised.
 
     Attributes:
         faults: Why outputs failed, by position.
         failures: Why records failed, by number. Every output that needs one has a fault.
+        overflowed: The outputs in which a finite value became infinite.
         schemes: Those of the outputs that stay quantized, by position.
     """
 
     def __init__(self, backend: Backend, work: Work, threads: int) -> None:
-        self.backend, self.work, self.plan, self.threads = backend, work, work.plan, threads
+        self.backend = backend
+        self.work = work
+        self.plan = work.plan
+        self.threads = threads
         self.faults = dict(work.faults)
         self.failures: dict[int, CheckpointError] = {}
-        self.schemes: dict[int, computed.Scheme] = {}
-        self._sums: dict[int, tuple[int, int]] = {}
-        self._remote = False
-        # For deflated records that several copies share: how many are left, whether the CRC is
-        # due, and the content while later calls need it.
-        self._uses: Counter[int] = Counter()
-        self._checked: set[int] = set()
-        self._inflated: dict[int, Source] = {}
-        self._plans = [(work.plan, work.plan.output)]
-        self._plans += [(work.staging.plan, work.staging.owners())] if work.staging else []
-        for plan, _ in self._plans:
-            copies = plan.copies
-            self._remote |= any(copies.sources[at].remote for at in set(copies.source.tolist()))
-            if np.count_nonzero(deflated := copies.method == DEFLATED):
-                self._uses.update(copies.record[deflated].tolist())
-                self._checked.update(copies.record[deflated & (plan.check != UNCHECKED)].tolist())
-        if max(self._uses.values(), default=0) < 2:
-            self._uses.clear()
+        self.overflowed: set[int] = set()
+        self.schemes: dict[int, Scheme] = {}
+        self._partial_crcs: PartialCrcs = {}
+        plans = [work.plan, work.staging.plan] if work.staging else [work.plan]
+        self._is_remote = any(map(_reads_remotely, plans))
+        self._inflater = _SharedInflater(backend, plans)
 
     def run(
-        self, first: int, last: int, progress: Progress, share: int, given: Any = None
+        self, first: int, last: int, progress: Progress, share: int, given: Given | None = None
     ) -> list[Array]:
-        """The outputs, which make up `share` of the progress. Those with faults mean nothing."""
-        plan, staging, buffers, *_ = self.work
-        given = given or (buffers and buffers[first:last])
+        """Return a range of the outputs. Those with faults hold nothing of use.
+
+        Args:
+            share: How much of the progress they make up.
+            given: The arrays to fill, in place of the work's own.
+        """
+        if not given and self.work.given:
+            given = self.work.given[first:last]
+        staging = self.work.staging.part(first, last) if self.work.staging else None
+        steps_share = min(share, int(staging.plan.nbytes().sum())) if staging else 0
+        outcome = self._execute(self.plan, first, last, given, progress, share - steps_share)
+        self.overflowed.update(outcome.overflowed)
         if not staging:
-            return self._execute(plan, first, last, given, progress, share)
-        steps, outputs, ingredients, bounds = staging.part(first, last)
-        totals = np.append(0, ingredients.nbytes().cumsum())[bounds]
-        later = min(share, int(totals[-1]))
-        arrays = self._execute(plan, first, last, given, progress, share - later)
-        for low, high in pairwise(in_rounds(np.diff(totals))):
-            share = later * (high - low) // len(steps)
-            staged = self._execute(ingredients, bounds[low], bounds[high], None, progress, share)
+            return outcome.arrays
+
+        bounds = staging.bounds.tolist()
+        outputs = staging.output.tolist()
+        step_sizes = np.diff(np.append(0, staging.plan.nbytes().cumsum())[staging.bounds])
+        for low, high in pairwise(in_rounds(step_sizes)):
+            round_share = steps_share * (high - low) // len(staging.steps)
+            start = bounds[low]
+            read = self._execute(staging.plan, start, bounds[high], None, progress, round_share)
             for at in range(low, high):
-                output, parts = int(outputs[at]), staged[slice(*bounds[at : at + 2] - bounds[low])]
-                try:
-                    if steps[at].place is None:
-                        earlier = self.schemes.get(first + output)
-                        self.schemes[first + output] = computed.scheme_of(steps[at], parts, earlier)
-                    elif first + output not in self.faults:
-                        computed.derive(self.backend, steps[at], parts, arrays[output])
-                except UnsupportedError as error:
-                    self.faults[first + output] = detached(error)
-        return arrays
+                ingredients = read.arrays[bounds[at] - start : bounds[at + 1] - start]
+                array = outcome.arrays[outputs[at]]
+                self._take_step(staging.steps[at], ingredients, first + outputs[at], array)
+        return outcome.arrays
+
+    def _take_step(self, step: Step, ingredients: list[Array], output: int, array: Array) -> None:
+        if step.place is None:
+            self.schemes[output] = computed.scheme_of(step, ingredients, self.schemes.get(output))
+        elif output not in self.faults:
+            try:
+                if computed.compute(self.backend, step, ingredients, array):
+                    self.overflowed.add(output)
+            except UnsupportedError as error:
+                self.faults[output] = detached(error)
 
     def _execute(
-        self, plan: Plan, first: int, last: int, given: Any, progress: Progress, share: int
-    ) -> list[Array]:
-        threads, touched, report = self.threads, [], progress.partial(share)
-        if self._uses or self._remote:
-            plan, first, last = plan.part(first, last), 0, last - first
-            touched += plan.copies.sources
-        if self._uses:
-            self._inflate(plan, progress)
-        if self._remote:
+        self, plan: Plan, first: int, last: int, given: Given | None, progress: Progress, share: int
+    ) -> Outcome:
+        """Have the engine run a range of a plan, and note what it found out about the records."""
+        if self._inflater.is_needed or self._is_remote:
+            outcome = self._execute_redirected(plan.part(first, last), given, progress, share)
+            outcome = outcome._replace(overflowed=[first + at for at in outcome.overflowed])
+        else:
+            report = progress.partial(share)
+            crcs = self._partial_crcs
+            outcome = self.backend.execute(plan, first, last, given, crcs, self.threads, report)
+            # After failures too: those that are skipped must not hide a change from the rest.
+            for source in outcome.sources_to_check:
+                source.check_unchanged()
+        if outcome.failures:
+            self.blame(dict(outcome.failures))
+        self._note_verified(plan, first, last)
+        progress.advance(share)
+        return outcome
+
+    def _execute_redirected(
+        self, plan: Plan, given: Given | None, progress: Progress, share: int
+    ) -> Outcome:
+        """Run all of a plan whose sources may be swapped for fetched or inflated ones."""
+        sources = list(plan.copies.sources)
+        report = progress.partial(share)
+        crcs = self._partial_crcs
+        if self._inflater.is_needed:
+            self.blame(self._inflater.redirect(plan, progress))
+        if self._is_remote:
             from . import fetching
 
-            side_by_side = self.work.side_by_side
+            concurrent = self.work.side_by_side
             outcome = fetching.execute(
-                self.backend, plan, given, self._sums, threads, side_by_side, report
+                self.backend, plan, given, crcs, self.threads, concurrent, report
             )
-            fetching.check_unchanged(touched, side_by_side)
-        else:
-            outcome = self.backend.execute(plan, first, last, given, self._sums, threads, report)
-            # After failures too: those that are skipped must not hide a change from the rest.
-            for source in touched or outcome[2]:
-                source.check_unchanged()
-        self.blame(dict(outcome[1]))
-        progress.advance(share)
-        return outcome[0]
+            fetching.check_unchanged(sources, concurrent)
+            return outcome
+        count = plan.outputs.shape[1]
+        outcome = self.backend.execute(plan, 0, count, given, crcs, self.threads, report)
+        for source in sources:
+            source.check_unchanged()
+        return outcome
 
-    def _inflate(self, plan: Plan, progress: Progress) -> None:
-        """Have copies read from a temporary file, if later calls need their record too."""
-        copies = plan.copies
-        for number, own in grouped(copies.record, np.flatnonzero(copies.method == DEFLATED)):
-            self._uses[number] -= len(own)
-            if self._uses[number] and number not in self._inflated:
-                (record,) = copies.take(own[:1]).records()
-                record = record if number in self._checked else record._replace(crc=0)
-                try:
-                    self._inflated[number] = spool(self.backend.chunks(record, progress.partial(0)))
-                except FAULTS as error:
-                    self._inflated[number] = BufferSource(b"")
-                    self.blame({number: detached(error)})
-            if source := self._inflated.get(number):
-                copies.header[own], copies.method[own], plan.check[own] = BARE, STORED, UNCHECKED
-                copies.start[own], copies.source[own] = 0, len(copies.sources)
-                copies.end[own] = copies.packed[own] = copies.size[own]
-                copies.sources.append(source)
-            if not self._uses[number]:
-                self._inflated.pop(number, None)
+    def _note_verified(self, plan: Plan, first: int, last: int) -> None:
+        """Remember the records whose CRCs a range of a plan has compared and found right."""
+        if self.work.verified is None:
+            return
+        low, high = plan.output.searchsorted([first, last]).tolist()
+        passed = plan.check[low:high] == plan.copies.size[low:high]
+        if self.failures:
+            passed &= ~np.isin(plan.copies.record[low:high], list(self.failures))
+        self.work.verified.add_all(plan.copies, low + passed.nonzero()[0])
 
     def blame(self, failures: Mapping[int, CheckpointError]) -> None:
         """Give a fault to every output that needs one of these records, naming its shard."""
-        new, self.failures = [*failures.keys() - self.failures], {**failures, **self.failures}
-        for plan, outputs in self._plans if new else ():
-            copies = plan.copies
-            for at in np.flatnonzero(np.isin(copies.record, new)).tolist():
-                error, file = failures[copies.record[at]], copies.labels[copies.file[at]]
-                error = prefixed(f"file {quote(file)}", error) if file else error
+        new = {number: error for number, error in failures.items() if number not in self.failures}
+        if not new:
+            return
+        self.failures.update(new)
+        users = [(self.plan.copies, self.plan.output)]
+        if self.work.staging:
+            users.append((self.work.staging.plan.copies, self.work.staging.owners()))
+        for copies, outputs in users:
+            for at in np.flatnonzero(np.isin(copies.record, list(new))).tolist():
+                error = new[copies.record[at]]
+                file = copies.labels[copies.file[at]]
+                if file:
+                    error = prefixed(f"file {quote(file)}", error)
                 self.faults.setdefault(int(outputs[at]), error)
+
+
+def _reads_remotely(plan: Plan) -> bool:
+    sources = plan.copies.sources
+    return any(sources[number].remote for number in distinct(plan.copies.source).tolist())
+
+
+class _SharedInflater:
+    """Inflates only once a deflated record that the copies of several rounds read.
+
+    Attributes:
+        is_needed: Whether any deflated record has several copies.
+    """
+
+    def __init__(self, backend: Backend, plans: list[Plan]) -> None:
+        self._backend = backend
+        # All three are by a record's number.
+        self._copies_left: Counter[int] = Counter()
+        self._crc_due: set[int] = set()
+        self._inflated: dict[int, Source] = {}
+        for plan in plans:
+            records = plan.copies.record
+            deflated = plan.copies.method == DEFLATED
+            if deflated.any():
+                self._copies_left.update(records[deflated].tolist())
+                self._crc_due.update(records[deflated & (plan.check != UNCHECKED)].tolist())
+        self.is_needed = max(self._copies_left.values(), default=0) > 1
+
+    def redirect(self, plan: Plan, progress: Progress) -> dict[int, CheckpointError]:
+        """Point a round's copies at temporary files, where later rounds need their records too.
+
+        Returns the errors of the records that could not be inflated.
+        """
+        copies = plan.copies
+        failures = {}
+        for number, users in grouped(copies.record, np.flatnonzero(copies.method == DEFLATED)):
+            self._copies_left[number] -= len(users)
+            if self._copies_left[number] and number not in self._inflated:
+                (record,) = copies.take(users[:1]).records()
+                if number not in self._crc_due:
+                    record = record._replace(crc=0)
+                try:
+                    chunks = self._backend.chunks(record, progress.partial(0))
+                    self._inflated[number] = spool(chunks)
+                except FAULTS as error:
+                    self._inflated[number] = BufferSource(b"")
+                    failures[number] = detached(error)
+            if number in self._inflated:
+                _read_from(plan, users, self._inflated[number])
+            if not self._copies_left[number]:
+                self._inflated.pop(number, None)
+        return failures
+
+
+def _read_from(plan: Plan, chosen: Array, content: Source) -> None:
+    """Have some copies read their record's content from a source that holds nothing else."""
+    copies = plan.copies
+    copies.source[chosen] = len(copies.sources)
+    copies.sources.append(content)
+    copies.header[chosen] = BARE
+    copies.method[chosen] = STORED
+    copies.start[chosen] = 0
+    copies.end[chosen] = copies.packed[chosen] = copies.size[chosen]
+    plan.check[chosen] = UNCHECKED
+
+
+def read_unchecked(
+    context: Context, tensors: Tensors, dtype: Array | None = None
+) -> tuple[list[Array], dict[int, CheckpointError]]:
+    """Read a few small views while a checkpoint is being opened, checking no CRC.
+
+    `dtype` has a code for each, and is the stored one by default. An array of a dtype that NumPy
+    lacks holds its bits. Returns the arrays, and the faults by position.
+    """
+    options = read_options(verify=False)._replace(raw=True)
+    outputs = Outputs(tensors, np.arange(len(tensors)), tensors.dtype if dtype is None else dtype)
+    reader = Reader(context.backend, plan_outputs(context, options, outputs), options.threads)
+    return reader.run(0, len(tensors), Progress(None, 0, ""), 0), reader.faults
+
+
+class Abandoned(Exception):
+    """Nobody will take this round."""
+
+
+def read_ahead(
+    run: Callable[[int, int, Progress], T], bounds: Sequence[int], stop: Event | None = None
+) -> Generator[T, None, None]:
+    """Yield what `run` gives for each round, while another thread runs the next.
+
+    Close the generator when done. Setting `stop` abandons the round that is under way.
+    """
+    process = os.getpid()
+    stopped = stop or Event()
+    # Results pass through this list, so that no variable keeps one alive after it is yielded.
+    finished: list[T] = []
+
+    def raise_if_stopped() -> None:
+        if stopped.is_set():
+            raise Abandoned
+
+    def run_round(first: int, last: int) -> None:
+        finished.append(run(first, last, Progress(None, 0, "", raise_if_stopped)))
+
+    worker = None
+    try:
+        for next_round in [*pairwise(bounds), None]:
+            if process != os.getpid():
+                raise RuntimeError("a stream cannot go on after fork; start another in the child")
+            ready = [finished.pop()] if worker and worker.wait() else []
+            worker = Worker(partial(run_round, *next_round), "pthrs-stream") if next_round else None
+            if worker:
+                worker.start()
+            if ready:
+                yield ready.pop()
+    finally:
+        if worker:
+            stopped.set()
+            worker.join()

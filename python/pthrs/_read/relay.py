@@ -14,20 +14,19 @@ from .._base.dtypes import NAMES, NUMBERS, WIDTHS, Array, carrier
 from .._base.errors import CheckpointError
 from .._base.limits import Budget
 from .._base.progress import Progress
-from .._table.columns import Tensors
 from .._table.plan import Plan
-from .._table.records import INT64_MAX
+from .._table.records import INT64_MAX, NUMPY_AXES
 from .._table.slices import Boxes, chunked
 from .._table.vectors import rounds, unpadded
 from .buffers import ABSENT
+from .checks import Scope
 from .computed import Scheme
 from .context import Context
 from .devices import Devices, Elsewhere, Stage, Wait
 from .joining import Joins
 from .options import ReadOptions
-from .planner import NUMPY_AXES, Deliveries, Given, charge, plan, targets
-from .reader import Reader
-from .streaming import read_ahead
+from .planner import Deliveries, Outputs, charge, plan_outputs
+from .reader import Reader, read_ahead
 
 #: One is being read into, one is being handed to the device, and one is being copied from.
 RING = 3
@@ -76,27 +75,25 @@ class Relay:
         self,
         context: Context,
         options: ReadOptions,
-        tensors: Tensors,
-        slots: Array,
-        boxes: Boxes | None,
-        out: tuple[Given, Array] | None,
+        wanted: Outputs,
+        *,
+        scope: Scope,
         deliveries: Deliveries | None,
         budget: Budget | None,
-        rules: Array | None,
-        joins: Joins | None,
     ) -> None:
         assert options.devices is not None
+        tensors, slots, target, boxes, joins, buffers = wanted
         self._devices, count = options.devices, len(slots)
-        self._buffers, codes = out or ([None] * count, np.full(count, -1))
+        self._buffers = buffers or [None] * count
+        is_new = np.array([buffer is None for buffer in self._buffers], bool)
         shape, ndim = tensors.shape[:, slots], tensors.ndim[slots]
         boxes = boxes or Boxes.at(0 * shape, shape, ndim)
         shape = boxes.arranged(boxes.shape, 1)
-        target = np.where(codes < 0, targets(options, tensors.dtype[slots], rules), codes)
         # Before they are cut up, since a stride of 0 can declare any number of chunks.
         charge(context.output_budget(), shape.prod(axis=0), WIDTHS[target])
         outputs = np.vstack([target, boxes.ndim, shape])
         # What stays quantized is put together on the host.
-        made = self._devices.takes_all & (codes < 0) & (NUMBERS[target] == target)
+        made = self._devices.takes_all & is_new & (NUMBERS[target] == target)
         self.sent = sent = np.array([type(b) is Elsewhere for b in self._buffers], bool) | made
         sent &= (np.maximum(boxes.ndim, ndim) <= NUMPY_AXES) | ~made
 
@@ -113,10 +110,10 @@ class Relay:
 
         # An array in `given` keeps a chunk from being mapped. It gets its real one in its round.
         given = [ABSENT if sent[at] else self._buffers[at] for at in owners.tolist()]
-        wanted = slots[owners], chunks.extents(), (given, np.where(sent, target, codes)[owners])
-        rules = None if rules is None else rules[owners]
-        work = plan(
-            context, options, tensors, *wanted, deliveries and delivered, budget, rules, chunks
+        pieces = Outputs(tensors, slots[owners], target[owners], chunks.extents(), chunks, given)
+        by_chunk = delivered if deliveries else None
+        work = plan_outputs(
+            context, options, pieces, scope=scope, deliveries=by_chunk, budget=budget
         )
         outputs[0, owners] = work.plan.outputs[0]
         self.plan = work.plan._replace(outputs=outputs)
@@ -126,6 +123,7 @@ class Relay:
         self._ring = Ring(self._devices, min(int(self._room.sum()), self._most))
         self._arrivals: dict[int, Wait] = {}
         self.faults: dict[int, CheckpointError] = {}
+        self.overflowed: set[int] = set()
         self.schemes: dict[int, Scheme] = {}
         self._collect()
 
@@ -191,6 +189,7 @@ class Relay:
         """Give the results what has been found out about their chunks."""
         for chunk, error in sorted(self._reader.faults.items()):
             self.faults.setdefault(int(self._owners[chunk]), error)
+        self.overflowed.update(self._owners[list(self._reader.overflowed)].tolist())
         while self._reader.schemes:
             chunk, scheme = self._reader.schemes.popitem()
             self.schemes[int(self._owners[chunk])] = scheme

@@ -1,5 +1,12 @@
-"""Planning the steps that compute what no engine can copy: a bounded box of a tensor at a time."""
+"""Planning the steps that compute what no engine can copy: a bounded box of a tensor at a time.
 
+A step's *ingredients* are the stored views that it needs, such as a box of integers and their
+scales. They are the outputs of a second plan, which is run a few steps at a time.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -8,109 +15,192 @@ from .._base.dtypes import CODES, DTYPES, NAMES, NUMBERS, Array, carrier
 from .._base.errors import FAULTS, CheckpointError
 from .._io.sources import detached
 from .._table.columns import Tensors, joined
-from .._table.plan import Parts, Plan
+from .._table.plan import UNCHECKED, Parts, Plan, can_convert
 from .._table.records import PerChannel, Tensor, View
 from .._table.slices import Boxes, chunked
 from .._table.vectors import vector
 from . import computed
 from .computed import Step
 
-# Working this many at a time keeps the intermediate arrays small, and in cache.
+# Working on this many at a time keeps the intermediate arrays small, and in cache.
 _STEP_ELEMENTS = 1 << 18
+#: In place of the axis that has a scale for each position, if an integer index took it away.
+_INDEXED_AWAY = -1
 
 
 class Staging(NamedTuple):
-    """Steps in the order of their `output`, and a plan whose outputs are their ingredients."""
+    """Steps in the order of their outputs, and a plan whose outputs are their ingredients."""
 
     steps: list[Step]
+    #: The output that each step is for.
     output: Array
     plan: Plan
-    #: Where each step's ingredients start, and where the last one's end.
+    #: Where each step's ingredients start among the plan's outputs, and where the last one's end.
     bounds: Array
 
     def owners(self) -> Array:
-        """The output that each ingredient is for."""
+        """Return the output that each ingredient is for."""
         return self.output.repeat(np.diff(self.bounds))
 
     def part(self, first: int, last: int) -> "Staging":
-        """That of a range of the outputs."""
+        """Return the staging for a range of the outputs."""
         low, high = self.output.searchsorted([first, last]).tolist()
-        bounds, output = self.bounds[low : high + 1], self.output[low:high] - first
-        plan = self.plan.part(bounds[0], bounds[-1])
-        return Staging(self.steps[low:high], output, plan, bounds - bounds[0])
+        bounds = self.bounds[low : high + 1]
+        return Staging(
+            steps=self.steps[low:high],
+            output=self.output[low:high] - first,
+            plan=self.plan.part(bounds[0], bounds[-1]),
+            bounds=bounds - bounds[0],
+        )
+
+
+class Split(NamedTuple):
+    """Parts, divided into those that an engine copies and those that steps compute."""
+
+    copies: Tensors
+    staging: Staging
+    #: The position of the part that each copy, and each ingredient, is for.
+    copied_parts: Array
+    ingredient_parts: Array
+
+
+class _PartStep(NamedTuple):
+    part: int
+    step: Step
+
+
+@cache
+def _engine_cannot_convert() -> Array:
+    """Return a table with a row for each stored dtype's code, and a column for each target's."""
+    return ~np.array([[can_convert(stored, target) for target in NAMES] for stored in NAMES])
+
+
+def needs_compute(tensors: Tensors, target: Array) -> Array:
+    """Return which tensors an engine may be unable simply to copy to these dtypes."""
+    found: Array = tensors.special != 0
+    if np.count_nonzero(tensors.dtype != target):
+        found |= _engine_cannot_convert()[tensors.dtype, target]
+    return found
 
 
 def _channel_axis(tensor: Tensor, boxes: Boxes | None, at: int) -> int | None:
-    """The result's axis that has a scale for each position, or -1 if an integer took it."""
-    if not isinstance(scheme := tensor.quantization, PerChannel):
+    """Return the result's axis that has a scale for each position, `_INDEXED_AWAY` or `None`."""
+    scheme = tensor.quantization
+    if not isinstance(scheme, PerChannel):
         return None
     if boxes is None or boxes.axes is None:
         return scheme.axis
-    return next(iter(np.flatnonzero(boxes.axes[:, at] == scheme.axis).tolist()), -1)
+    axes = boxes.axes[:, at].tolist()
+    return int(axes.index(scheme.axis)) if scheme.axis in axes else _INDEXED_AWAY
 
 
-def settle_quantized(tensors: Tensors, boxes: Boxes | None, target: Array) -> None:
-    """Have those results dequantized that were to stay quantized, but that no scheme describes."""
+def dequantize_undescribed(
+    tensors: Tensors, boxes: Boxes | None, target: Array, buffers: Sequence[object] | None
+) -> Array:
+    """Return `target`, with floats for the new quantized results that no one scheme describes."""
+    target = target.copy()
     for at in np.flatnonzero(NUMBERS[target] != target).tolist():
+        if buffers is not None and buffers[at] is not None:
+            continue
         tensor = tensors.tensor(at)
-        if tensor.view is None or _channel_axis(tensor, boxes, at) == -1:
+        if tensor.view is None or _channel_axis(tensor, boxes, at) == _INDEXED_AWAY:
             target[at] = CODES[DTYPES[tensor.dtype].default]
+    return target
 
 
-def set_apart(
-    parts: Parts, odd: Array, target: Array, faults: dict[int, CheckpointError]
-) -> tuple[Tensors, Array, Staging]:
-    """The copies and their outputs, and steps for those of the `odd` parts that need them."""
+def plan_steps(
+    parts: Parts, is_computed: Array, target: Array, faults: dict[int, CheckpointError]
+) -> Split:
+    """Look at each part that `needs_compute`, and plan either its steps or a copy after all.
+
+    `target` has each part's dtype code. A piece that cannot be parsed adds to `faults`.
+    """
     direct: dict[int, View] = {}
     derived: dict[int, Tensor] = {}
-    steps: list[tuple[int, Step]] = []
-    for at in np.flatnonzero(odd).tolist():
+    steps: list[_PartStep] = []
+    for at in np.flatnonzero(is_computed).tolist():
         try:
             tensor = parts.tensors.tensor(at)._replace(pieces=())
         except FAULTS as error:
             faults.setdefault(int(parts.output[at]), detached(error))
             continue
-        if tensor.view is None:  # it is sharded, and empty
+        if tensor.problem:  # It is a piece that has only now been parsed.
+            faults.setdefault(int(parts.output[at]), tensor.problem.error())
             continue
-        numbers = NAMES[NUMBERS[target[at]]]
-        if computed.is_direct(tensor, numbers) or not parts.boxes.shape[:, at].all():
+        if tensor.view is None:  # It is sharded, and empty.
+            continue
+        array_dtype = NAMES[NUMBERS[target[at]]]
+        is_empty = not parts.boxes.shape[:, at].all()
+        if is_empty and tensor.recipe:  # Its view has another shape, so no box of it is a copy.
+            continue
+        if is_empty or computed.is_direct(tensor, array_dtype):
             direct[at] = tensor.view
         else:
             derived[at] = tensor
-        if numbers != NAMES[target[at]]:
-            box = parts.boxes.box(at, len(tensor.shape))
-            axis = _channel_axis(tensor, parts.boxes, at)
-            scheme = tensor.quantization
-            follows = isinstance(scheme, PerChannel) and bool(parts.corner[scheme.axis, at])
-            steps.append((at, Step(tensor, box, numbers, None, axis, follows)))
-    steps = sorted(steps + _chunks(parts, derived, target), key=lambda step: step[0])
+        stays_quantized = array_dtype != NAMES[target[at]]
+        if stays_quantized:
+            steps.append(_PartStep(at, _scheme_step(parts, at, tensor, array_dtype)))
+    steps += _value_steps(parts, derived, target)
+    steps.sort(key=attrgetter("part"))
 
-    plain, found = np.flatnonzero(~odd), parts.tensors.viewing(vector(direct), [*direct.values()])
-    copied, origins = np.append(plain, vector(direct)), vector(at for at, _ in steps)
-    stored = joined([parts.tensors.take(plain).compacted(), found]).take(copied.argsort())
-    kept = parts.take(np.sort(copied))._replace(tensors=stored)
-    wanted = [computed.ingredients(step) for _, step in steps]
-    counts, views = vector(map(len, wanted)), [view for each in wanted for view, _ in each]
-    both = joined([kept.copies(), parts.tensors.viewing(origins.repeat(counts), views)])
+    copies, copied_parts = _copies(parts, np.flatnonzero(~is_computed), direct)
+    ingredients = [computed.ingredients(step) for _, step in steps]
+    counts = vector(map(len, ingredients))
+    step_parts = vector(part for part, _ in steps)
+    ingredient_parts = step_parts.repeat(counts)
+    views = [ingredient.view for each in ingredients for ingredient in each]
+    codes = vector(CODES[ingredient.dtype] for each in ingredients for ingredient in each)
+
+    # The two plans number their records alike, so that one CRC can be carried through both.
+    both = joined([copies, parts.tensors.viewing(ingredient_parts, views)])
     both.renumber()
-    staged, every = both.between(len(copied), len(both)), np.arange(len(views))
-    codes = vector(CODES[dtype] for each in wanted for _, dtype in each)
-    outputs, bounds = np.vstack([codes, staged.ndim, staged.shape]), np.append(0, counts)
-    plan = Plan(outputs, list(map(carrier, NAMES)), staged, every, every)
-    staging = Staging([step for _, step in steps], parts.output[origins], plan, bounds.cumsum())
-    return both.between(0, len(copied)), kept.output, staging
+    staged = both.between(len(copies), len(both))
+    plan = Plan(
+        outputs=np.vstack([codes, staged.ndim, staged.shape]),
+        dtypes=list(map(carrier, NAMES)),
+        copies=staged,
+        output=np.arange(len(staged)),
+        check=np.full(len(staged), UNCHECKED),
+    )
+    bounds = np.append(0, counts).cumsum()
+    staging = Staging([step for _, step in steps], parts.output[step_parts], plan, bounds)
+    return Split(both.between(0, len(copies)), staging, copied_parts, ingredient_parts)
 
 
-def _chunks(parts: Parts, derived: dict[int, Tensor], target: Array) -> list[tuple[int, Step]]:
-    """Steps of a bounded size that compute some of the parts, each with its part's position."""
+def _copies(parts: Parts, plain: Array, direct: dict[int, View]) -> tuple[Tensors, Array]:
+    """Return the copies of the `plain` parts and of those with views, and each one's part."""
+    positions = np.append(plain, vector(direct))
+    order = positions.argsort()
+    viewed = parts.tensors.viewing(vector(direct), list(direct.values()))
+    stored = joined([parts.tensors.take(plain).compacted(), viewed]).take(order)
+    return parts.take(positions[order])._replace(tensors=stored).copies(), positions[order]
+
+
+def _scheme_step(parts: Parts, at: int, tensor: Tensor, array_dtype: str) -> Step:
+    """Return the step that gathers the scales and zero points of a part that stays quantized."""
+    scheme = tensor.quantization
+    return Step(
+        tensor=tensor,
+        box=parts.boxes.box(at, len(tensor.shape)),
+        target=array_dtype,
+        place=None,
+        axis=_channel_axis(tensor, parts.boxes, at),
+        follows=isinstance(scheme, PerChannel) and bool(parts.corner[scheme.axis, at]),
+    )
+
+
+def _value_steps(parts: Parts, derived: dict[int, Tensor], target: Array) -> list[_PartStep]:
+    """Return steps of a bounded size that compute the values of the parts at these positions."""
     positions = vector(derived)
-    some = parts.take(positions)
-    owners, boxes, corner = chunked(some.boxes, _STEP_ELEMENTS, some.tensors.strides)
-    low = boxes.arranged(corner + some.corner[:, owners], 0)
-    places = zip(low.T.tolist(), (low + boxes.arranged(boxes.shape, 1)).T.tolist(), strict=True)
+    chosen = parts.take(positions)
+    owners, boxes, corner = chunked(chosen.boxes, _STEP_ELEMENTS, chosen.tensors.strides)
+    low = boxes.arranged(corner + chosen.corner[:, owners], 0)
+    starts = low.T.tolist()
+    stops = (low + boxes.result_shape()).T.tolist()
     steps = []
-    for chunk, (at, ends) in enumerate(zip(positions[owners].tolist(), places, strict=True)):
-        tensor, place = derived[at], tuple(map(slice, *ends))[: boxes.ndim[chunk]]
+    for chunk, at in enumerate(positions[owners].tolist()):
+        tensor = derived[at]
         box = boxes.box(chunk, len(tensor.shape))
-        steps.append((at, Step(tensor, box, NAMES[NUMBERS[target[at]]], place)))
+        place = tuple(map(slice, starts[chunk], stops[chunk]))[: boxes.ndim[chunk]]
+        steps.append(_PartStep(at, Step(tensor, box, NAMES[NUMBERS[target[at]]], place)))
     return steps

@@ -2,59 +2,96 @@
 
 import numpy as np
 
-from .._base.dtypes import CODES
+from .._base.dtypes import CODES, Array
 from .._base.errors import CheckpointError, abridge, prefixed, quote
 from .._base.progress import Progress
-from .._table.columns import joined
-from .._table.records import PerChannel, View
+from .._table.columns import Tensors, joined
+from .._table.records import PerChannel, Tensor, View
 from .._table.table import Table
 from .._table.vectors import spread, vector
 from .context import Context
 from .options import ReadOptions
-from .planner import plan
+from .planner import Outputs, plan_outputs
 from .reader import Reader
+
+#: In place of a slot, for a record that the archive lists.
+_ARCHIVE = -1
 
 
 def verify(context: Context, options: ReadOptions, table: Table) -> None:
     """Check every tensor in the file, named or not, and raise one error that lists the faults."""
-    tensors, slots, _ = table.columns()
-    names = dict(zip(slots[::-1].tolist(), reversed(table.names()), strict=True))
-    wholes, (sharded, number) = np.arange(len(tensors)), spread(tensors.piece_count)
-    wholes[tensors.first_piece[sharded] + number] = sharded
-
-    def fault(slot: int, error: CheckpointError) -> CheckpointError:
-        name = quote(names.get(wholes[slot], "<unnamed>")) if slot >= 0 else None
-        return prefixed(f"tensor {name}" if name else "the archive", error)
-
-    faults: dict[int, CheckpointError] = {}
-    views: list[View] = []
-    origins: list[int] = []
+    saved, named_slots, _ = table.columns()
+    whole_of = _wholes(saved)
+    tensors = saved.parsed(options.side_by_side)
     if options.side_by_side:
         tensors.prepare(np.flatnonzero(tensors.special))
+
+    problems: dict[int, CheckpointError] = {}
+    views: list[View] = []
+    view_slots: list[int] = []
     for slot in np.flatnonzero(tensors.special).tolist():
         try:
-            tensor = tensors.tensor(slot)
-            if tensor.problem and tensor.problem.kind != "valueless":
-                raise tensor.problem.error()
+            found = _stored_views(tensors.tensor(slot))
         except CheckpointError as error:
-            faults.setdefault(wholes[slot], fault(slot, error))
+            problems.setdefault(int(whole_of[slot]), error)
             continue
-        channels = tensor.quantization[:2] if isinstance(tensor.quantization, PerChannel) else ()
-        views += filter(None, (tensor.view, *channels))
-        origins += [slot] * (len(views) - len(origins))
+        views += found
+        view_slots += [slot] * len(found)
 
-    plain, listed = np.flatnonzero(tensors.special + tensors.piece_count == 0), table.records()
-    others = tensors.viewing(vector(origins), views)
-    records = joined([tensors.take(plain).compacted(), others, listed])
+    plain = np.flatnonzero((tensors.special == 0) & (tensors.piece_count == 0))
+    listed = table.records()
+    viewed = tensors.viewing(vector(view_slots), views)
+    records = joined([tensors.take(plain).compacted(), viewed, listed])
+    owners = [*whole_of[plain].tolist(), *whole_of[view_slots].tolist(), *[_ARCHIVE] * len(listed)]
+    damage = _check_records(context, options, records)
+    faults = [*problems.items(), *((owners[at], error) for at, error in damage)]
+    if not faults:
+        return
+
+    # In reverse, so that the first of a tensor's names is the one that stays.
+    names = dict(zip(named_slots[::-1].tolist(), reversed(table.names()), strict=True))
+    messages = []
+    for slot, fault in faults:
+        name = quote(names.get(slot, "<unnamed>"))
+        messages.append(
+            str(prefixed("the archive" if slot == _ARCHIVE else f"tensor {name}", fault))
+        )
+    _, first_fault = faults[0]
+    raise type(first_fault)(abridge(messages, "; "))
+
+
+def _wholes(tensors: Tensors) -> Array:
+    """Return for each piece the slot of its whole, and for any other tensor its own."""
+    wholes = np.arange(len(tensors))
+    sharded, number = spread(tensors.piece_count)
+    wholes[tensors.first_piece[sharded] + number] = sharded
+    return wholes
+
+
+def _stored_views(tensor: Tensor) -> list[View]:
+    """Return the views that a tensor's values come from, or raise its problem."""
+    if tensor.problem and tensor.problem.kind != "valueless":
+        raise tensor.problem.error()
+    views = [tensor.view] if tensor.view else []
+    if isinstance(tensor.quantization, PerChannel):
+        views += [tensor.quantization.scales, tensor.quantization.zero_points]
+    return views
+
+
+def _check_records(
+    context: Context, options: ReadOptions, records: Tensors
+) -> list[tuple[int, CheckpointError]]:
+    """Check each record once, changing the columns. Return the slots that failed, with why."""
     records.renumber()
-    owners = [*plain.tolist(), *origins, *[-1] * len(listed)]
-    # Each record is asked for once, as a tensor of no elements.
-    records.dtype[:], records.ndim[:], records.shape[0] = CODES["uint8"], 1, 0
-    once = np.flatnonzero(records.record == np.arange(len(records)))
-    work = plan(context, options._replace(verify=True), records, once)
-    reader, total = Reader(context.backend, work, options.threads), sum(records.size[once].tolist())
+    first_uses = np.flatnonzero(records.record == np.arange(len(records)))
+    # A tensor of no elements has its record checked and nothing copied.
+    records.dtype[:] = CODES["uint8"]
+    records.ndim[:] = 1
+    records.shape[0] = 0
+    outputs = Outputs(records, first_uses, records.dtype[first_uses])
+    work = plan_outputs(context, options._replace(verify=True), outputs)
+    reader = Reader(context.backend, work, options.threads)
+    total = sum(records.size[first_uses].tolist())
     with Progress(options.progress, total, "Verifying") as progress:
-        reader.run(0, len(once), progress, total)
-    damage = [fault(owners[once[at]], error) for at, error in sorted(reader.faults.items())]
-    if found := [*faults.values(), *damage]:
-        raise type(found[0])(abridge(list(map(str, found)), "; "))
+        reader.run(0, len(first_uses), progress, total)
+    return [(int(first_uses[at]), error) for at, error in sorted(reader.faults.items())]

@@ -1,37 +1,87 @@
-"""Any number of tensors, with their records and pieces, as one matrix of integers."""
+"""Any number of tensors, with their records and pieces, as one matrix of integers.
+
+Working on the matrix's rows takes a few NumPy calls however many tensors there are. `records` has
+the same facts as an object for each tensor, for the rare ones that need more than numbers.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from .._base.dtypes import CODES, NAMES, WIDTHS, Array
 from .._io.sources import Source
 from .info import PieceInfo, describe
-from .records import INT64_MAX, Record, Shape, StoredPiece, Tensor, View, flat_view
-from .vectors import are_distinct, firsts, padded, spread
+from .records import INT64_MAX, Record, Shape, StoredPiece, Tensor, View, flat_view, row_major
+from .vectors import are_distinct, firsts, padded, spread, unpadded
 
-#: The rows before those of the axes. `src/python/columns.rs` has the same order.
-FIELDS = 22
+
+class _Fields(NamedTuple):
+    """The rows before those of the axes, in order. `src/python/columns.rs` has the same order."""
+
+    # The tensor's `Record`. The source is a position in `Tensors.sources`.
+    source: int
+    start: int
+    end: int
+    size: int
+    packed: int
+    header: int
+    method: int
+    crc: int
+    elements: int
+    #: Where the record's name is in `Tensors.text`.
+    name_start: int
+    name_end: int
+    #: A number that is equal for tensors in the same record.
+    record: int
+    # Its `View`, with the dtype as a code.
+    dtype: int
+    big_endian: int
+    offset: int
+    ndim: int
+    #: A position in `Tensors.labels`. An empty label is the CPU.
+    device: int
+    #: 0 if the columns say all. Otherwise one more than a position in `Tensors.specials`.
+    special: int
+    #: The position in `Tensors.labels` of the file that it is in. An empty label is no file.
+    file: int
+    #: For a piece, one more than the rank that saved it, or 0 if that is not known.
+    rank: int
+    #: For a sharded tensor, the slots of the pieces that tile it.
+    first_piece: int
+    piece_count: int
+
+
+FIELDS = len(_Fields._fields)
+_RECORD_FIELDS = _Fields._fields.index("record")
+
+
+class PieceParser(Protocol):
+    """Stands in `Tensors.specials` for all the pieces that are parsed only when they are read."""
+
+    def parse_pieces(self, pieces: Tensors, concurrent: bool) -> Tensors:
+        """Return columns, in the same order, for what the files hold of these unparsed pieces.
+
+        One that cannot be parsed becomes a tensor with a problem.
+        """
+
+
+#: A tensor with a problem or with computed values, or what parses a piece.
+Special: TypeAlias = Tensor | StoredPiece | PieceParser
 
 
 class Tensors:
-    """`data` has a column for each tensor, whose position is its slot. Each row is an attribute.
+    """A matrix, `data`, with a column for each tensor. A column's position is its *slot*.
+
+    Each of `_Fields` is a row, and an attribute that views it. Three blocks of rows follow, each
+    with a row for every axis of the tensor that has most, and at least one:
 
     Attributes:
-        source, start, end, size, packed, header, method, crc, elements: Its `Record`, with the
-            source as a position in `sources`.
-        name_start, name_end: Where the record's name is in `text`.
-        record: Equal for tensors in the same record.
-        dtype, big_endian, offset, ndim: Its `View`, with the dtype as a code.
-        shape, strides: A row for each axis, of which there is at least one. Spare ones have size 1.
-        device, file: Positions in `labels`. An empty label is the CPU, or no file.
-        first_piece, piece_count: The slots of the pieces that tile it, if it is sharded.
-        corner, rank: Where a piece lies in the whole, and one more than the rank that saved it.
-        special: For the few that need more than columns, one more than its position in `specials`.
-            They have a problem, or computed values, or are pieces that have not been parsed.
+        shape: The sizes. Spare axes have size 1.
+        strides: The strides, in elements.
+        corner: Where a piece lies in its whole, or a copy in its output.
     """
 
     def __init__(
@@ -40,16 +90,40 @@ class Tensors:
         sources: list[Source],
         text: bytes = b"",
         labels: Sequence[str] = ("",),
-        specials: Sequence[Tensor | StoredPiece] = (),
+        specials: Sequence[Special] = (),
     ) -> None:
-        self.data, self.sources, self.text = data, sources, text
-        self.labels, self.specials = labels, specials
-        self.source, self.start, self.end, self.size, self.packed, self.header = data[:6]
-        self.method, self.crc, self.elements, self.name_start, self.name_end = data[6:11]
-        self.record, self.dtype, self.big_endian, self.offset, self.ndim, self.device = data[11:17]
-        self.special, self.file, self.rank, self.first_piece, self.piece_count = data[17:FIELDS]
+        self.data = data
+        self.sources = sources
+        self.text = text
+        self.labels = labels
+        self.specials = specials
+        (
+            self.source,
+            self.start,
+            self.end,
+            self.size,
+            self.packed,
+            self.header,
+            self.method,
+            self.crc,
+            self.elements,
+            self.name_start,
+            self.name_end,
+            self.record,
+            self.dtype,
+            self.big_endian,
+            self.offset,
+            self.ndim,
+            self.device,
+            self.special,
+            self.file,
+            self.rank,
+            self.first_piece,
+            self.piece_count,
+        ) = data[:FIELDS]
         axes = (len(data) - FIELDS) // 3
-        self.shape, self.strides = data[FIELDS : FIELDS + axes], data[FIELDS + axes : -axes]
+        self.shape = data[FIELDS : FIELDS + axes]
+        self.strides = data[FIELDS + axes : -axes]
         self.corner = data[-axes:]
 
     def __len__(self) -> int:
@@ -58,96 +132,153 @@ class Tensors:
     def __reduce__(self) -> tuple[Any, ...]:
         return Tensors, (self.data, self.sources, self.text, self.labels, self.specials)
 
+    # Other columns
+
     def like(self, data: Array) -> Tensors:
-        """Other columns that refer to the same sources, names and labels."""
+        """Return other columns that refer to the same sources, names, labels and specials."""
         return Tensors(data, self.sources, self.text, self.labels, self.specials)
 
     def take(self, slots: Array) -> Tensors:
-        """A copy of some. Pieces keep their slots here, so are to be looked up here."""
+        """Return a copy of some. Their pieces keep their slots here, so are looked up here."""
         return self.like(self.data.take(slots, axis=1))
 
     def between(self, first: int, last: int) -> Tensors:
+        """Return a range of the slots, sharing its memory with these."""
         return self.like(self.data[:, first:last])
 
     def widened(self, axes: int) -> Tensors:
-        """A copy with room for at least this many axes."""
-        if axes <= (held := len(self.shape)):
+        """Return a copy with room for at least this many axes."""
+        present = len(self.shape)
+        if axes <= present:
             return self.like(self.data.copy())
         wide = self.like(np.zeros((FIELDS + 3 * axes, len(self)), np.int64))
-        wide.data[:FIELDS], wide.shape[held:] = self.data[:FIELDS], 1
-        wide.shape[:held], wide.strides[:held] = self.shape, self.strides
-        wide.corner[:held] = self.corner
+        wide.data[:FIELDS] = self.data[:FIELDS]
+        wide.shape[:present] = self.shape
+        wide.shape[present:] = 1
+        wide.strides[:present] = self.strides
+        wide.corner[:present] = self.corner
         return wide
 
     def compacted(self) -> Tensors:
-        """A copy of plain tensors that refers to no source, name or label of any others."""
-        lengths, copy = self.name_end - self.name_start, self.like(self.data.copy())
-        owners, places = spread(lengths)
+        """Return a copy of plain tensors that refers to no source, name or label of any others."""
+        copy = self.like(self.data.copy())
+        name_lengths = self.name_end - self.name_start
+        owners, places = spread(name_lengths)
         copy.text = np.frombuffer(self.text, np.uint8)[self.name_start[owners] + places].tobytes()
-        copy.name_end[:] = lengths.cumsum()
-        copy.name_start[:] = copy.name_end - lengths
-        sources, copy.source[:] = np.unique(self.source, return_inverse=True)
-        files, copy.file[:] = np.unique(self.file, return_inverse=True)
-        copy.sources = [self.sources[at] for at in sources.tolist()]
-        copy.labels, copy.specials = [self.labels[at] for at in files.tolist()], ()
-        copy.device[:] = copy.special[:] = 0
+        copy.name_end[:] = name_lengths.cumsum()
+        copy.name_start[:] = copy.name_end - name_lengths
+        used_sources, copy.source[:] = np.unique(self.source, return_inverse=True)
+        copy.sources = [self.sources[at] for at in used_sources.tolist()]
+        used_files, copy.file[:] = np.unique(self.file, return_inverse=True)
+        copy.labels = [self.labels[at] for at in used_files.tolist()]
+        copy.device[:] = 0
+        copy.special[:] = 0
+        copy.specials = ()
         return copy
 
     def viewing(self, slots: Array, views: Sequence[View]) -> Tensors:
-        """Compact columns for views that come from these tensors, and so from their files."""
+        """Return compact columns for views that come from these tensors, and so their files."""
         made = of_views(views)
-        made.labels, made.file[:] = self.labels, self.file[slots]
+        made.labels = self.labels
+        made.file[:] = self.file[slots]
         return made.compacted()
 
+    def parsed(self, concurrent: bool) -> Tensors:
+        """Return these columns, with what their files hold in place of any unparsed pieces.
+
+        The numbers in the result's `record` mean nothing outside it.
+        """
+        result = self
+        for number, parser in enumerate(self.specials, 1):
+            if isinstance(parser, Tensor | StoredPiece):
+                continue
+            slots = np.flatnonzero(self.special == number)
+            if len(slots):
+                order = np.arange(len(self))
+                order[slots] = len(self) + np.arange(len(slots))
+                pieces = parser.parse_pieces(self.take(slots), concurrent)
+                result = joined([result, pieces]).take(order)
+        return result
+
     def renumber(self) -> None:
-        """After a join, give one number to records that are the same bytes."""
+        """Give one number to records that are the same bytes, as is needed after a join."""
         self.record[:] = firsts(self.source, self.start, self.end, self.crc)
 
+    # Measures
+
     def held(self) -> Array:
-        """At most how many bytes of its record each view holds."""
-        reach, count = ((self.shape - 1) * abs(self.strides)).sum(axis=0) + 1, self.shape.prod(0)
+        """Return at most how many bytes of its record each view holds."""
+        count = self.shape.prod(axis=0)
+        reach = ((self.shape - 1) * abs(self.strides)).sum(axis=0) + 1
+        # An empty view's strides may be absurd, and its reach any number.
         return np.asarray(np.minimum(reach * (count > 0), count) * WIDTHS[self.dtype])
 
     def spans(self) -> tuple[Array, Array]:
-        """Where in its record each view starts and ends."""
-        moves, full = (self.shape - 1) * self.strides, self.shape.all(axis=0)
-        low = (self.offset + np.minimum(moves, 0).sum(axis=0) * WIDTHS[self.dtype]) * full
-        return low, low + (abs(moves).sum(axis=0) + 1) * WIDTHS[self.dtype] * full
+        """Return where in its record each view starts and ends. An empty one has 0 for both."""
+        widths = WIDTHS[self.dtype]
+        has_elements = self.shape.all(axis=0)
+        moves = (self.shape - 1) * self.strides
+        start = self.offset + np.minimum(moves, 0).sum(axis=0) * widths
+        length = (abs(moves).sum(axis=0) + 1) * widths
+        return start * has_elements, (start + length) * has_elements
 
     def ties(self, slots: Array) -> Array | None:
-        """For each of these, the first among them that is the same view. `None` if none repeats."""
+        """Return for each slot the position of the first that is the same view of the same record.
+
+        Returns `None` if it is plain that none repeats.
+        """
         if not self.specials and are_distinct(self.record[slots]):
             return None
-        some, numbers = self.take(slots), dict[Hashable, int]()
-        for at in np.flatnonzero(some.special).tolist():
-            t = self.tensor(slots[at])
-            same = t.view and (t.view.dtype, t.dtype, t.conjugate, t.negative, t.quantization)
-            some.special[at] = numbers.setdefault(same or t.identity, len(numbers) + 1)
+        chosen = self.take(slots)
+        # Specials are tied if they compute their values in the same way.
+        encodings: dict[Hashable, int] = {}
+        for at in np.flatnonzero(chosen.special).tolist():
+            key = _encoding(self.tensor(slots[at]))
+            chosen.special[at] = encodings.setdefault(key, len(encodings) + 1)
         # The stride of an axis of length 1 says nothing.
-        layout = some.offset, some.ndim, some.shape, some.strides * (some.shape > 1)
-        return firsts(some.record, some.special, some.dtype, some.big_endian, *layout)
+        strides = chosen.strides * (chosen.shape > 1)
+        return firsts(
+            chosen.record,
+            chosen.special,
+            chosen.dtype,
+            chosen.big_endian,
+            chosen.offset,
+            chosen.ndim,
+            chosen.shape,
+            strides,
+        )
 
-    def _record(self, column: list[int]) -> Record:
-        return Record(self.sources[column[0]], self.text[column[9] : column[10]], *column[1:9])
+    # Objects
+
+    def _record(self, column: Sequence[int]) -> Record:
+        source, *place, name_start, name_end = column[:_RECORD_FIELDS]
+        return Record(self.sources[source], self.text[name_start:name_end], *place)
 
     def records(self) -> list[Record]:
-        return list(map(self._record, self.data[:11].T.tolist()))
+        """Return the record of each."""
+        return list(map(self._record, self.data[:_RECORD_FIELDS].T.tolist()))
 
-    def _piece(self, slot: int) -> StoredPiece:
-        stored = self.specials[self.special[slot] - 1] if self.special[slot] else None
-        if isinstance(stored, StoredPiece):
-            return stored
-        tensor, file = self.tensor(slot)._replace(pieces=()), self.labels[self.file[slot]]
-        offsets, rank = self.corner[: self.ndim[slot], slot].tolist(), int(self.rank[slot])
-        return StoredPiece(tuple(offsets), tensor.shape, file, rank - 1 if rank else None, tensor)
+    def views(self) -> list[View]:
+        """Return the view of each, where all are plain."""
+        fields = zip(
+            self.records(),
+            map(NAMES.__getitem__, self.dtype.tolist()),
+            self.offset.tolist(),
+            unpadded(self.shape, self.ndim),
+            unpadded(self.strides, self.ndim),
+            map(bool, self.big_endian.tolist()),
+            strict=True,
+        )
+        return list(map(View._make, fields))
 
     def origin(self, slot: int) -> tuple[str, tuple[PieceInfo, ...]]:
-        """Where one was saved: its device and its pieces."""
+        """Return where one was saved: its device and its pieces."""
         if self.special[slot] or self.piece_count[slot] or self.labels[self.file[slot]]:
-            return (info := describe("", self.tensor(slot))).device, info.pieces
+            info = describe("", self.tensor(slot))
+            return info.device, info.pieces
         return self.labels[self.device[slot]] or "cpu", ()
 
-    def prepare(self, slots: Array) -> None:
+    def prepare(self, slots: Array) -> None:  # FORWARD
         """Before `tensor` for each: the unparsed pieces among them may be fetched side by side."""
         specials = (self.specials[number - 1] for number in self.special[slots].tolist() if number)
         pieces = [s.stored for s in specials if isinstance(s, StoredPiece) and callable(s.stored)]
@@ -155,108 +286,224 @@ class Tensors:
             pieces[0].prepare(pieces)
 
     def tensor(self, slot: int) -> Tensor:
-        """One, as an object whose identity is its slot. For a piece, this may parse and fail."""
+        """Return one as an object, whose identity is its slot. An unparsed piece gets parsed."""
         column = self.data[:, slot].tolist()
-        code, big_endian, offset, ndim, device, special, file, _, first, count = column[12:FIELDS]
-        if special:
-            stored = self.specials[special - 1]
-            tensor = stored.resolve() if isinstance(stored, StoredPiece) else stored
-            tensor = tensor._replace(identity=int(slot))
+        fields = _Fields._make(column[:FIELDS])
+        if fields.special:
+            tensor = self._special_tensor(slot)._replace(identity=int(slot))
         else:
-            shape = tuple(column[FIELDS:][:ndim])
-            strides = tuple(column[FIELDS + len(self.shape) :][:ndim])
-            known = int(slot), NAMES[code], shape, strides, self.labels[device] or "cpu"
-            if count:
-                return Tensor(*known, pieces=tuple(map(self._piece, range(first, first + count))))
-            view = View(self._record(column), NAMES[code], offset, shape, strides, bool(big_endian))
-            tensor = Tensor(*known, view)
-        if self.labels[file] and not (tensor.problem or tensor.ragged):
-            whole = StoredPiece((0,) * ndim, tensor.shape, self.labels[file], None, tensor)
-            return tensor._replace(pieces=(whole,))
-        return tensor
+            dtype = NAMES[fields.dtype]
+            shape = tuple(column[FIELDS:][: fields.ndim])
+            strides = tuple(column[FIELDS + len(self.shape) :][: fields.ndim])
+            device = self.labels[fields.device] or "cpu"
+            if fields.piece_count:
+                pieces = self._pieces(fields.first_piece, fields.first_piece + fields.piece_count)
+                return Tensor(int(slot), dtype, shape, strides, device, pieces=pieces)
+            record = self._record(column)
+            view = View(record, dtype, fields.offset, shape, strides, bool(fields.big_endian))
+            tensor = Tensor(int(slot), dtype, shape, strides, device, view)
+        file = self.labels[fields.file]
+        if not file or tensor.problem or tensor.ragged:
+            return tensor
+        # A tensor in one of a folder's files is described as its own only piece.
+        only_piece = StoredPiece((0,) * fields.ndim, tensor.shape, file, None, tensor)
+        return tensor._replace(pieces=(only_piece,))
+
+    def _special_tensor(self, slot: int) -> Tensor:
+        special = self.specials[self.special[slot] - 1]
+        if isinstance(special, Tensor):
+            return special
+        if isinstance(special, StoredPiece):
+            return special.resolve()
+        return special.parse_pieces(self.between(slot, slot + 1), False).tensor(0)
+
+    def _pieces(self, first: int, last: int) -> tuple[StoredPiece, ...]:
+        """Return the pieces in a range of slots, without parsing any."""
+        pieces = self.between(first, last)
+        offsets = unpadded(pieces.corner, pieces.ndim)
+        shapes = unpadded(pieces.shape, pieces.ndim)
+        found = []
+        for slot, offset, shape in zip(range(first, last), offsets, shapes, strict=True):
+            special = self.specials[self.special[slot] - 1] if self.special[slot] else None
+            if isinstance(special, StoredPiece):
+                found.append(special)
+                continue
+            rank = int(self.rank[slot]) - 1 if self.rank[slot] else None
+            file = self.labels[self.file[slot]]
+            if special is None or isinstance(special, Tensor):
+                tensor = self.tensor(slot)._replace(pieces=())
+            else:
+                tensor = Tensor(slot, NAMES[self.dtype[slot]], shape, ())
+            found.append(StoredPiece(offset, tensor.shape, file, rank, tensor))
+        return tuple(found)
+
+
+def _encoding(tensor: Tensor) -> Hashable:
+    """Return what is equal for special tensors that make the same values of the same bytes."""
+    if tensor.view is None:
+        return tensor.identity
+    if tensor.recipe:
+        return tensor.recipe
+    return tensor.view.dtype, tensor.dtype, tensor.conjugate, tensor.negative, tensor.quantization
+
+
+# Making columns
 
 
 def blank(count: int, axes: int, sources: list[Source], text: bytes = b"") -> Tensors:
-    """Columns of zeros, to be filled."""
+    """Return columns of zeros, to be filled."""
     return Tensors(np.zeros((FIELDS + 3 * axes, count), np.int64), sources, text)
 
 
 def joined(parts: Sequence[Tensors]) -> Tensors:
-    """The tensors of all the parts in turn, in new columns."""
-    axes = max((len(part.shape) for part in parts), default=1)
-    data = [(part if len(part.shape) == axes else part.widened(axes)).data for part in parts]
-    whole = Tensors(np.hstack(data) if data else blank(0, axes, []).data, [])
-    sources: dict[Source, int] = {}
+    """Return the tensors of all the parts in turn, in new columns."""
+    if not parts:
+        return blank(0, 1, [])
+    axes = max(len(part.shape) for part in parts)
+    matrices = [part.data if len(part.shape) == axes else part.widened(axes).data for part in parts]
+    whole = Tensors(np.hstack(matrices), [])
+    source_numbers: dict[Source, int] = {}
     labels: list[str] = []
-    specials: list[Tensor | StoredPiece] = []
-    slots = records = text = 0
+    specials: list[Special] = []
+    first_slot = 0
+    first_record = 0
+    text_length = 0
     for part in parts:
-        own = whole.between(slots, slots + len(part))
-        numbers = [sources.setdefault(source, len(sources)) for source in part.sources]
-        own.source[:] = np.array(numbers or [0])[part.source]
-        own.special[part.special > 0] += len(specials)
-        own.first_piece += slots
-        own.record += records
-        own.name_start += text
-        own.name_end += text
-        own.device += len(labels)
-        own.file += len(labels)
-        slots, text = slots + len(part), text + len(part.text)
-        records += part.record.max(initial=-1) + 1
+        # Every field that is a position in something moves up by what the earlier parts put there.
+        moved = whole.between(first_slot, first_slot + len(part))
+        numbers = [source_numbers.setdefault(each, len(source_numbers)) for each in part.sources]
+        moved.source[:] = np.array(numbers or [0])[part.source]
+        moved.special[part.special > 0] += len(specials)
+        moved.first_piece += first_slot
+        moved.record += first_record
+        moved.name_start += text_length
+        moved.name_end += text_length
+        moved.device += len(labels)
+        moved.file += len(labels)
+        first_slot += len(part)
+        first_record += part.record.max(initial=-1) + 1
+        text_length += len(part.text)
         labels += part.labels
         specials += part.specials
-    names = b"".join(part.text for part in parts)
-    return Tensors(whole.data, list(sources), names, labels or [""], specials)
+    text = b"".join(part.text for part in parts)
+    return Tensors(whole.data, list(source_numbers), text, labels or [""], specials)
+
+
+class _Tabulator:
+    """Turns tensor objects into columns, one at a time."""
+
+    def __init__(self) -> None:
+        self._sources: dict[Source, int] = {}
+        #: The fields up to `record`, for each record met so far.
+        self._records: dict[Hashable, tuple[int, ...]] = {}
+        self._text = bytearray()
+        self._labels = {"": 0}
+        self._specials: list[Special] = []
+        self._fields: list[tuple[int, ...]] = []
+        self._shapes: list[Shape] = []
+        self._strides: list[Shape] = []
+        self._corners: list[Shape] = []
+
+    def add(self, tensor: Tensor, piece: StoredPiece | None, piece_slots: range) -> None:
+        """Add a tensor, given the piece that it is, if any, and the slots of its own pieces."""
+        view = tensor.view
+        is_described = view.dtype == tensor.dtype if view else bool(piece_slots)
+        special = 0
+        if (
+            not is_described
+            or tensor.problem
+            or tensor.conjugate
+            or tensor.negative
+            or tensor.ragged
+            or tensor.recipe
+        ):
+            self._specials.append(piece if piece and callable(piece.stored) else tensor)
+            special = len(self._specials)
+        shape = () if tensor.problem else tensor.shape
+        self._fields.append(
+            (
+                *self._record_fields(view, piece),
+                0 if tensor.problem else CODES[tensor.value_dtype()],
+                view.big_endian if view else 0,
+                view.offset if view else 0,
+                len(shape),
+                self._label(tensor.device),
+                special,
+                self._label(piece.file if piece else ""),
+                0 if piece is None or piece.rank is None else piece.rank + 1,
+                piece_slots.start,
+                len(piece_slots),
+            )
+        )
+        self._shapes.append(shape)
+        self._strides.append(tensor.strides[: len(shape)])
+        self._corners.append(piece.offsets if piece else ())
+
+    def _label(self, label: str) -> int:
+        return self._labels.setdefault(label, len(self._labels))
+
+    def _record_fields(self, view: View | None, piece: StoredPiece | None) -> tuple[int, ...]:
+        """Return the fields up to `record`. A tensor with no view gets an empty one of its own."""
+        key = view.record if view else len(self._fields)
+        if key not in self._records:
+            name_start = len(self._text)
+            if view:
+                source, name, *numbers = view.record
+                self._text += name
+                # A number too large can only be a damaged size, and stays too large.
+                place = [min(number, INT64_MAX) for number in numbers]
+                source_number = self._sources.setdefault(source, len(self._sources))
+            else:
+                place = [piece.start if piece else 0, 0, 0, 0, 0, 0, 0, 0]
+                source_number = 0
+            number = len(self._records)
+            self._records[key] = (source_number, *place, name_start, len(self._text), number)
+        return self._records[key]
+
+    def columns(self) -> Tensors:
+        shape, _ = padded(self._shapes, 1)
+        strides, _ = padded(self._strides, 0)
+        corner, _ = padded(self._corners, 0)
+        made = blank(len(self._fields), len(shape), list(self._sources), bytes(self._text))
+        if self._fields:
+            made.data[:FIELDS].T[:] = self._fields
+        made.shape[:] = shape
+        made.strides[: len(strides)] = strides
+        made.corner[: len(corner)] = corner
+        made.labels = list(self._labels)
+        made.specials = self._specials
+        return made
 
 
 def tabulated(tensors: Sequence[Tensor]) -> Tensors:
-    """Columns for these objects, in their order, and then for their pieces."""
-    sources: dict[Source, int] = {}
-    records: dict[Hashable, tuple[int, ...]] = {}
-    labels, text = {"": 0}, bytearray()
-    specials: list[Tensor | StoredPiece] = []
-    fields: list[tuple[int, ...]] = []
-    axes: list[tuple[Shape, Shape, Shape]] = []
-    pending: list[tuple[Tensor, StoredPiece | None]] = [(tensor, None) for tensor in tensors]
-    for tensor, piece in pending:
-        view, key = tensor.view, tensor.view.record if tensor.view else len(fields)
-        if key not in records:
-            place = [0, piece.start if piece else 0, *[0] * 7, len(text)]
-            if view:
-                place[:9] = sources.setdefault(view.record.source, len(sources)), *view.record[2:]
-                text += view.record.name
-            # A number too large can only be a damaged size, and stays too large.
-            records[key] = (*(min(n, INT64_MAX) for n in place), len(text), len(records))
-        pieces = () if view or tensor.problem else tensor.pieces
-        altered = tensor.problem or tensor.conjugate or tensor.negative or tensor.ragged
-        plain = view.dtype == tensor.dtype if view else pieces
-        special = bool(altered or not plain)
-        if special:
-            specials.append(piece if piece and callable(piece.stored) else tensor)
-        dtype, shape = (0, ()) if tensor.problem else (CODES[tensor.value_dtype()], tensor.shape)
-        device = labels.setdefault(tensor.device, len(labels))
-        file = labels.setdefault(piece.file if piece else "", len(labels))
-        rank = 0 if piece is None or piece.rank is None else piece.rank + 1
-        stored = (dtype, view.big_endian, view.offset) if view else (dtype, 0, 0)
-        where = file, rank, len(pending), len(pieces)
-        fields.append((*records[key], *stored, len(shape), device, special * len(specials), *where))
-        axes.append((shape, tensor.strides[: len(shape)], piece.offsets if piece else ()))
-        for part in pieces:
-            unparsed = Tensor(None, tensor.dtype, part.shape, ())
-            pending.append((unparsed if callable(part.stored) else part.stored, part))
-    blocks = [padded([each[at] for each in axes], at == 0)[0] for at in range(3)]
-    made = blank(len(fields), len(blocks[0]), list(sources), bytes(text))
-    made.data[:FIELDS].T[:] = fields or 0
-    for rows, block in zip((made.shape, made.strides, made.corner), blocks, strict=True):
-        rows[: len(block)] = block
-    made.labels, made.specials = list(labels), specials
-    return made
+    """Return columns for these objects, in their order, and then for their pieces."""
+    tabulator = _Tabulator()
+    queue: list[tuple[Tensor, StoredPiece | None]] = [(tensor, None) for tensor in tensors]
+    for tensor, piece in queue:
+        pieces = () if tensor.view or tensor.problem else tensor.pieces
+        tabulator.add(tensor, piece, range(len(queue), len(queue) + len(pieces)))
+        for each in pieces:
+            unparsed = Tensor(None, tensor.dtype, each.shape, ())
+            queue.append((unparsed if callable(each.stored) else each.stored, each))
+    return tabulator.columns()
 
 
 def of_views(views: Sequence[View]) -> Tensors:
+    """Return columns with a plain tensor for each view."""
     return tabulated([Tensor(None, v.dtype, v.shape, v.strides, view=v) for v in views])
 
 
 def of_records(records: Sequence[Record]) -> Tensors:
-    """Each as a tensor of bytes."""
+    """Return columns with each record as a tensor of bytes."""
     return of_views([flat_view(r)._replace(shape=(min(r.size, INT64_MAX),)) for r in records])
+
+
+def of_buffer(source: Source, dtype: str, shape: Shape) -> Tensors:
+    """Return a column for the row-major tensor that is all of a source."""
+    made = blank(1, max(len(shape), 1), [source])
+    made.end[0] = made.size[0] = made.packed[0] = source.size
+    made.dtype[0] = CODES[dtype]
+    made.ndim[0] = len(shape)
+    made.shape[:, 0] = shape or 1
+    made.strides[:, 0] = row_major(shape) or 0
+    return made

@@ -7,83 +7,146 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import WIDTHS, Array
+from .._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, NAMES, WIDTHS, Array
 from .columns import Tensors
 from .slices import Boxes, intersect
 from .vectors import rounds, spread
 
 #: In `Plan.check`: no part of the CRC is due.
 UNCHECKED = -1
+# Bounds the memory that it takes to try every box of a tensor against every piece of it.
 _PAIRS_AT_ONCE = 1 << 18
 
 
+def can_convert(stored: str, target: str) -> bool:
+    """Return whether an engine converts one dtype to the other."""
+    if stored == target or (stored, target) == ("complex32", "complex64"):
+        return True
+    return DTYPES[stored].kind in ("float", "integer", "bool") and target in FLOAT_TARGETS
+
+
+def _overflow_table() -> Array:
+    quantized = [name for name, dtype in DTYPES.items() if dtype.kind == "quantized"]
+    beyond_bfloat16 = ["float64", "float32", *quantized]
+    wide_integers = ["int64", "int32", "uint64", "uint32", "uint16"]
+    wider_than = {
+        "float32": ["float64"],
+        "bfloat16": beyond_bfloat16,
+        "float16": [*beyond_bfloat16, "bfloat16", "float8_e8m0fnu", *wide_integers],
+    }
+    table = np.zeros((len(NAMES), len(NAMES)), bool)
+    for target, wider in wider_than.items():
+        table[[CODES[name] for name in wider], CODES[target]] = True
+    return table
+
+
+_CAN_OVERFLOW = _overflow_table()
+
+
+def can_overflow(stored: Array | int, target: Array | int) -> Any:
+    """Return, for pairs of real dtypes' codes, whether a finite value can become infinite."""
+    return _CAN_OVERFLOW[stored, target]
+
+
 class Plan(NamedTuple):
-    """Arrays to produce, and the copies that fill them.
+    """Arrays to produce, and the copies that fill them. `src/python/reading.rs` reads these."""
 
-    Attributes:
-        outputs: A column for each array: its dtype's code, its number of axes, and its sizes.
-        dtypes: For each code in use, the NumPy dtype of a new array.
-        copies: Views with their outputs' axes, whose strides may be negative. Each fills a box of
-            its output from its `corner` on. One with no elements has only its record checked.
-        output: Each copy's output, in order.
-        check: For each copy, how far into its record the CRC must have got when the copy is done.
-            The CRC is compared on reaching the end, and is carried over to later calls until then.
-    """
-
+    #: A column for each array: its dtype's code, its number of axes, and then its sizes.
     outputs: Array
+    #: For each code in use, the NumPy dtype of a new array.
     dtypes: list[np.dtype[Any] | None]
+    #: Views with their outputs' axes, whose strides may be negative. Each fills a box of its output
+    #: from its `corner` on. One with no elements has only its record checked.
     copies: Tensors
+    #: Each copy's output, in order.
     output: Array
+    #: For each copy, how far into its record the CRC must have got when the copy is done. The CRC
+    #: is compared on reaching the end, and is carried over to later calls until then.
     check: Array
 
     def nbytes(self) -> Array:
-        """Each output's size."""
+        """Return each output's size."""
         sizes: Array = self.outputs[2:].prod(axis=0) * WIDTHS[self.outputs[0]]
         return sizes
 
     def part(self, first: int, last: int) -> Plan:
-        """The plan for a range of the outputs, with columns of its own."""
+        """Return the plan for a range of the outputs, with columns of its own."""
         low, high = self.output.searchsorted([first, last]).tolist()
-        copies, output = self.copies.between(low, high).compacted(), self.output[low:high] - first
-        check = self.check[low:high].copy()
-        return Plan(self.outputs[:, first:last], self.dtypes, copies, output, check)
+        return Plan(
+            outputs=self.outputs[:, first:last],
+            dtypes=self.dtypes,
+            copies=self.copies.between(low, high).compacted(),
+            output=self.output[low:high] - first,
+            check=self.check[low:high].copy(),
+        )
 
 
 class Parts(NamedTuple):
-    """Boxes of stored tensors, each with its output and its corner there."""
+    """Boxes of stored tensors, each of which fills part of an output."""
 
+    #: Each one's tensor, and the slot that this has in the checkpoint's table.
     tensors: Tensors
+    slots: Array
     boxes: Boxes
+    #: Where each lies in its output, along the stored axes.
     corner: Array
     output: Array
 
     def take(self, chosen: Array) -> Parts:
-        tensors, boxes = self.tensors.take(chosen), self.boxes.take(chosen)
-        return Parts(tensors, boxes, self.corner[:, chosen], self.output[chosen])
+        """Return a copy of those at some positions."""
+        return Parts(
+            tensors=self.tensors.take(chosen),
+            slots=self.slots[chosen],
+            boxes=self.boxes.take(chosen),
+            corner=self.corner[:, chosen],
+            output=self.output[chosen],
+        )
 
     def copies(self) -> Tensors:
-        """The boxes as views with their outputs' axes."""
-        tensors, boxes = self.tensors, self.boxes
-        shape = boxes.arranged(boxes.shape, 1)
-        copies, axes = tensors.widened(len(shape)), len(shape)
+        """Return the boxes as views with their outputs' axes, for `Plan.copies`."""
+        tensors = self.tensors
+        boxes = self.boxes
+        shape = boxes.result_shape()
+        axes = len(shape)
+        copies = tensors.widened(axes)
         copies.offset += (boxes.start * tensors.strides).sum(axis=0) * WIDTHS[tensors.dtype]
-        copies.ndim[:], copies.shape[:axes], copies.shape[axes:] = boxes.ndim, shape, 1
+        copies.ndim[:] = boxes.ndim
+        copies.shape[:axes] = shape
+        copies.shape[axes:] = 1
         copies.strides[:axes] = boxes.arranged(tensors.strides * boxes.step, 0)
         copies.corner[:axes] = boxes.arranged(self.corner, 0)
         return copies
 
-    def in_pieces(self, tensors: Tensors, slots: Array) -> Parts:
-        """With each sharded tensor replaced by the pieces that it meets. `slots` are by output."""
-        if not (counts := self.tensors.piece_count).any():
+    def in_pieces(self, table: Tensors) -> Parts:
+        """Return these, with each box of a sharded tensor replaced by boxes of its pieces.
+
+        `table` has the tensors at `slots`, and their pieces.
+        """
+        if not self.tensors.piece_count.any():
             return self
-        first, found = np.where(counts, self.tensors.first_piece, slots[self.output]), []
-        for low, high in pairwise(rounds(np.maximum(counts, 1), _PAIRS_AT_ONCE)):
-            owner, number = spread(np.maximum(counts[low:high], 1))
-            owner, piece = owner + low, first[owner + low] + number
-            places = tensors.corner[:, piece], tensors.shape[:, piece]
-            met = intersect(self.boxes.take(owner), *places)[0].shape.all(axis=0)
-            found.append(np.vstack([owner, piece])[:, met | (counts[owner] == 0)])
-        owner, piece = np.hstack(found)
-        pieces = tensors.take(piece)
-        boxes, corner = intersect(self.boxes.take(owner), pieces.corner, pieces.shape)
-        return Parts(pieces, boxes, corner + self.corner[:, owner], self.output[owner])
+        part, slots = self._pieces_met(table)
+        pieces = table.take(slots)
+        boxes, corner = intersect(self.boxes.take(part), pieces.corner, pieces.shape)
+        return Parts(pieces, slots, boxes, corner + self.corner[:, part], self.output[part])
+
+    def _pieces_met(self, table: Tensors) -> tuple[Array, Array]:
+        """Return each pair of a part's position and the slot of a piece that its box meets.
+
+        A tensor that is not sharded counts as its own piece, and as met even by an empty box.
+        """
+        is_sharded = self.tensors.piece_count > 0
+        counts = np.maximum(self.tensors.piece_count, 1)
+        first_slot = np.where(is_sharded, self.tensors.first_piece, self.slots)
+        parts = []
+        slots = []
+        for low, high in pairwise(rounds(counts, _PAIRS_AT_ONCE)):
+            part, number = spread(counts[low:high])
+            part += low
+            slot = first_slot[part] + number
+            common, _ = intersect(
+                self.boxes.take(part), table.corner[:, slot], table.shape[:, slot]
+            )
+            is_met = common.shape.all(axis=0) | ~is_sharded[part]
+            parts.append(part[is_met])
+            slots.append(slot[is_met])
+        return np.concatenate(parts), np.concatenate(slots)

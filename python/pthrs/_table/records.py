@@ -1,10 +1,12 @@
 """Where a tensor's bytes are and what they mean: the terms shared with both backends."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from .._base.dtypes import DTYPES, UNKNOWN
+import numpy as np
+
+from .._base.dtypes import DTYPES, UNKNOWN, Array
 from .._base.errors import CheckpointError, CorruptCheckpointError, UnsupportedError
 from .._io.sources import Source
 
@@ -20,7 +22,9 @@ STORED = 0
 DEFLATED = 8
 ENCRYPTED = 0xFFFF
 
-MAX_AXES = 64  # NumPy's own limit
+#: The most axes that any NumPy allows, and the most that the installed one does.
+MAX_AXES = 64
+NUMPY_AXES = 32 if np.__version__.startswith("1.") else MAX_AXES
 INT64_MAX = (1 << 63) - 1
 # NumPy refuses even an empty array if its other axes, in bytes, overflow.
 _LARGEST_EMPTY = 1 << 58
@@ -122,6 +126,22 @@ class Jagged(NamedTuple):
     axis: int
 
 
+#: Converts values of one dtype to another, into an array, and says whether any overflowed.
+Assign: TypeAlias = Callable[[Array, str, str, Array], bool]
+
+
+class Recipe(Protocol):
+    """How a tensor's values are computed from stored views. It can be hashed and pickled."""
+
+    def ingredients(self, box: Sequence[range]) -> list[tuple[View, str]]:
+        """Return the views that a box with elements needs, each with the dtype to read it as."""
+
+    def compute(
+        self, box: Sequence[range], parts: list[Array], target: str, assign: Assign
+    ) -> tuple[Array, str]:
+        """Return a box's values and their dtype, given its ingredients, which this may change."""
+
+
 class Deferred(Protocol):
     """Gives a piece's tensor, for which its file's metadata has to be read."""
 
@@ -165,6 +185,8 @@ class Tensor(NamedTuple):
     quantization: PerTensor | PerChannel | None = None
     ragged: Nested | Jagged | None = None
     pieces: tuple[StoredPiece, ...] = ()
+    #: With one, `view` has only the stored codes, in their own shape and dtype.
+    recipe: Recipe | None = None
 
     def value_dtype(self) -> str:
         """Its dtype, except that a quantized storage with no scale is only integers."""

@@ -9,8 +9,9 @@ import numpy as np
 
 from .._base.dtypes import Array
 from .._graph.nodes import Dict, Node, meaning
+from .browsing import Browser
 from .columns import Tensors, joined, tabulated
-from .records import Tensor
+from .records import INLINE, Problem, Tensor
 from .vectors import vector
 
 #: The key under which a safetensors header gives the offsets of its pieces.
@@ -94,6 +95,11 @@ class Table(NamedTuple):
     lapses: Sequence[str] = ()
     #: The fields of its `Lossless` graph, if it comes from one pickle.
     lossless: Callable[[], tuple[Any, ...]] | None = None
+    #: The same, with plain data already built and, if its argument is true, ordinary tensors as
+    #: bare leaves.
+    compact: Callable[[bool], tuple[Any, ...]] | None = None
+    #: A way to look at the saved object that costs less than `graph`, if there is one.
+    browse: Callable[[], Browser] | None = None
     #: A graph whose root lists what some paths lead to, or `None`, if that costs less than `graph`.
     excerpt: Callable[[Sequence[Path]], Graph] | None = None
 
@@ -104,6 +110,45 @@ class Table(NamedTuple):
 
     def rows(self) -> list[tuple[str, Tensor]]:
         return [(name, self.tensor(row)) for row, name in enumerate(self.names())]
+
+
+def without_values(table: Table) -> Table:
+    """Return a table that was saved under `skip_data`, with a problem for each of its tensors.
+
+    torch leaves holes in place of the storages, which would otherwise be read as zeros.
+    """
+
+    def columns() -> Columns:
+        saved = table.columns()
+        return saved._replace(tensors=_marked_unsaved(saved.tensors))
+
+    def marking(fields_of: Callable[..., tuple[Any, ...]] | None) -> Any:
+        """Return a function like `Table.lossless`, whose columns are marked too."""
+        if fields_of is None:
+            return None
+        return lambda *arguments: tuple(
+            _marked_unsaved(field) if isinstance(field, Tensors) else field
+            for field in fields_of(*arguments)
+        )
+
+    return table._replace(
+        skip_data=True,
+        columns=cache(columns),
+        lossless=marking(table.lossless),
+        compact=marking(table.compact),
+    )
+
+
+def _marked_unsaved(tensors: Tensors) -> Tensors:
+    problem = Problem("valueless", "it was saved under skip_data, so it has no values")
+    marked = []
+    for slot in range(len(tensors)):
+        tensor = tensors.tensor(slot)
+        # NumPy arrays are part of the pickle, so they are saved all the same.
+        if tensor.view and tensor.view.record.size and tensor.view.record.header != INLINE:
+            tensor = tensor._replace(view=None, ragged=None, problem=tensor.problem or problem)
+        marked.append(tensor)
+    return tabulated(marked)
 
 
 def flat(format: str, names: list[str], columns: Callable[[], Columns]) -> Table:

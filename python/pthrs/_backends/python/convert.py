@@ -7,9 +7,11 @@ from functools import cache
 
 import numpy as np
 
-from ..._base.dtypes import DTYPES, Array
+from ..._base.dtypes import CODES, DTYPES, Array
+from ..._table.plan import can_overflow
 
 _QUIET_NAN = 0x7FC00000
+_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000}
 # Exponent bits and bias.
 _FLOAT8 = {
     "float8_e4m3fn": (4, 7),
@@ -40,6 +42,18 @@ def convert(values: Array, stored: str, target: str) -> Array:
             return values.astype(target, copy=False)
         single = values if values.dtype == np.float32 else _round_to_odd(values)
         return _to_float16(single) if target == "float16" else _to_bfloat16(single)
+
+
+def overflowed(values: Array, stored: str, converted: Array, target: str) -> bool:
+    """Return whether `convert` turned a finite value into an infinite one."""
+    if not can_overflow(CODES[stored], CODES[target]):
+        return False
+    bits = converted.view(f"u{converted.itemsize}")
+    without_sign = bits.dtype.type((1 << 8 * converted.itemsize - 1) - 1)
+    infinite = bits & without_sign == _INFINITY_BITS[target]
+    if not infinite.any():
+        return False
+    return bool(np.isfinite(convert(values[infinite], stored, "float64")).any())
 
 
 @cache

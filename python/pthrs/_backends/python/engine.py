@@ -1,14 +1,15 @@
-"""Runs a read plan: a block at a time, each record on one thread."""
+"""The read engine: it runs a plan a block at a time, with each record on one thread."""
 
 from __future__ import annotations
 
+import math
 import threading
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,165 +17,221 @@ from ..._base.dtypes import DTYPES, NAMES, NUMBERS, Array, carrier, component_wi
 from ..._base.errors import FAULTS, CheckpointError, CorruptCheckpointError
 from ..._base.threads import Worker
 from ..._io.sources import Source, Tuning, detached
+from ..._table.columns import Tensors
 from ..._table.plan import UNCHECKED, Plan
-from ..._table.records import DEFLATED, Record, View
+from ..._table.records import DEFLATED, NUMPY_AXES, Record, Shape, View
+from ..._table.slices import Index
 from ..._table.vectors import unpadded
-from ..protocol import Outcome
-from .convert import convert
+from ..protocol import Outcome, PartialCrcs, Report
+from .convert import convert, overflowed
 from .record import Read, check_crc, content_start, inflate_record
+from .slices import resolve_index
 
 _REPORT_SECONDS = 0.05
 # A block of an expanded or overlapping view holds many more elements than it reads.
 _MOST_ELEMENTS = 1 << 22
 
-Failures = list[tuple[int, CheckpointError]]
-Sums = dict[int, tuple[int, int]]
-#: Counts bytes done, and raises if the work is to stop.
-Advance = Callable[[int], None]
+#: Counts bytes as done, and raises if the work is to stop.
+Advance: TypeAlias = Callable[[int], None]
 
 
-class _Stopped(Exception):
-    """The caller gave up."""
-
-
-class Job(NamedTuple):
-    """Copy a view into an array of its shape, converting to the `target` dtype."""
+class _Copy(NamedTuple):
+    """A view with no negative stride, and the array of its shape that it fills."""
 
     view: View
-    target: str
+    target_dtype: str
     out: Array
+    #: The position in the plan of the output that `out` is part of.
+    output: int
 
 
-class _Work:
-    """All that is wanted of one record."""
+class _RecordWork:
+    """All that one call wants of one record, and what came of it."""
 
-    def __init__(self, number: int, record: Record, reached: int, crc: int) -> None:
-        self.number, self.record = number, record
-        self.jobs: list[Job] = []
-        self.coverage = 0
-        #: How far its CRC is to get, how far it has got, and its value there.
-        self.check, self.reached, self.crc = UNCHECKED, reached, crc
+    def __init__(self, number: int, record: Record, crc_offset: int = 0, crc: int = 0) -> None:
+        self.number = number
+        self.record = record
+        self.copies: list[_Copy] = []
+        #: At most how many bytes of the record the copies hold.
+        self.bytes_wanted = 0
+        #: How far into the record its CRC is to get, how far it has got, and its value there.
+        self.crc_goal = UNCHECKED
+        self.crc_offset = crc_offset
+        self.crc = crc
+        self.error: CheckpointError | None = None
+        #: The outputs in which a finite value of this record became infinite.
+        self.overflowed: set[int] = set()
 
-    def is_whole(self) -> bool:
-        """Whether what is not wanted of it is no more than a gap."""
-        if self.check != UNCHECKED:
-            return self.check - self.reached == self.record.size
-        return self.coverage + self.record.source.tuning.gap >= self.record.size
+    def add_copy(self, view: View, target_dtype: str, out: Array, output: int) -> None:
+        if min(view.strides, default=0) < 0:
+            # An axis that runs backwards is read from its other end, and written backwards.
+            flips = [slice(None, None, -1 if stride < 0 else 1) for stride in view.strides]
+            view = view.crop([range(n)[flip] for n, flip in zip(view.shape, flips, strict=True)])
+            out = out[tuple(flips)]
+        self.copies.append(_Copy(view, target_dtype, out, output))
 
-    def weight(self) -> int:
-        return sum(job.out.nbytes for job in self.jobs) or self.record.size
+    def is_wanted_whole(self) -> bool:
+        """Return whether what is not wanted of the record is no more than a gap."""
+        if self.crc_goal != UNCHECKED:
+            return self.crc_goal - self.crc_offset == self.record.size
+        return self.bytes_wanted + self.record.source.tuning.gap >= self.record.size
+
+    def progress_bytes(self) -> int:
+        return sum(copy.out.nbytes for copy in self.copies) or self.record.size
 
 
-class _Content:
+#: Neighbouring records that share one read, or one record by itself.
+_Run: TypeAlias = list[_RecordWork]
+#: What a thread takes at a time: one run, or all the runs of a serial source.
+_Task: TypeAlias = list[_Run]
+
+
+# Reading one record
+
+
+class _StoredContent:
     """A stored record's content, whose CRC keeps up with the reads."""
 
-    def __init__(self, read: Read, work: _Work, advance: Advance) -> None:
-        self._read, self._work, self._advance = read, work, advance
+    def __init__(self, read: Read, work: _RecordWork, advance: Advance) -> None:
+        self._read = read
+        self._work = work
+        self._advance = advance
         self._start = content_start(read, work.record)
 
     def read(self, offset: int, length: int) -> bytes:
         work = self._work
-        self._catch_up(min(offset, work.check))
+        self._sum_up_to(min(offset, work.crc_goal))
         data = self._read(self._start + offset, length)
-        if offset <= work.reached < offset + length <= work.check:
-            work.crc = zlib.crc32(data[work.reached - offset :], work.crc)
-            work.reached = offset + length
+        if offset <= work.crc_offset < offset + length <= work.crc_goal:
+            work.crc = zlib.crc32(data[work.crc_offset - offset :], work.crc)
+            work.crc_offset = offset + length
         return data
 
-    def _catch_up(self, end: int) -> None:
+    def _sum_up_to(self, end: int) -> None:
+        """Read the bytes before `end` that the CRC has not seen."""
         work = self._work
-        while work.reached < end:
-            self.read(work.reached, min(work.record.source.tuning.block, end - work.reached))
+        block = work.record.source.tuning.block
+        while work.crc_offset < end:
+            self.read(work.crc_offset, min(block, end - work.crc_offset))
             self._advance(0)
 
     def finish(self) -> None:
+        """Bring the CRC to its goal, and compare it if that is the record's end."""
         work = self._work
-        self._catch_up(work.check)
-        if work.check == work.record.size:
+        self._sum_up_to(work.crc_goal)
+        if work.crc_goal == work.record.size:
             check_crc(work.record, work.crc)
 
 
-class _Inflated(_Content):
+class _DeflatedContent:
     """A deflated record's content. What has been passed is kept only if a read may go back."""
 
-    def __init__(self, read: Read, work: _Work, advance: Advance) -> None:
-        super().__init__(read, work, advance)
-        self._chunks = inflate_record(read, work.record, self._start)
-        self._forward = len(work.jobs) == 1 and min(_gaps(work.jobs[0].view), default=0) >= 0
-        self._window, self._dropped = bytearray(), 0
-
-    def _note(self, chunk: bytes) -> bytes:
-        if self._work.check != UNCHECKED:
-            self._work.crc = zlib.crc32(chunk, self._work.crc)
-        self._advance(0)
-        return chunk
+    def __init__(self, read: Read, work: _RecordWork, advance: Advance) -> None:
+        self._work = work
+        self._advance = advance
+        self._chunks = inflate_record(read, work.record, content_start(read, work.record))
+        self._only_forward = (
+            len(work.copies) == 1 and min(_gaps(work.copies[0].view), default=0) >= 0
+        )
+        self._window = bytearray()
+        self._window_start = 0
 
     def read(self, offset: int, length: int) -> bytes:
         while True:
-            if self._forward:
-                passed = min(offset - self._dropped, len(self._window))
+            if self._only_forward:
+                passed = min(offset - self._window_start, len(self._window))
                 del self._window[:passed]
-                self._dropped += passed
-            start = offset - self._dropped
+                self._window_start += passed
+            start = offset - self._window_start
             if start + length <= len(self._window):
                 return bytes(self._window[start : start + length])
-            self._window += self._note(next(self._chunks))
+            chunk = next(self._chunks)
+            self._add_to_crc(chunk)
+            self._window += chunk
+
+    def _add_to_crc(self, chunk: bytes) -> None:
+        if self._work.crc_goal != UNCHECKED:
+            self._work.crc = zlib.crc32(chunk, self._work.crc)
+        self._advance(0)
 
     def finish(self) -> None:
+        """Inflate the rest, and compare the CRC if it is due."""
         for chunk in self._chunks:
-            self._note(chunk)
-        if self._work.check != UNCHECKED:
+            self._add_to_crc(chunk)
+        if self._work.crc_goal != UNCHECKED:
             check_crc(self._work.record, self._work.crc)
 
 
 def _long_axes(view: View) -> list[int]:
-    """The axes with more than one element, from the innermost in the file to the outermost."""
+    """Return the axes longer than 1, from the innermost in the file to the outermost."""
     axes = [axis for axis, length in enumerate(view.shape) if length > 1]
     return sorted(axes, key=view.strides.__getitem__)
 
 
 def _gaps(view: View) -> Iterator[int]:
-    """The bytes passed over in a step along each long axis: negative where steps overlap."""
-    inner = width = DTYPES[view.dtype].width
+    """Yield the bytes passed over in a step along each long axis: negative where steps overlap."""
+    width = DTYPES[view.dtype].width
+    inner_extent = width
     for axis in _long_axes(view):
-        yield view.strides[axis] * width - inner
-        inner += (view.shape[axis] - 1) * view.strides[axis] * width
+        step = view.strides[axis] * width
+        yield step - inner_extent
+        inner_extent += (view.shape[axis] - 1) * step
 
 
 def _blocks(view: View, out: Array, tuning: Tuning) -> Iterator[tuple[View, Array]]:
-    """Cut a view, in file order, into parts that are each worth one read."""
-    axes, gaps = _long_axes(view), list(_gaps(view))
-    one_read = not axes or (view.extent() <= tuning.block and max(gaps) <= tuning.gap)
-    if one_read and out.size <= _MOST_ELEMENTS:
+    """Halve a view and its array, in file order, until each part is worth one read."""
+    axes = _long_axes(view)
+    gaps = list(_gaps(view))
+    is_one_read = not axes or (view.extent() <= tuning.block and max(gaps) <= tuning.gap)
+    if is_one_read and out.size <= _MOST_ELEMENTS:
         yield view, out
         return
     # Bytes that are read repeatedly anyway are best cut in the order that they are written.
-    axis = min(axes) if one_read and min(gaps) < 0 else axes[-1]
-    half = view.shape[axis] // 2
-    for span in (range(half), range(half, view.shape[axis])):
-        box = [span if at == axis else range(length) for at, length in enumerate(view.shape)]
-        where = tuple(slice(part.start, part.stop) for part in box)
-        yield from _blocks(view.crop(box), out[where], tuning)
+    axis = min(axes) if is_one_read and min(gaps) < 0 else axes[-1]
+    middle = view.shape[axis] // 2
+    for half in (range(middle), range(middle, view.shape[axis])):
+        box = [range(length) for length in view.shape]
+        box[axis] = half
+        place = tuple(slice(span.start, span.stop) for span in box)
+        yield from _blocks(view.crop(box), out[place], tuning)
 
 
-def _copy(data: bytes, view: View, target: str, out: Array) -> None:
+def _fill(out: Array, data: bytes, view: View, target_dtype: str) -> bool:
+    """Convert a view that starts at `data` into `out`. Return whether a value overflowed."""
     width = DTYPES[view.dtype].width
     if view.big_endian:
         data = np.frombuffer(data, f"u{component_width(view.dtype)}").byteswap().tobytes()
     strides = [s * width if n > 1 else 0 for n, s in zip(view.shape, view.strides, strict=True)]
     values: Array = np.ndarray(view.shape or (1,), carrier(view.dtype), data, 0, strides or [0])
+    converted = convert(values, view.dtype, target_dtype)
     # Assigned as bits, so that neither a NaN nor a stray boolean is altered on the way.
     bits = f"V{out.itemsize}" if out.itemsize > 8 else f"u{out.itemsize}"
-    out.view(bits)[...] = convert(values, view.dtype, target).reshape(out.shape).view(bits)
+    out.view(bits)[...] = converted.reshape(out.shape).view(bits)
+    return overflowed(values, view.dtype, converted, target_dtype)
 
 
-def _runs(works: Iterable[_Work], tuning: Tuning) -> Iterator[list[_Work]]:
+def _read_record(read: Read, work: _RecordWork, advance: Advance) -> None:
+    content_class = _DeflatedContent if work.record.method == DEFLATED else _StoredContent
+    content = content_class(read, work, advance)
+    for copy in sorted(work.copies, key=lambda copy: copy.view.offset):
+        for view, out in _blocks(copy.view, copy.out, work.record.source.tuning):
+            data = content.read(view.offset, view.extent())
+            if _fill(out, data, view, copy.target_dtype):
+                work.overflowed.add(copy.output)
+            advance(out.nbytes)
+    content.finish()
+
+
+# Reading many records
+
+
+def _runs(works: Iterable[_RecordWork], tuning: Tuning) -> Iterator[_Run]:
     """Group the small neighbouring records that are wanted whole, to be read at once."""
-    run: list[_Work] = []
+    run: _Run = []
     for work in works:
         if run and not (
-            work.is_whole()
-            and run[-1].is_whole()
+            work.is_wanted_whole()
+            and run[-1].is_wanted_whole()
             and 0 <= work.record.start - run[-1].record.end <= tuning.gap
             and work.record.end - run[0].record.start <= tuning.block
         ):
@@ -185,58 +242,143 @@ def _runs(works: Iterable[_Work], tuning: Tuning) -> Iterator[list[_Work]]:
         yield run
 
 
-def _perform(source: Source, run: list[_Work], advance: Advance) -> Failures:
-    tuning = run[0].record.source.tuning
+def _preloaded(source: Source, start: int, end: int) -> Read:
+    """Read a range at once, and return a function that serves reads within it."""
+    data = source.read(start, end - start)
+    return lambda offset, length: data[offset - start : offset - start + length]
+
+
+def _read_run(source: Source, run: _Run, advance: Advance) -> None:
+    """Do the work of each record in a run. A fault becomes that record's `error`."""
+    start = run[0].record.start
+    end = run[-1].record.end
     read: Read = source.read
-    start, end = run[0].record.start, run[-1].record.end
-    if run[0].is_whole() and end - start <= tuning.block:
+    if run[0].is_wanted_whole() and end - start <= run[0].record.source.tuning.block:
         try:
-            span = source.read(start, end - start)
+            read = _preloaded(source, start, end)
         except CorruptCheckpointError as error:
-            return [(work.number, detached(error)) for work in run]
-        read = lambda at, length: span[at - start : at - start + length]  # noqa: E731
-    failures: Failures = []
+            for work in run:
+                work.error = detached(error)
+            return
     for work in run:
         try:
-            kind = _Inflated if work.record.method == DEFLATED else _Content
-            content = kind(read, work, advance)
-            for job in sorted(work.jobs, key=lambda job: job.view.offset):
-                for view, out in _blocks(job.view, job.out, tuning):
-                    _copy(content.read(view.offset, view.extent()), view, job.target, out)
-                    advance(out.nbytes)
-            content.finish()
+            _read_record(read, work, advance)
         except FAULTS as error:
-            failures.append((work.number, detached(error)))
-        advance(0 if work.jobs else work.weight())
-    return failures
+            work.error = detached(error)
+        advance(0 if work.copies else work.progress_bytes())
 
 
-def _works(plan: Plan, copies: slice, arrays: list[Array], first: int, sums: Sums) -> list[_Work]:
-    """What a range of a plan's copies want of each record, in the order of the sources."""
-    views, works = plan.copies.between(copies.start, copies.stop), dict[tuple[int, ...], _Work]()
-    columns = views.source, views.record, views.dtype, views.offset, views.big_endian
-    rows = np.vstack([*columns, views.held(), plan.output[copies], plan.check[copies]])
-    axes = (unpadded(each, views.ndim) for each in (views.shape, views.strides, views.corner))
-    for record, row, shape, strides, corner in zip(
-        views.records(), rows.T.tolist(), *axes, strict=True
-    ):
-        source, number, dtype, offset, big_endian, coverage, output, check = row
-        if (key := (source, record.start, number)) not in works:
-            works[key] = _Work(number, record, *sums.get(number, (0, 0)))
+class _Stopped(Exception):
+    """The call has failed on another thread."""
+
+
+class _TaskQueue:
+    """Tasks that the calling thread and its helpers take in turn."""
+
+    def __init__(self, tasks: list[_Task], total_bytes: int, progress: Report | None) -> None:
+        self._tasks = deque(tasks)
+        self._total_bytes = max(total_bytes, 1)
+        self._done_bytes = 0
+        self._progress = progress
+        self._caller = threading.get_ident()
+        self._stopped = False
+
+    def run(self, threads: int) -> None:
+        """Do all the tasks. No thread outlives this call."""
+        helpers: list[Worker] = []
+        try:
+            for _ in range(min(threads, len(self._tasks)) - 1):
+                helpers.append(Worker(self._drain, "pthrs-read"))
+                helpers[-1].start()
+            self._drain()
+            for helper in helpers:
+                while not helper.wait(_REPORT_SECONDS):
+                    with suppress(_Stopped):
+                        self._advance(0)
+        finally:
+            self._stopped = True
+            for helper in helpers:
+                helper.join()
+
+    def _advance(self, nbytes: int) -> None:
+        self._done_bytes += nbytes
+        if self._stopped:
+            raise _Stopped
+        if self._progress and threading.get_ident() == self._caller:
+            self._progress(self._done_bytes / self._total_bytes)
+
+    def _next_task(self) -> _Task | None:
+        try:
+            return self._tasks.popleft()
+        except IndexError:
+            return None
+
+    def _drain(self) -> None:
+        try:
+            while task := self._next_task():
+                source = task[0][0].record.source
+                # A serial source may keep its position in a handle, which all its runs then share.
+                handle = source.handle() if source.tuning.serial else source
+                for run in task:
+                    _read_run(handle if isinstance(handle, Source) else source, run, self._advance)
+        except _Stopped:
+            pass
+        except BaseException:
+            self._stopped = True
+            raise
+
+
+def _read_records(works: list[_RecordWork], threads: int, progress: Report | None) -> list[Source]:
+    """Do work that is in the order of its sources, and return those sources."""
+    tasks: list[_Task] = []
+    sources = []
+    for source, source_works in groupby(works, lambda work: work.record.source):
+        sources.append(source)
+        runs = list(_runs(source_works, source.tuning))
+        if source.tuning.serial:
+            tasks.append(runs)
+        else:
+            tasks += [[run] for run in runs]
+    total_bytes = sum(work.progress_bytes() for work in works)
+    _TaskQueue(tasks, total_bytes, progress).run(threads)
+    return sources
+
+
+# The backend's functions
+
+
+def _box_of(array: Array, corner: Shape, shape: Shape) -> Array:
+    if shape == array.shape:
+        return array
+    return array[tuple(slice(at, at + n) for at, n in zip(corner, shape, strict=True))]
+
+
+def _work_by_record(
+    plan: Plan, first: int, arrays: list[Array], sums: PartialCrcs
+) -> list[_RecordWork]:
+    """Return, in file order, what the outputs from `first` on want of each record."""
+    low, high = plan.output.searchsorted([first, first + len(arrays)]).tolist()
+    copies = plan.copies.between(low, high)
+    outputs = plan.output[low:high].tolist()
+    targets = NUMBERS[plan.outputs[0, plan.output[low:high]]].tolist()
+    goals = plan.check[low:high].tolist()
+    sources = copies.source.tolist()
+    numbers = copies.record.tolist()
+    held = copies.held().tolist()
+    corners = list(unpadded(copies.corner, copies.ndim))
+
+    works: dict[tuple[int, int, int], _RecordWork] = {}
+    for at, view in enumerate(copies.views()):
+        key = (sources[at], view.record.start, numbers[at])
+        if key not in works:
+            crc_offset, crc = sums.get(numbers[at], (0, 0))
+            works[key] = _RecordWork(numbers[at], view.record, crc_offset, crc)
         work = works[key]
-        work.check, work.coverage = max(work.check, check), work.coverage + coverage
-        if 0 in shape:
-            continue
-        out = arrays[output - first]
-        if shape != out.shape:
-            out = out[tuple(slice(at, at + n) for at, n in zip(corner, shape, strict=True))]
-        view = View(record, NAMES[dtype], offset, shape, strides, big_endian)
-        if min(strides, default=0) < 0:
-            # An axis that runs backwards is read from its other end, and written backwards.
-            ways = [slice(None, None, -1 if stride < 0 else 1) for stride in strides]
-            box = [range(length)[way] for length, way in zip(shape, ways, strict=True)]
-            view, out = view.crop(box), out[tuple(ways)]
-        work.jobs.append(Job(view, NAMES[NUMBERS[plan.outputs[0, output]]], out))
+        work.crc_goal = max(work.crc_goal, goals[at])
+        work.bytes_wanted += held[at]
+        if 0 not in view.shape:
+            out = _box_of(arrays[outputs[at] - first], corners[at], view.shape)
+            work.add_copy(view, NAMES[targets[at]], out, outputs[at])
     return [works[key] for key in sorted(works)]
 
 
@@ -245,88 +387,61 @@ def execute(
     first: int,
     last: int,
     given: list[Array | None] | None,
-    sums: Sums | None,
+    sums: PartialCrcs | None,
     threads: int,
-    progress: Callable[[float], None] | None,
+    progress: Report | None,
     /,
 ) -> Outcome:
-    outputs, sums = plan.outputs[:, first:last], {} if sums is None else sums
-    wanted = (
-        outputs[0].tolist(),
-        unpadded(outputs[2:], outputs[1]),
-        given or [None] * (last - first),
-    )
+    """Produce a range of a plan's outputs, as `Backend.execute` describes."""
+    if sums is None:
+        sums = {}
+    outputs = plan.outputs[:, first:last]
+    codes = outputs[0].tolist()
+    shapes = unpadded(outputs[2:], outputs[1])
     arrays = [
         np.empty(shape, plan.dtypes[code]) if array is None else array
-        for code, shape, array in zip(*wanted, strict=True)
+        for code, shape, array in zip(codes, shapes, given or [None] * len(codes), strict=True)
     ]
-    works = _works(plan, slice(*plan.output.searchsorted([first, last])), arrays, first, sums)
-    # Each is what one thread takes at a time: a run, or all the runs of a serial source.
-    tasks: deque[list[list[_Work]]] = deque()
-    sources = []
-    for source, own in groupby(works, lambda work: work.record.source):
-        sources.append(source)
-        runs = list(_runs(own, source.tuning))
-        tasks += [runs] if source.tuning.serial else [[run] for run in runs]
-    failures = _in_parallel(tasks, threads, max(1, sum(map(_Work.weight, works))), progress)
-    unfinished = (work for work in works if 0 <= work.check < work.record.size)
-    sums.update((work.number, (work.reached, work.crc)) for work in unfinished)
-    return arrays, sorted(failures, key=lambda failure: failure[0]), sources
+    works = _work_by_record(plan, first, arrays, sums)
+    sources = _read_records(works, threads, progress)
+    for work in works:
+        if 0 <= work.crc_goal < work.record.size:
+            sums[work.number] = (work.crc_offset, work.crc)
+    failures = [(work.number, work.error) for work in works if work.error]
+    overflowed_outputs = {output for work in works for output in work.overflowed}
+    return Outcome(arrays, failures, sources, sorted(overflowed_outputs))
 
 
-def _in_parallel(
-    tasks: deque[list[list[_Work]]],
+def read_tensor(
+    tensors: Tensors,
+    slot: int,
+    index: Index,
+    target: tuple[int, np.dtype[Any]],
+    check_from: int,
+    max_bytes: int,
     threads: int,
-    total: int,
-    progress: Callable[[float], None] | None,
-) -> Failures:
-    caller, done, stopped = threading.get_ident(), 0, False
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        if stopped:
-            raise _Stopped
-        if progress and threading.get_ident() == caller:
-            progress(done / total)
-
-    failures: Failures = []
-
-    def drain() -> None:
-        nonlocal stopped
-        try:
-            while task := _next(tasks):
-                source = task[0][0].record.source
-                handle = source.handle() if source.tuning.serial else source
-                for run in task:
-                    failures.extend(
-                        _perform(handle if isinstance(handle, Source) else source, run, advance)
-                    )
-        except _Stopped:
-            pass
-        except BaseException:
-            stopped = True
-            raise
-
-    workers: list[Worker] = []
+    /,
+) -> tuple[Array, bool] | None:
+    """Read one plain tensor or a slice of it, as `Backend.read_tensor` describes."""
+    code, dtype = target
+    stored = tensors.tensor(slot).view
+    assert stored is not None
     try:
-        for _ in range(min(threads, len(tasks)) - 1):
-            workers.append(Worker(drain, "pthrs-read"))
-            workers[-1].start()
-        drain()
-        for worker in workers:
-            while not worker.wait(_REPORT_SECONDS):
-                with suppress(_Stopped):
-                    advance(0)
-    finally:
-        stopped = True
-        for worker in workers:
-            worker.join()
-    return failures
-
-
-def _next(tasks: deque[list[list[_Work]]]) -> list[list[_Work]] | None:
-    try:
-        return tasks.popleft()
-    except IndexError:
+        box, axes = resolve_index(index, stored.shape)
+    except (IndexError, TypeError, ValueError):
         return None
+    view = stored.crop(box)
+    count = math.prod(view.shape)
+    if not 0 < count * dtype.itemsize <= max_bytes or max(len(axes), len(box)) > NUMPY_AXES:
+        return None
+
+    array = np.empty([len(box[axis]) if axis >= 0 else 1 for axis in axes], dtype)
+    work = _RecordWork(0, view.record)
+    work.add_copy(view, NAMES[code], array.reshape(view.shape), 0)
+    work.bytes_wanted = min(work.copies[0].view.extent(), count * DTYPES[view.dtype].width)
+    is_checked = view.record.crc != 0 and work.bytes_wanted >= check_from
+    if is_checked:
+        work.crc_goal = view.record.size
+    _read_records([work], threads, None)
+    view.record.source.check_unchanged()
+    return None if work.error or work.overflowed else (array, is_checked)

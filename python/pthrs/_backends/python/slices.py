@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,49 +14,76 @@ from ..._table.slices import Boxes, Index
 from ..._table.vectors import padded, unpadded
 
 
+class ResolvedIndex(NamedTuple):
+    """What an index takes of a tensor."""
+
+    #: A range along each stored axis.
+    box: list[range]
+    #: For each axis of the result, its stored axis, or -1 for a new one.
+    axes: list[int]
+
+
 def boxes(indices: list[Index], shape: Array, ndim: Array, name: Namer) -> Boxes:
-    found = []
+    """Return what each index takes of its tensor, as `Backend.boxes` describes."""
+    starts = []
+    steps = []
+    lengths = []
+    result_axes = []
     for at, (index, sizes) in enumerate(zip(indices, unpadded(shape, ndim), strict=True)):
         try:
-            found.append(_resolve(index, sizes))
+            box, axes = resolve_index(index, sizes)
         except (IndexError, TypeError, ValueError) as error:
             raise type(error)(f"index for {quote(name(at))}: {error}") from None
-    start = padded([[s.start if s else 0 for s in box] for box, _ in found], 0, len(shape))[0]
-    step = padded([[s.step if len(s) > 1 else 1 for s in box] for box, _ in found], 1, len(shape))[
-        0
-    ]
-    count = padded([list(map(len, box)) for box, _ in found], 1, len(shape))[0]
-    axes, ndim = padded([axes for _, axes in found], -1)
-    return Boxes(start, step, count, ndim, axes)
+        # A start or a step that selects nothing may be any number, even one beyond 64 bits.
+        starts.append([span.start if span else 0 for span in box])
+        steps.append([span.step if len(span) > 1 else 1 for span in box])
+        lengths.append([len(span) for span in box])
+        result_axes.append(axes)
+    axes_matrix, result_ndim = padded(result_axes, -1)
+    return Boxes(
+        start=padded(starts, 0, len(shape))[0],
+        step=padded(steps, 1, len(shape))[0],
+        shape=padded(lengths, 1, len(shape))[0],
+        ndim=result_ndim,
+        axes=axes_matrix,
+    )
 
 
-def _resolve(index: Index, shape: Shape) -> tuple[list[range], list[int]]:
-    """The ranges, and the stored axis of each of the result's, or -1 for a new one."""
-    items = list(index) if isinstance(index, tuple) else [] if index is None else [index]
-    ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
-    spare = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
-    if len(ellipses) > 1:
-        raise IndexError("an index can have only one ellipsis")
-    if spare < 0:
-        raise IndexError(f"too many indices for a tensor of shape {shape}")
-    at = ellipses[0] if ellipses else len(items)
-    items[at : at + 1] = [slice(None)] * spare
-
+def resolve_index(index: Index, shape: Shape) -> ResolvedIndex:
+    """Return what an index takes of a tensor of this shape. A bare `None` takes it all."""
     box: list[range] = []
     axes: list[int] = []
-    for item in items:
+    for item in _explicit_items(index, shape):
+        axis = len(box)
         if item is None:
             axes.append(-1)
         elif isinstance(item, slice):
-            axes.append(len(box))
-            box.append(range(shape[len(box)])[item])
+            axes.append(axis)
+            box.append(range(shape[axis])[item])
         else:
-            position = _position(item, len(box), shape[len(box)])
+            position = _position(item, axis, shape[axis])
             box.append(range(position, position + 1))
-    return box, axes
+    return ResolvedIndex(box, axes)
+
+
+def _explicit_items(index: Index, shape: Shape) -> list[Any]:
+    """Return an index's items, with whole slices for its ellipsis or the axes that it omits."""
+    if index is None:
+        index = ()
+    items = list(index) if isinstance(index, tuple) else [index]
+    ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
+    if len(ellipses) > 1:
+        raise IndexError("an index can have only one ellipsis")
+    omitted = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
+    if omitted < 0:
+        raise IndexError(f"too many indices for a tensor of shape {shape}")
+    at = ellipses[0] if ellipses else len(items)
+    items[at : at + 1] = [slice(None)] * omitted
+    return items
 
 
 def _position(item: Any, axis: int, length: int) -> int:
+    """Return an integer index as a position from the start."""
     if (
         isinstance(item, bool | np.bool_)
         or getattr(item, "ndim", 0) > 0
