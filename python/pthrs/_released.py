@@ -1,24 +1,38 @@
-"""Private paths that pickles made with earlier releases name, and where those things are now."""
+"""Private paths that the pickles of earlier releases name, and where those things are now.
 
-import importlib
+Later releases name only public paths, so this table does not grow.
+"""
+
 import sys
+from operator import attrgetter
 from types import ModuleType
 
-_MOVED = {"_info": "_table.info", "_limits": "_base.limits", "_objects": "_graph.nodes"}
-_MOVED |= {
-    "_writing": "_write",
-    "_writing.converting": "_write.api",
-    "_writing.saving": "_write.api",
+#: For each module that is gone, the names that it had, each with its path in `pthrs` now.
+_PUBLIC_PATHS = {
+    "pthrs._info": {
+        "TensorInfo": "TensorInfo",
+        "PieceInfo": "TensorInfo.PieceInfo",
+        "Quantization": "TensorInfo.Quantization",
+    },
+    "pthrs._limits": {"Limits": "Limits"},
+    "pthrs._objects": {"Global": "Global"},
+    "pthrs._writing": {},
+    "pthrs._writing.converting": {"convert": "convert"},
+    "pthrs._writing.saving": {"save": "save"},
 }
 
 
-class _Moved(ModuleType):
+class _FormerModule(ModuleType):
+    """Stands in `sys.modules` for a module that is gone. It imports nothing until it is asked."""
+
     def __getattr__(self, name: str) -> object:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        moved = _MOVED[self.__name__.removeprefix("pthrs.")]
-        return getattr(importlib.import_module(f"pthrs.{moved}"), name)
+        path = _PUBLIC_PATHS[self.__name__].get(name)
+        if path is None:
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return attrgetter(path)(sys.modules["pthrs"])
 
 
 def install() -> None:
-    sys.modules.update({f"pthrs.{old}": _Moved(f"pthrs.{old}") for old in _MOVED})
+    """Let `pickle` find the former modules."""
+    for name in _PUBLIC_PATHS:
+        sys.modules[name] = _FormerModule(name)
