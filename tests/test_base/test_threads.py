@@ -198,3 +198,11 @@ def test_python_threads_run_during_a_load(backend, tmp_path):
     assert (
         serving.run(script, serving.written(tmp_path, forge.checkpoint({"ones": ones}))) == "True\n"
     )
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_parallel_map_keeps_the_order_and_raises_the_earliest_error(count):
+    assert _threads.parallel_map(abs, range(-50, 0), count, "pthrs-test") == [*range(50, 0, -1)]
+    with pytest.raises(ValueError, match="'x'"):
+        _threads.parallel_map(int, ["1", "x", "2", "y", "z"], count, "pthrs-test")
+    assert "pthrs-test" not in [thread.name for thread in threading.enumerate()]
