@@ -26,6 +26,7 @@ from ._base.limits import Limits
 from ._base.patterns import Names, Rename
 from ._formats import locations
 from ._formats.locations import Location
+from ._formats.ranks.parts import RankPart, rank_part
 from ._read.context import Context
 from ._read.options import OpenOptions
 from ._table.info import TensorInfo, describe
@@ -109,8 +110,6 @@ class Catalogue(Mapping[str, TensorInfo]):
         """Drop what was worked out from the names."""
         self._aliases: dict[str, str] | None = None
         self._reference: Reference | None = None
-        #: The table's notes that deserve a warning, once that is known.
-        self.notes: list[Note] | None = None
         #: For other modules' results that depend only on the names and tensors, by their own keys.
         self.cache: dict[Hashable, Any] = {}
 
@@ -244,6 +243,16 @@ class Catalogue(Mapping[str, TensorInfo]):
         if ties is None:
             return {}
         return {names[at]: names[first] for at, first in enumerate(ties.tolist()) if at != first}
+
+    def rank_part(self, names: list[str] | None = None) -> RankPart | None:
+        """Return what the file is one rank's part of, if that concerns these names or any."""
+        if rank_part not in self.cache:
+            self.cache[rank_part] = rank_part(self.context, self.table)
+        part: RankPart | None = self.cache[rank_part]
+        if part is None or part.names is None or names is None:
+            return part
+        table_names = self.table.names()
+        return part if part.concerns(table_names[self.rows[name]] for name in names) else None
 
     def config(self) -> Mapping[str, Any]:
         """Return the `config.json` beside the weights of a folder. It is empty if there is none."""
