@@ -1,8 +1,10 @@
 """Archives that hold checkpoints."""
 
 import gzip
+import pickle
 import tarfile
 
+import numpy as np
 import pytest
 
 import pthrs
@@ -64,9 +66,10 @@ def test_several_are_listed_and_chosen_by_name(pack):
 
 
 def test_an_entry_that_is_not_listed_can_still_be_named(pack):
-    data = pack({"a.safetensors": fixtures.data("model.safetensors"), "notes": b"some words"})
-    assert pthrs.members(data) == []
-    assert_same(pthrs.load(data, member="a.safetensors"), fixtures.expected("model.safetensors"))
+    entries = {"a.safetensors": fixtures.data("model.safetensors"), "notes": b"some words"}
+    data = pack(entries | {"raw.pkl": pickle.dumps({"w": np.ones(2)})})
+    assert pthrs.members(data) == ["a.safetensors"]
+    assert_same(pthrs.load(data, member="raw.pkl"), {"w": np.ones(2)})
     with pytest.raises(pthrs.NotACheckpointError, match=r"member 'notes'.*text"):
         pthrs.load(data, member="notes")
 

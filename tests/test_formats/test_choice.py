@@ -1,7 +1,6 @@
 """Which weights a folder gives: the same on disk, in an archive and at a URL."""
 
 import json
-import lzma
 import pickle
 import warnings
 
@@ -77,7 +76,7 @@ def test_the_names_of_a_library_are_chosen_in_silence(everywhere, chosen, others
     [
         ("run/checkpoint-5/model.safetensors", ["__MACOSX/run/a.bin", "data.pkl"]),
         ("lora.safetensors", [*TRAINER, "data.pkl"]),
-        ("lora.safetensors", ["checkpoint-5/lora.safetensors"]),
+        ("best.pt", ["._best.pt", "@eaDir/best.pt", "policy.optimizer.pth", "sampler.bin"]),
         ("best.pt", ["optimizer.pt"]),
         ("best.pt", [".cache/x.pt", "a/.b/c/x.pt", "optimizer/0.pt"]),
         ("run/best.pth.tar", ["run/optimizer.pth.tar"]),
@@ -101,7 +100,8 @@ def test_lone_weights_may_have_any_name_and_place(everywhere, chosen, others):
         ("model.safetensors", "mm_projector.bin", None),
         ("pytorch_model.bin", "2_Dense/pytorch_model.bin", "2_Dense/"),
         ("model.safetensors", "2_Asym/query/model.safetensors", "2_Asym/query/"),
-        ("best.pt", "vae/model.safetensors", "vae/"),
+        ("vae/model.safetensors", "norm_stats.pt", None),
+        ("a/model.safetensors", "b/c/model.safetensors", "b/c/"),
         ("model.safetensors.index.json", "model.mtp.safetensors", None),
         ("model.safetensors", "model.ckpt", None),
         ("model.safetensors", "sampler_head.safetensors", None),
@@ -110,7 +110,6 @@ def test_lone_weights_may_have_any_name_and_place(everywhere, chosen, others):
         ("model.safetensors", "head.weights", None),
         ("a/model.safetensors", "b/c/d/head", None),
         ("a/model.safetensors", "head", None),
-        ("args.pt", "checkpoint-1/model.safetensors", "checkpoint-1/"),
     ],
 )
 def test_weights_left_out_are_named_and_can_be_asked_for(everywhere, chosen, other, named):
@@ -124,25 +123,36 @@ def test_weights_left_out_are_named_and_can_be_asked_for(everywhere, chosen, oth
 
 
 @pytest.mark.parametrize(
-    ("chosen", "other"),
-    [("G.pth", "D.pkl"), ("G.pth", "D.pth.tar"), ("G.pth", "D.pt.xz"), ("a.safetensors", "b/c.pt")],
+    ("one", "other"),
+    [
+        ("G.pth", "D.weights"),
+        ("G.pth", "D.pth.tar"),
+        ("a.pt", "b.safetensors"),
+        ("a.safetensors", "b/c.pt"),
+        ("a.safetensors.index.json", "b.bin"),
+        ("norm_stats.pt", "lightning_logs/version_0/checkpoints/epoch=3.ckpt"),
+        ("lora.safetensors", "checkpoint-5/lora.safetensors"),
+        ("final.safetensors", "checkpoint-1/model.safetensors"),
+    ],
 )
-def test_torch_files_beside_loose_weights_are_named(tmp_path, chosen, other):
-    data = lzma.compress(folders.saved(B)) if other.endswith("xz") else folders.saved(B)
-    arrays, _, (warning,) = loaded(on_disk(files(chosen) | {other: data}, tmp_path))
-    assert_same(arrays, A)
-    assert f"weights in {other!r};" in warning
-    assert_same(pthrs.load(tmp_path, member=other), B)
+def test_a_rival_at_any_depth_is_an_error_that_lists_the_sets(everywhere, one, other):
+    for source in everywhere(files(one, other) | {"data/tokens.bin": b"no weights"}):
+        with pytest.raises(pthrs.CheckpointError, match=r"2 checkpoints.*member=") as caught:
+            pthrs.open(source)
+        assert repr(one) in str(caught.value)
+        assert repr(other) in str(caught.value)
+        assert sorted(pthrs.members(source)) == sorted([one, other])
+        assert_same(pthrs.load(source, member=one), A)
+        assert_same(pthrs.load(source, member=other), B)
 
 
 @pytest.mark.parametrize("model", ["model.ckpt", "model.pt", "best.pth.tar"])
 @pytest.mark.parametrize("variant", ["vae", "ema"])
 def test_a_variant_does_not_pass_for_the_checkpoint_beside_it(tmp_path, model, variant):
     entries = files(model, other := f"model.{variant}.safetensors")
-    with pytest.raises(pthrs.CheckpointError, match="ambiguous"):
-        pthrs.open(on_disk(entries, tmp_path))
-    with pytest.warns(pthrs.CheckpointWarning, match=f"weights in '{other}';"):
-        assert_same(pthrs.load(forge.zipped(entries)), A)
+    for source in (on_disk(entries, tmp_path), forge.zipped(entries)):
+        with pytest.raises(pthrs.CheckpointError, match=f"ambiguous.*{other}"):
+            pthrs.open(source)
     with pytest.warns(pthrs.CheckpointWarning, match=f"weights in '{model}';"):
         assert_same(pthrs.load(tmp_path, variant=variant), B)
 
@@ -208,7 +218,7 @@ def test_a_variant(everywhere, chosen, plain):
 
 def test_a_variant_is_never_ignored(tmp_path):
     on_disk(files("model.fp16.safetensors", "model.bf16.safetensors"), tmp_path)
-    with pytest.raises(pthrs.CheckpointError, match=r"bf16.*fp16.*variant="):
+    with pytest.raises(pthrs.CheckpointError, match=r"variant=.*bf16.*fp16"):
         pthrs.open(tmp_path)
     with pytest.raises(KeyError, match=r"no variant 'fp15'.*'fp16'"):
         pthrs.open(tmp_path, variant="fp15")
@@ -275,9 +285,7 @@ def test_the_crc_of_a_zip_guards_each_safetensors_shard(deflate):
             checkpoint.load()
 
 
-def test_a_bundles_one_torch_file_is_still_preferred_to_loose_safetensors():
-    with pytest.warns(pthrs.CheckpointWarning, match="'b.safetensors'"):
-        assert_same(pthrs.load(forge.zipped(files("a.pt", "b.safetensors"))), A)
+def test_an_archives_torch_file_keeps_its_format():
     with pthrs.open(forge.zipped(files("pytorch_model.bin", "config.json"))) as checkpoint:
         assert checkpoint.format == "zip"
 

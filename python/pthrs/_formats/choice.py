@@ -1,4 +1,4 @@
-"""The rule for choosing a folder's weights. It sees only names, so it is the same everywhere."""
+"""FORWARD: see `weight_sets` and `inventory`."""
 
 import re
 from collections import deque

@@ -1,6 +1,7 @@
 """Shards that a Hugging Face index joins into one checkpoint."""
 
 import re
+from collections.abc import Callable
 from itertools import chain, compress, count, repeat
 
 import numpy as np
@@ -70,8 +71,9 @@ class _Shard:
         self.keys = [n if own else key_of(n) for n, own in zip(self.keys, self.own, strict=True)]
 
 
-def parse(shards: Shards, files: dict[str, str]) -> Table:
+def parse(shards: Shards, index: str, advice: Callable[[], str] = str) -> Table:
     """The files' tensors in the index's order, and then those that it omits."""
+    files = weight_map(shards, index)
     numbers = dict(zip(sorted(set(files.values())), count()))
     positions, homes = dict(zip(files, count())), vector(map(numbers.__getitem__, files.values()))
     parsed: list[_Shard] = []
@@ -81,7 +83,7 @@ def parse(shards: Shards, files: dict[str, str]) -> Table:
         try:
             parsed.append(_Shard(shards, file, positions, homes == number))
         except FAULTS as error:
-            problems[file] = Problem.of(error)
+            problems[file] = Problem.of(error)._replace(text=f"{error}{advice()}")
 
     absent = np.ones(len(files), bool)
     for shard in parsed:

@@ -27,7 +27,7 @@ def is_early_layout(archive: Archive) -> bool:
     return archive.find(_EARLY_NAMES[0]) is not None
 
 
-def models(archive: Archive, root: bytes) -> list[bytes]:
+def programs(archive: Archive, root: bytes) -> list[bytes]:
     """The exported programs in an archive, by name."""
     folder = root + b"models/"
     names = [record.name.replace(b"\\", b"/") for record in archive.records().records()]

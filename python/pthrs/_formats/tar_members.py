@@ -15,7 +15,7 @@ _MOST_LINKS = 40  # in a row, as on Linux
 _LONGEST_LINE = 20
 
 
-class _Nowhere(Source):
+class DanglingLink(Source):
     """What a link that leaves the archive holds. It is an error only to whoever reads it."""
 
     size = 1
@@ -30,7 +30,7 @@ class _Nowhere(Source):
         )
 
 
-def records(context: Context, source: Source, start: int, end: int) -> list[Record]:
+def list_records(context: Context, source: Source, start: int, end: int) -> list[Record]:
     """Every file and link, in order. Holes and linked bytes count as inflated data."""
     listed: list[Member] = []
     by_path: dict[bytes, Member] = {}
@@ -59,7 +59,7 @@ def records(context: Context, source: Source, start: int, end: int) -> list[Reco
         for _ in range(_MOST_LINKS):
             at = steps.get(at, at)
         if at not in files:
-            return bare_record(_Nowhere(member), member.name, 0, _Nowhere.size)
+            return bare_record(DanglingLink(member), member.name, 0, DanglingLink.size)
         context.charge(files[at].size, "the TAR's linked members")
         return files[at]._replace(name=member.name)
 
