@@ -13,7 +13,7 @@ from ..._table.records import Record
 from . import tar, zip
 from .container import Archive
 from .engine import execute
-from .legacy import parse_stream
+from .legacy import legacy_end, parse_stream
 from .memory import layouts, map_file, map_views
 from .record import chunks
 from .record import content_start as _content_start
@@ -30,6 +30,7 @@ __all__ = [
     "empty",
     "execute",
     "layouts",
+    "legacy_end",
     "map_file",
     "map_views",
     "parse_safetensors",

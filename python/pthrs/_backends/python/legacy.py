@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from ..._base.dtypes import DTYPES
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
-from ..._base.limits import Cost, Parsing
+from ..._base.limits import Budget, Cost, Parsing
 from ..._graph.nodes import Node
 from ..._io.sources import Source
 from ..._table.records import MAX_AXES, Record, Tensor, View, bare_record, flat_view
 from ..._table.table import Table
 from .interpreter import expect, integer, qualified, text_of
 from .layout import is_magic, read_layout
-from .machine import Cursor
+from .machine import Arena, Cursor
 from .storages import class_dtype, storage_dtype, storage_key, whole_storage, window
 from .table import tabulate
 from .tensors import strided_v1
@@ -38,6 +38,14 @@ def parse_stream(source: Source, start: int, end: int, parsing: Parsing) -> Tabl
     words.resolve_new()
     table = tabulate(format, words, root)
     return table._replace(continues=end - after >= 2 and source.read(after, 2) in _FURTHER_SAVES)
+
+
+def legacy_end(source: Source, start: int, end: int, opcodes: Budget, memory: Budget) -> int:
+    """Return where the storages of the legacy stream in a range end."""
+    arena = Arena(opcodes, memory)
+    cursor = Cursor(source, start, end)
+    arena.load(cursor)  # The magic number.
+    return read_layout(arena, cursor)[2]
 
 
 def parse_tar(storages: Record, tensors: Record, pickle: Record, parsing: Parsing) -> Table:
