@@ -72,46 +72,76 @@ pub(crate) struct Call {
     pub function: Value,
     /// A tuple.
     pub args: Value,
+    /// The opcode that made it: OBJ for INST too, and BINPERSID for PERSID.
+    opcode: u8,
+    /// What its last BUILD gave it.
+    state: Option<Value>,
     changes: Option<Box<Changes>>,
 }
 
-/// What few calls have: another opcode than REDUCE, and what the pickle did to the result.
+/// What few calls have, and so is kept apart.
 #[derive(Debug, Default)]
 pub(crate) struct Changes {
-    pub opcode: Option<u8>,
     pub items: Vec<Value>,
     pub entries: Vec<Value>,
     /// How many of `entries`, from the first, are keyword arguments instead.
     pub keywords: usize,
-    /// What each BUILD gave it.
-    pub states: Vec<Value>,
+    /// What each BUILD gave it, if there were several.
+    states: Vec<Value>,
 }
 
 impl Call {
-    /// The opcode that made it: OBJ for INST too, and BINPERSID for PERSID.
     pub fn opcode(&self) -> u8 {
-        let usual = if self.function == Value::None { b'Q' } else { b'R' };
-        self.changes.as_ref().and_then(|changes| changes.opcode).unwrap_or(usual)
+        self.opcode
+    }
+
+    pub fn set_opcode(&mut self, opcode: u8) {
+        self.opcode = opcode;
     }
 
     pub fn keywords(&self) -> usize {
         self.changes.as_ref().map_or(0, |changes| changes.keywords)
     }
 
+    /// What each BUILD gave it.
     pub fn states(&self) -> &[Value] {
-        self.changes.as_ref().map_or(&[], |changes| &changes.states)
+        match &self.changes {
+            Some(changes) if !changes.states.is_empty() => &changes.states,
+            _ => self.state.as_slice(),
+        }
+    }
+
+    /// Record a BUILD.
+    #[inline]
+    pub fn add_state(&mut self, state: Value) -> Result<()> {
+        let Some(earlier) = self.state.replace(state) else { return Ok(()) };
+        let states = &mut self.changes().states;
+        if states.is_empty() {
+            states.try_push(earlier)?;
+        }
+        states.try_push(state)
+    }
+
+    /// Give it this state, or none, in place of all that it had.
+    pub fn set_state(&mut self, state: Option<Value>) {
+        self.state = state;
+        if let Some(changes) = &mut self.changes {
+            changes.states.clear();
+        }
     }
 
     /// A call of another function, with the same done to it.
     pub fn restated(&self, function: Value, args: Value) -> Result<Self> {
-        let changes = Changes {
-            opcode: Some(self.opcode()),
-            items: copied(self.items())?,
-            entries: copied(self.entries())?,
-            keywords: self.keywords(),
-            states: copied(self.states())?,
-        };
-        Ok(Self { function, args, changes: Some(Box::new(changes)) })
+        let mut call = Self { function, args, changes: None, ..*self };
+        if let Some(changes) = &self.changes {
+            *call.changes() = Changes {
+                items: copied(&changes.items)?,
+                entries: copied(&changes.entries)?,
+                keywords: changes.keywords,
+                states: copied(&changes.states)?,
+            };
+        }
+        Ok(call)
     }
 
     pub fn items(&self) -> &[Value] {
@@ -123,7 +153,7 @@ impl Call {
     }
 
     pub fn state(&self) -> Value {
-        self.states().last().copied().unwrap_or_default()
+        self.state.unwrap_or_default()
     }
 
     pub fn changes(&mut self) -> &mut Changes {
@@ -173,7 +203,8 @@ impl Arena {
 
     #[inline(always)]
     pub fn call(&mut self, function: Value, args: Value) -> Result<Value> {
-        self.calls.try_push(Call { function, args, changes: None })?;
+        let opcode = if function == Value::None { b'Q' } else { b'R' };
+        self.calls.try_push(Call { function, args, opcode, state: None, changes: None })?;
         Ok(Value::Call(self.calls.len() as u32 - 1))
     }
 

@@ -406,7 +406,7 @@ impl Machine<'_, '_> {
     fn object(&mut self, pair: [Value; 2], opcode: u8) -> Result<Value> {
         let call = self.call(pair)?;
         if let Value::Call(index) = call {
-            self.arena.calls[index as usize].changes().opcode = Some(opcode);
+            self.arena.calls[index as usize].set_opcode(opcode);
         }
         Ok(call)
     }
@@ -443,6 +443,6 @@ impl Machine<'_, '_> {
         let Value::Call(index) = self.top()? else {
             return Err(self.fault("state is given to something that is not an object"));
         };
-        self.arena.calls[index as usize].changes().states.try_push(state)
+        self.arena.calls[index as usize].add_state(state)
     }
 }

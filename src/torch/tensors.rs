@@ -145,7 +145,7 @@ pub(super) fn from_type(words: &mut Interpreter, args: &Args) -> Result<Meaning>
         Word::WrapperSubclass => {
             let wrapper = words.restated(args, args[1], &[])?;
             let state = Some(args[3]).filter(|&state| state != Value::None);
-            words.call_mut(&wrapper).changes().states = state.into_iter().collect();
+            words.call_mut(&wrapper).set_state(state);
             Ok(wrapper.inert())
         }
         Word::FromType => Err(malformed("a plain tensor")),
