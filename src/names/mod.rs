@@ -1,6 +1,7 @@
 //! Dotted names for the tensors of a graph, counted before they are built.
 
 mod keys;
+mod root;
 mod steps;
 mod walk;
 
@@ -13,7 +14,7 @@ use crate::limits::{Budget, Meter, Parsing, cost};
 use crate::memory::{Growing, append, copied};
 use crate::pickle::Value;
 use crate::torch::Graph;
-use steps::{Kind, Step};
+use steps::Step;
 use walk::{Branches, Target};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,25 +61,6 @@ impl Names {
     fn push(&mut self, name: &[u8], leaf: Leaf) -> Result<()> {
         append(&mut self.text, name)?;
         self.rows.try_push(Row { name: self.text.len() - name.len()..self.text.len(), leaf })
-    }
-
-    fn enter_root(&mut self, branches: &Branches, mut target: Target, keys: &[String]) -> Target {
-        while branches.kind(target) == Kind::Mapping {
-            let mut found = keys.iter().filter_map(|key| {
-                let mut edges = branches.edges(target).iter();
-                let edge = edges.find(|edge| {
-                    branches.kind(edge.1) != Kind::Other && edge.0.is(branches.graph, key)
-                })?;
-                Some((key, edge.1))
-            });
-            let Some((key, child)) = found.next() else { break };
-            let path =
-                |key: &String| [&self.root[..], std::slice::from_ref(key)].concat().join(".");
-            self.rivals.extend(found.map(|(key, _)| path(key)));
-            self.root.push(key.clone());
-            target = child;
-        }
-        target
     }
 
     fn expand(&mut self, branches: &Branches, target: Target, meter: &mut Meter) -> Result<()> {
@@ -153,6 +135,9 @@ pub(crate) fn name_tensors(
     meter: &mut Meter,
 ) -> Result<Names> {
     let mut names = Names::default();
+    if !steps::may_have_leaves(graph) {
+        return Ok(names);
+    }
     let (branches, Some(target)) = walk::condense(graph, root, constants, meter)? else {
         return Ok(names);
     };
@@ -160,7 +145,9 @@ pub(crate) fn name_tensors(
     // The keys that an automatic root enters are steps too, so they count towards the depth.
     let depth = branches.tally(target).depth;
     check("max_depth", parsing.max_depth, "the steps in a tensor's name", depth)?;
-    let target = names.enter_root(&branches, target, &parsing.roots);
+    let root::Choice { target, path, rivals } = root::choose(&branches, target, &parsing.roots)?;
+    names.root = path;
+    names.rivals = rivals;
     let tally = branches.tally(target);
     check("max_tensors", parsing.max_tensors, "the number of tensor names", tally.tensors)?;
     check("max_objects", parsing.max_objects, "the steps taken to name the tensors", tally.steps)?;

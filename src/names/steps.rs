@@ -9,7 +9,7 @@ use super::{Leaf, Note};
 use crate::Result;
 use crate::limits::Meter;
 use crate::memory::{Growing, collected};
-use crate::pickle::{Call, Item, Value};
+use crate::pickle::{Call, Item, Node, Value};
 use crate::torch::{Graph, Meaning};
 
 const SCRIPT_OBJECT: &str = "torch.ScriptObject";
@@ -26,6 +26,7 @@ const SHARDED_TENSORS: [&str; 4] = [
     "torch.distributed._sharded_tensor.api.ShardedTensor",
     "torch.distributed._sharded_tensor.ShardedTensor",
 ];
+const MODULE_PARTS: [&str; 3] = ["_parameters", "_buffers", "_modules"];
 const MASKED_ARRAY: &str = "numpy.ma.core._mareconstruct";
 /// How far into an argument a storage is looked for.
 const INNER_ARGUMENTS: usize = 16;
@@ -83,6 +84,9 @@ pub(super) enum Child {
     Constants(Value),
     /// One of a tensor's attributes.
     Attribute(Meaning),
+    /// An attribute of a module, or a value within one. Its tensors have no names, and it is
+    /// searched only for bytes that may hold a checkpoint, which is how some modules keep a child.
+    Unnamed(Value),
     /// A tensor without its attributes.
     Bare(u32),
     Note(Note),
@@ -192,7 +196,31 @@ impl<'a> Describer<'a> {
         ))?;
         self.without_attributes(&mut steps)?;
         steps.try_extend(self.keyed(children)?)?;
+        let is_part = |step: Step| MODULE_PARTS.iter().any(|part| step.is(graph, part));
+        let unnamed = attributes.iter().filter_map(|&edge| self.unnamed(edge));
+        steps.try_extend(unnamed.filter(|&(step, _)| !is_part(step)))?;
         Ok(Some(steps))
+    }
+
+    /// The step as an unnamed one, if it leads to bytes or to a plain container that may hold some.
+    fn unnamed(&self, (step, child): (Step, Child)) -> Option<(Step, Child)> {
+        let Child::Meaning(Meaning::Value(value)) = child else { return None };
+        let may_hold_bytes = match self.graph.arena.get(value) {
+            Item::Dict(items) | Item::List(items) | Item::Tuple(items) => !items.is_empty(),
+            Item::Bytes(_) | Item::ByteArray(_) | Item::OldText(_) => true,
+            _ => false,
+        };
+        may_hold_bytes.then_some((step, Child::Unnamed(value)))
+    }
+
+    fn describe_unnamed(&mut self, value: Value) -> Result<Shape> {
+        Ok(match self.describe(Child::Meaning(Meaning::Value(value)))? {
+            Shape::Fork(_, steps) => {
+                let unnamed = steps.into_iter().filter_map(|edge| self.unnamed(edge));
+                Shape::Fork(Kind::Other, collected(unnamed)?)
+            }
+            other => other,
+        })
     }
 
     /// As `state_dict()` leaves them out, but with a note of those that are tensors.
@@ -298,6 +326,7 @@ impl<'a> Describer<'a> {
         Ok(match child {
             Child::Partial(tensor) => Shape::Leaf(Leaf { tensor, partial: true }),
             Child::Note(note) => Shape::Note(note),
+            Child::Unnamed(value) => self.describe_unnamed(value)?,
             Child::Attribute(meaning) => self.describe(Child::Meaning(meaning))?,
             Child::Meaning(own @ Meaning::Tensor(tensor))
                 if graph.attributes.contains_key(&own) =>
@@ -341,6 +370,20 @@ fn local_part(graph: &Graph, mut attributes: Steps) -> Steps {
         }
     }
     attributes
+}
+
+/// Whether the pickles made anything that could get a name or a note, and so needs the walk.
+pub(super) fn may_have_leaves(graph: &Graph) -> bool {
+    let is_long_bytes = |node: &Node| match node {
+        Node::Bytes(span) | Node::ByteArray(span) | Node::OldText(span) => {
+            span.len() >= SHORTEST_CHECKPOINT
+        }
+        _ => false,
+    };
+    let is_sharded = |index| SHARDED_TENSORS.contains(&&*graph.qualified(Value::Global(index)));
+    !graph.tensors.is_empty()
+        || graph.arena.nodes.iter().any(is_long_bytes)
+        || (0..graph.arena.globals.len() as u32).any(is_sharded)
 }
 
 /// Whether bytes start as a pickle, an archive, compressed data or a safetensors file would.

@@ -127,6 +127,14 @@ impl Frame {
     }
 }
 
+/// Where a value was reached. It is walked apart in each.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Scope {
+    Named,
+    TensorAttribute,
+    ModuleAttribute,
+}
+
 /// A value that has been reached.
 #[derive(Clone, Copy)]
 struct Visit {
@@ -154,13 +162,16 @@ pub(super) fn condense<'a>(
     let mut frame = Frame::new(u32::MAX, false, Step::Through, Kind::Other, tops);
     let (mut path, mut component) = (Vec::new(), Vec::new());
     let (mut orders, mut visits) =
-        (HashMap::<(Meaning, bool), u32>::default(), Vec::<Visit>::new());
+        (HashMap::<(Meaning, Scope), u32>::default(), Vec::<Visit>::new());
     loop {
         while let Some((step, child)) = frame.pending.next() {
             let inside = frame.inside || matches!(child, Child::Attribute(_));
             let value = match child {
                 Child::Meaning(Meaning::Tensor(_)) if graph.attributes.is_empty() => None,
-                Child::Meaning(meaning) | Child::Attribute(meaning) => Some((meaning, inside)),
+                Child::Meaning(meaning) | Child::Attribute(meaning) => {
+                    Some((meaning, if inside { Scope::TensorAttribute } else { Scope::Named }))
+                }
+                Child::Unnamed(value) => Some((Meaning::Value(value), Scope::ModuleAttribute)),
                 _ => None,
             };
             if let Some(&order) = value.and_then(|value| orders.get(&value)) {

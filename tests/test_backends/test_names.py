@@ -163,6 +163,13 @@ def test_a_root_is_whole_steps():
         ({"module._orig_mod.module.a": A, "module.module.b._orig_mod.c": B}, None, "a=A b.c=B"),
         ({"module.a": A, "b": B}, None, "module.a=A b=B"),
         ({"a": A, "_orig_mod.a": B}, None, "a=A a#2=B"),
+        ({"app": {"model": {"w": A}, "optim": {"m": B}}, "step": 1}, "app.model", "w=A"),
+        ({"run": {"state": {"net": module({"w": A})}}}, "run.state.net", "w=A"),
+        ({"encoder": {"a": {"w": A}}}, None, "encoder.a.w=A"),
+        ({"app": {"model": {"w": A}}, "head": B}, None, "app.model.w=A head=B"),
+        ({"app.model.w": A, "app.head.w": B}, None, "app.model.w=A app.head.w=B"),
+        ({"model": {"enc": {"net": {"w": A}, "head": B}}}, "model", "enc.net.w=A enc.head=B"),
+        ({"model": {"w": A}, "schema": [B], "ema_decay": B, "emails": [B]}, "model", "w=A"),
     ],
 )
 def test_the_automatic_root(saved, root, names):
@@ -174,6 +181,37 @@ def test_the_automatic_root(saved, root, names):
 def test_the_automatic_root_warns_of_rivals():
     with pytest.warns(pthrs.CheckpointWarning, match="chose 'params_ema'.*'params'"):
         assert named({"params": {"w": A}, "params_ema": {"w": B}}, root="auto") == "w=B"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "model_ema",
+        "ema_state_dict",
+        "G_ema",
+        "EMAModel",
+        "modelEma",
+        "ema0",
+        "swa_model",
+        "averaged_model",
+        "model_avg",
+        "shadow_params",
+        "callbacks.EMA",
+    ],
+)
+def test_the_automatic_root_tells_of_an_averaged_copy(path):
+    beside = [B]
+    for key in reversed(path.split(".")):
+        beside = {key: beside}
+    with pytest.warns(pthrs.CheckpointWarning, match=rf"chose 'app\.model'.*'app\.{path}'"):
+        assert named({"app": {"model": {"w": A}} | beside}, root="auto") == "w=A"
+
+
+def test_a_child_that_a_module_keeps_as_bytes_is_told_of():
+    code = {"forward": ("torchscript", forge.checkpoint({"buffer": B}))}
+    saved = module(children={"tp": module({"w": A}, __codegen__=code, cache=[B, b"x" * 99])})
+    with pytest.warns(pthrs.CheckpointWarning, match=r"bytes.*'tp\.__codegen__\.forward\.1';"):
+        assert named(saved) == "tp.w=A"
 
 
 def test_aliases_are_named_within_the_root():

@@ -9,7 +9,7 @@ branches expanded into names.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -37,6 +37,17 @@ _SHORTEST_CHECKPOINT = 48
 # How a pickle, an archive, compressed data or a safetensors file would start.
 _SIGNATURES = rb"(?s)\x80[\x02-\x05]|L119|PK\x03\x04|\x1f\x8b|BZh|\xfd7z|....\0\0\0\0\{"
 
+# An automatic root looks under this many lone wrappers, and reports this many rivals.
+_MOST_WRAPPERS = 4
+_MOST_RIVALS = 32
+# A longer key is no usual name for a wrapper or an averaged model.
+_LONGEST_USUAL_KEY = 100
+# One of the words for an averaged copy of a model, set off by punctuation or by camel case.
+_AVERAGED = (
+    r"(?a)(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
+    r"(?i:ema|swa|averaged|shadow|model_avg|avg_model)(?![a-z])"
+)
+
 
 class Leaf(NamedTuple):
     """A tensor, or a `Note` that has yet to get its name."""
@@ -61,13 +72,23 @@ class Attribute(NamedTuple):
     value: Any
 
 
+class Unnamed(NamedTuple):
+    """An attribute of a module, or a value within one.
+
+    Its tensors have no names. It is searched only for bytes that may hold a checkpoint, which is
+    how some modules keep a child.
+    """
+
+    value: Any
+
+
 class Named(NamedTuple):
     """The result of naming a graph.
 
     Attributes:
         rows: Names with their tensors. A name may repeat; `settle` makes them unique.
         root: The keys that an automatic root entered, which the names leave out.
-        rivals: The paths that it could have entered instead.
+        rivals: The paths that it could have entered instead, and those of averaged copies.
     """
 
     rows: list[tuple[str, Any]]
@@ -109,10 +130,15 @@ class Describer:
             return Leaf(node)
         if type(node) is Leaf or type(node) is Fork:
             return node
+        is_unnamed = type(node) is Unnamed
+        if is_unnamed:
+            node = node.value
         if isinstance(node, bytes | bytearray):
             return Leaf(Note("bytes", "", data=node)) if _may_be_checkpoint(node) else None
         found = steps.contents(node, self._budget)
-        return None if found is None else self._fork(node, found)
+        if found is None:
+            return None
+        return Fork("other", _unnamed_edges(found.steps)) if is_unnamed else self._fork(node, found)
 
     def top(self, root: Node, constants: Node = None) -> Node:
         """Return where to start naming a saved object and a TorchScript archive's constants."""
@@ -159,7 +185,12 @@ class Describer:
                     notes.append((step.name, Leaf(Note("attributes", ""))))
             else:
                 edges.append((step.name, value))
-        return edges + notes + submodules
+        attributes = [
+            step
+            for step in module.unnamed
+            if steps.module_part(step) is None and step.name not in steps.MODULE_PARTS
+        ]
+        return edges + notes + submodules + _unnamed_edges(attributes)
 
     def _attribute_edges(self, tensor: Node) -> list[Edge]:
         return _edges(steps.attribute_steps(self._attributes.get(id(tensor)), self._budget) or [])
@@ -194,6 +225,24 @@ class Describer:
 
 def _edges(found: Sequence[Step]) -> list[Edge]:
     return [(step.name, meaning(step.value)) for step in found]
+
+
+def _unnamed_edges(found: Sequence[Step]) -> list[Edge]:
+    """Return the edges to those values that are bytes, or plain containers that may hold some."""
+    return [
+        (name, Unnamed(value))
+        for name, value in _edges(found)
+        if (type(value) is Dict and value.entries)
+        or (type(value) in (list, tuple) and value)
+        or isinstance(value, bytes | bytearray)
+    ]
+
+
+def may_have_leaves(has_tensors: bool, longest_bytes: int, globals: Iterable[Global]) -> bool:
+    """Return whether a pickle made anything that could get a name or a note, so needs the walk."""
+    if has_tensors or longest_bytes >= _SHORTEST_CHECKPOINT:
+        return True
+    return any(str(symbol) in steps.SHARDED_TENSORS for symbol in globals)
 
 
 def _may_be_checkpoint(data: bytes | bytearray) -> bool:
@@ -342,7 +391,7 @@ def _condense(root: Any, describe: Describe) -> _Branch | None:
     top = _Visit(None, -1, None, Fork("other", [(None, root)]), in_attribute=False)
     path = [top]
     unsettled: list[_Visit] = []
-    visits: dict[tuple[int, bool], _Visit] = {}
+    visits: dict[Hashable, _Visit] = {}
     while True:
         visit = path[-1]
         for step, value in visit.pending:
@@ -350,7 +399,10 @@ def _condense(root: Any, describe: Describe) -> _Branch | None:
             if type(value) is Attribute:
                 in_attribute = True
                 value = value.value
-            key = (id(value), in_attribute)
+            if type(value) is Unnamed:
+                key: Hashable = (id(value.value), "unnamed")
+            else:
+                key = (id(value), in_attribute)
             known = visits.get(key)
             if known is None:
                 found = describe(value)
@@ -387,16 +439,75 @@ def _leave(visit: _Visit, parent: _Visit, unsettled: list[_Visit]) -> None:
     parent.add(visit.step, first, visit.later)
 
 
-def _enter_root(branch: _Branch, keys: Sequence[str], named: Named) -> _Branch:
-    while branch.kind == "mapping":
-        children = {step: child for step, child in branch.edges[::-1] if child.kind != "other"}
-        found = [key for key in keys if key in children]
-        if not found:
-            break
-        named.rivals.extend(".".join([*named.root, key]) for key in found[1:])
-        named.root.append(found[0])
-        branch = children[found[0]]
+def _enter_root(top: _Branch, keys: Sequence[str], named: Named) -> _Branch:
+    """Return the branch that an automatic root chooses, and record the way to it in `named`."""
+    wrappers, branch = _under_wrappers(top, keys) if keys else ([], top)
+    named.root.extend(wrappers)
+    while found := _models_in(branch, keys):
+        chosen = next(iter(found))
+        passed = list(found)[1:]
+        is_first = len(named.root) == len(wrappers)
+        passed += _averaged_copies(branch, besides=found, deeper=is_first)
+        for path in passed[: _MOST_RIVALS - len(named.rivals)]:
+            named.rivals.append(".".join([*named.root, path]))
+        named.root.append(chosen)
+        branch = found[chosen]
     return branch
+
+
+def _models_in(branch: _Branch, keys: Sequence[str]) -> dict[str, _Branch]:
+    """Return a mapping's children under these keys, in their order, that could be a model."""
+    if branch.kind != "mapping" or not keys:
+        return {}
+    children = {step: child for step, child in reversed(branch.edges) if child.kind != "other"}
+    return {key: children[key] for key in keys if key in children}
+
+
+def _under_wrappers(top: _Branch, keys: Sequence[str]) -> tuple[list[str], _Branch]:
+    """Return the keys of the lone wrappers around a mapping that has a model, and that mapping.
+
+    A lone wrapper, such as `app`, is the only key of its mapping that holds any tensor.
+    """
+    wrappers: list[str] = []
+    branch = top
+    while not _models_in(branch, keys):
+        holders = [(step, child) for step, child in branch.edges if child.tensors]
+        if branch.kind != "mapping" or len(holders) != 1 or len(wrappers) == _MOST_WRAPPERS:
+            return [], top
+        key, branch = holders[0]
+        if key is None or not _is_usual(key):
+            return [], top
+        wrappers.append(key)
+    return wrappers, branch
+
+
+def _averaged_copies(mapping: _Branch, *, besides: Collection[str], deeper: bool) -> list[str]:
+    """Return a mapping's keys that name an averaged copy of the model.
+
+    With `deeper`, the keys of the mappings in it count too, as those of `callbacks` do.
+    """
+    paths: list[str] = []
+    searched: set[int] = set()
+    for key, child in _containers_in(mapping):
+        if key in besides:
+            continue
+        if re.search(_AVERAGED, key):
+            paths.append(key)
+        elif deeper and child.kind == "mapping" and id(child) not in searched:
+            searched.add(id(child))
+            paths += [f"{key}.{k}" for k, _ in _containers_in(child) if re.search(_AVERAGED, k)]
+    return paths
+
+
+def _containers_in(branch: _Branch) -> Iterator[tuple[str, _Branch]]:
+    """Yield the children that hold tensors, with their keys, if those are usual."""
+    for key, child in branch.edges:
+        if child.edges and child.tensors and key is not None and _is_usual(key):
+            yield key, child
+
+
+def _is_usual(key: str) -> bool:
+    return len(key) <= _LONGEST_USUAL_KEY and key.isascii()
 
 
 def _expand(top: _Branch) -> Iterator[tuple[str, Any]]:

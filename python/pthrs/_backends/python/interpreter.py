@@ -81,6 +81,7 @@ class Interpreter:
         self.keyed: dict[bytes, Tensor] = {}
         #: The identities of the tensors that are whole storages.
         self.storages: set[object] = set()
+        self.has_tensors = False
         self._identities = itertools.count()
         self._done: set[int] = set()
         self._open: list[Call] = []
@@ -133,6 +134,7 @@ class Interpreter:
             self.axes = axes
 
     def identity(self) -> int:
+        self.has_tensors = True
         return next(self._identities)
 
     def once(self, payload: Node, work: Callable[[], T]) -> T:

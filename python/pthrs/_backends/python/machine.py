@@ -91,6 +91,12 @@ class Arena:
         #: The calls whose results were popped.
         self.effects: list[Call] = []
         self.protocol = 0
+        self.longest_bytes = 0
+
+    def note_bytes(self, data: bytes) -> bytes:
+        """Take note of binary data that is about to become a node, and return it."""
+        self.longest_bytes = max(self.longest_bytes, len(data))
+        return data
 
     def load(self, cursor: Cursor) -> Node:
         """Run one pickle, and leave the cursor after it."""
@@ -180,6 +186,9 @@ class _Machine:
         self.arena.memory.spend(length)
         return self.cursor.take(length)
 
+    def binary(self, width: int) -> bytes:
+        return self.arena.note_bytes(self.counted(width))
+
     def line(self) -> bytes:
         return self.cursor.line(self.arena.memory)
 
@@ -213,7 +222,7 @@ class _Machine:
         line = self.line()
         if len(line) < 2 or line[0] != line[-1] or line[0] not in b"'\"":
             self.fail("a string lacks its quotes")
-        return OldText(_ESCAPE.sub(self.unescape, line[1:-1]))
+        return OldText(self.arena.note_bytes(_ESCAPE.sub(self.unescape, line[1:-1])))
 
     def unescape(self, match: re.Match[bytes]) -> bytes:
         code = match[1]
@@ -320,16 +329,16 @@ _VALUES: dict[bytes, Callable[[_Machine], Node]] = {
     b"F": _Machine.real,  # FLOAT
     b"G": lambda m: struct.unpack(">d", m.cursor.take(8))[0],  # BINFLOAT
     b"S": _Machine.quoted,  # STRING
-    b"T": lambda m: OldText(m.counted(4)),  # BINSTRING
-    b"U": lambda m: OldText(m.counted(1)),  # SHORT_BINSTRING
+    b"T": lambda m: OldText(m.binary(4)),  # BINSTRING
+    b"U": lambda m: OldText(m.binary(1)),  # SHORT_BINSTRING
     b"V": lambda m: m.text(m.line(), "raw-unicode-escape"),  # UNICODE
     b"\x8c": lambda m: m.text(m.counted(1)),  # SHORT_BINUNICODE
     b"X": lambda m: m.text(m.counted(4)),  # BINUNICODE
     b"\x8d": lambda m: m.text(m.counted(8)),  # BINUNICODE8
-    b"C": lambda m: m.counted(1),  # SHORT_BINBYTES
-    b"B": lambda m: m.counted(4),  # BINBYTES
-    b"\x8e": lambda m: m.counted(8),  # BINBYTES8
-    b"\x96": lambda m: bytearray(m.counted(8)),  # BYTEARRAY8
+    b"C": lambda m: m.binary(1),  # SHORT_BINBYTES
+    b"B": lambda m: m.binary(4),  # BINBYTES
+    b"\x8e": lambda m: m.binary(8),  # BINBYTES8
+    b"\x96": lambda m: bytearray(m.binary(8)),  # BYTEARRAY8
     b")": lambda m: (),  # EMPTY_TUPLE
     b"\x85": lambda m: tuple(m.pop_several(1)),  # TUPLE1
     b"\x86": lambda m: tuple(m.pop_several(2)),  # TUPLE2

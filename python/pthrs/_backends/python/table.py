@@ -9,7 +9,7 @@ from operator import attrgetter
 from ..._graph.nodes import CONTAINERS, Call, Node, children, meaning
 from ..._graph.walk import walk
 from ..._table.columns import tabulated
-from ..._table.names import Describer, name_leaves
+from ..._table.names import Describer, may_have_leaves, name_leaves
 from ..._table.records import Tensor
 from ..._table.table import Table, of_objects, settle
 from ..._table.vectors import vector
@@ -23,12 +23,15 @@ def tabulate(format: str, interpreter: Interpreter, root: Node, constants: Node 
     describer = Describer(
         interpreter.steps, attributes=interpreter.attributes, storages=interpreter.storages
     )
-    top = describer.top(root, constants)
+    arena = interpreter.arena
+    symbols = set(arena.globals)
+    needs_walk = may_have_leaves(interpreter.has_tensors, arena.longest_bytes, symbols)
+    top = describer.top(root, constants) if needs_walk else None
     named = name_leaves(top, describer.describe, interpreter.parsing, interpreter.axes)
     rows = settle(named.rows, _identity)
-    saved = _tensors_among(walk([meaning(root), meaning(constants)], _meant_children))
-    arena = interpreter.arena
-    mentioned = [str(symbol) for symbol in set(arena.globals)]
+    tops = [meaning(root), meaning(constants)] if interpreter.has_tensors else []
+    saved = _tensors_among(walk(tops, _meant_children))
+    mentioned = [str(symbol) for symbol in symbols]
     lossless = partial(
         _lossless,
         root=root,

@@ -45,6 +45,7 @@ def _encode(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
 
     encoded = words.once(args[0], encode)
     expect(encoded is not None, "Latin-1")
+    words.arena.note_bytes(encoded or b"")
     return encoded
 
 
