@@ -2,12 +2,13 @@
 
 import argparse
 import pickle
+import weakref
 
 import numpy as np
 import pytest
 
 import pthrs
-from support import fixtures, forge
+from support import fixtures, forge, kinds
 from support.likeness import assert_alike
 
 pytestmark = [
@@ -115,3 +116,48 @@ def test_damage_is_an_error_or_left_out(torch, pt, from_gpus):
 def test_a_module_class_is_inert(torch, pt, tmp_path, zipped):
     torch.save([torch.nn.ReLU], path := tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
     assert list(map(str, pt.load_object(path))) == ["torch.nn.modules.activation.ReLU"]
+
+
+def test_a_weight_that_would_overflow_stays_as_stored(torch, pt, tmp_path):
+    value = {"w": torch.ones(2), "large": torch.full((2,), 1e9), "step": torch.tensor(1001.0)}
+    torch.save(value, path := tmp_path / "a.pt")
+    with pytest.warns(pthrs.CheckpointWarning, match="leaves 'large' as stored"):
+        loaded = pt.load_object(path, dtype=torch.float16)
+    assert_alike(loaded, value | {"w": value["w"].half()})
+
+
+@pytest.mark.parametrize("dtype", [None, "float64"])
+def test_the_host_holds_only_a_round_of_what_goes_to_a_device(
+    torch, pt, tmp_path, monkeypatch, dtype
+):
+    monkeypatch.setattr("pthrs._read.reader.ROUND_BYTES", 10_000)
+    value = [torch.full((1000,), float(at)) for at in range(20)]
+    torch.save(value, path := tmp_path / "a.pt")
+    on_host, held, from_numpy = weakref.WeakValueDictionary(), [], torch.from_numpy
+
+    def watched(array):
+        on_host[len(held)] = array
+        return from_numpy(array)
+
+    def move(storage, _):
+        held.append((len(on_host), read[-1] if read else 0))
+        return storage.clone()
+
+    read = []
+    monkeypatch.setattr(torch, "from_numpy", watched)
+    loaded = pt.load_object(path, move, dtype=dtype, progress=lambda done, _: read.append(done))
+    assert [each.tolist() for each in loaded] == [each.tolist() for each in value]
+    assert max(count for count, _ in held) <= 2
+    assert held[0][1] <= 10_000
+
+
+def test_classes_in_safe_globals_are_built_as_torch_builds_them(torch, pt, tmp_path):
+    inner = kinds.Slotted(torch.ones(2), kinds.Mode.FAST)
+    value = {"a": kinds.Settings([inner], None), "b": kinds.Reduced([1], state={"x": inner})}
+    value["a"].mode = value["a"]
+    torch.save(value, path := tmp_path / "a.pt")
+    classes = [kinds.Settings, kinds.Slotted, kinds.Mode, kinds.Reduced]
+    with torch.serialization.safe_globals(classes):
+        assert_alike(pt.load_object(path), torch.load(path, weights_only=True))
+    with torch.serialization.safe_globals(classes[:-1]):
+        assert {type(each) for each in pt.load_object(path).values()} == {pthrs.Object}

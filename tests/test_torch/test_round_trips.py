@@ -2,8 +2,8 @@
 
 import random
 import warnings
-from collections import defaultdict, deque
 
+import numpy as np
 import pytest
 
 import pthrs
@@ -69,10 +69,30 @@ def test_weights_only_accepts_any_plain_rewrite(torch, pt, saved):
 
 
 def test_inert_objects_are_saved_as_what_they_stand_for(torch, pt, saved):
-    # `load_object` gives a list and a dict for the first two, and warns of the third.
-    for path in saved(classes=True, without=(deque, defaultdict, kinds.SetByFunction)):
+    # `load_object` warns that it leaves out a state that a function sets.
+    for path in saved(classes=True, without=(kinds.SetByFunction,)):
         (out,) = pt.save_object(pt.load_object(path), path.with_suffix(".out.pt"))
         assert_alike(*(torch.load(each, weights_only=False) for each in (out, path)))
+
+
+@pytest.mark.filterwarnings("ignore:.*attributes of tensors")
+def test_arrays_are_saved_as_the_tensors_that_they_were(torch, tmp_path):
+    layer = torch.nn.Linear(2, 3, dtype=torch.bfloat16)
+    layer.bias.note = {"scale": torch.ones(2, dtype=torch.float8_e5m2)}
+    marked = torch.zeros(2).requires_grad_()
+    marked.unit = torch.Size([3])
+    value = {
+        "layer": layer,
+        "state": layer.state_dict(),
+        "frozen": torch.nn.Parameter(torch.ones(2), requires_grad=False),
+        "marked": marked,
+        "sparse": torch.eye(3).to_sparse(),
+        "storage": torch.arange(3).storage(),
+        "random": np.random.RandomState(0).get_state(),
+    }
+    torch.save(value, path := tmp_path / "a.pt")
+    (out,) = pthrs.save_object(pthrs.load_object(path), tmp_path / "b.pt")
+    assert_alike(*(torch.load(each, weights_only=False) for each in (out, path)))
 
 
 def test_save_object_equals_torch_save(torch, pt, saved):

@@ -74,6 +74,23 @@ def test_a_module_is_its_state_dict():
     assert_same(found, {"a.weight": one, "a.mean": two, "b.weight": one, "b.mean": two})
     assert found is again
     assert "'models.Net' to its state dict, without its other attributes" in warning
+    assert "left out the tensors '0.a.cache'" in warning
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_numpy_records_and_text_keep_their_values(protocol):
+    fields = [("id", ">i4"), ("name", "U3"), ("at", [("xy", "f8", (2,))])]
+    records = np.array([(1, "é", ([0.5, 1],)), (2, "dog", ([2, 3],))], fields)
+    mixed = np.array([(1, None)], [("id", "i4"), ("any", "O")])
+    text = np.array([["cat", "dog"], ["a", ""]])
+    found, _ = plain(pickle.dumps([records, records[1], mixed, text, text.T], protocol))
+    assert found == [
+        {"id": [1, 2], "name": ["é", "dog"], "at": {"xy": [[0.5, 1], [2, 3]]}},
+        {"id": 2, "name": "dog", "at": {"xy": [2, 3]}},
+        mixed.tolist(),
+        text.tolist(),
+        text.T.tolist(),
+    ]
 
 
 def test_arrays_and_their_names_stay():

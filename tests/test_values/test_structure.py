@@ -36,6 +36,33 @@ def test_load_object_takes_the_reading_keywords_only():
             loaded([], **{keyword: "a"})
 
 
+def test_dtype_converts_only_weights_that_fit():
+    moments = {"step": forge.tensor(1001.0), "exp_avg_sq": forge.tensor([1e-12])}
+    optimizer = {"state": {0: moments}, "param_groups": []}
+    saved = {"w": forge.tensor([0.5]), "large": forge.tensor([1e9]), "optimizer": optimizer}
+    with pytest.warns(pthrs.CheckpointWarning, match="leaves 'large' as stored"):
+        found = loaded(saved, dtype="float16")
+    assert (found["w"].dtype, found["large"].tolist()) == (np.float16, [1e9])
+    state = found["optimizer"]["state"][0]
+    assert (state["step"].dtype, state["exp_avg_sq"].tolist()) == (np.float64, [1e-12])
+    assert loaded(saved, dtype={"large": "float16"})["large"].tolist() == [np.inf]
+
+
+def test_plain_data_keeps_its_types_and_what_it_shares():
+    shared, deep = [1], 7
+    for _ in range(20):
+        deep = [{"k": deep}]
+    ring = [0.5]
+    ring.append({"ring": ring})
+    row = {"a": (1, [2.5, None]), 3: True, -1: "é", "shared": shared, "pair": (0.9, 1 << 70)}
+    saved = [[row, {"shared": shared}, {"b": [(), {}]}], deep, ring, (row,)]
+    found = pthrs.load_object(pickle.dumps(saved))
+    assert repr(found) == repr(saved)
+    assert found[0][0]["shared"] is found[0][1]["shared"]
+    assert found[2][1]["ring"] is found[2]
+    assert found[3][0] is found[0][0]
+
+
 def test_structure_describes_the_tensors():
     with pthrs.open(fixtures.path("last.ckpt")) as checkpoint:
         saved = checkpoint.structure()

@@ -17,7 +17,7 @@ from .._base.dtypes import DTYPES
 from .._base.errors import UnsupportedError
 from . import nodes
 from .data import Data
-from .nodes import Call, Dict, Global, Node, OldText, Set, meaning
+from .nodes import Call, Dict, Global, Node, OldText, Set, effect_subject, meaning
 
 _SMALL_INTEGERS = [pickle.BININT1 + bytes([number]) for number in range(256)]
 _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
@@ -81,10 +81,7 @@ def dumps_tree(root: Node) -> bytes:
     return _Pickler({}, (), keep_identity=False).run(root)
 
 
-def subject(effect: Call) -> Node:
-    """Return the object that a discarded call acts on, or `None`."""
-    first = effect.args[0] if effect.args else None
-    return first if type(first) in (Call, Dict, list, Set) else None
+subject = effect_subject  # FORWARD
 
 
 def _integer(value: int) -> bytes:
@@ -275,7 +272,7 @@ class _Pickler:
         #: By the id of the object that they act on.
         self._effects: dict[int, list[Call]] = {}
         for effect in effects:
-            self._effects.setdefault(id(subject(effect)), []).append(effect)
+            self._effects.setdefault(id(effect_subject(effect)), []).append(effect)
         #: For `fill_last`: the containers left empty, and the ids of what calls need complete.
         self._unfilled: list[Node] = []
         self._arguments: set[int] = set()

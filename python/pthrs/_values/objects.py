@@ -4,22 +4,48 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._base.errors import printable
-from .._base.limits import Budget, Limits, Parsing, byte_limit
-from .._graph.nodes import Call, Dict, Global, Node, Set, Sparse
-from .._table.info import TensorInfo
-from .._table.records import Tensor
-from .._table.table import settle
-from .sparse import SparseTensor
+from .forms import SAVED_CONTAINERS, form_of
 
-#: The `type_name` of what stands for a tensor that is no part of the structure.
+#: The `type_name` of what stands for a tensor that was not read.
 UNREAD = "<unread tensor>"
+#: The `type_name` of the object that holds a key which cannot be hashed.
+BOXED_KEY = "key"
+
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+# Python may refuse to print a longer integer.
 _LONGEST_INTEGER_BITS = 2040
-_REPR_DEPTH, _REPR_ITEMS, _REPR_TEXT = 3, 10, 80
+_REPR_DEPTH = 3
+_REPR_ITEMS = 10
+_REPR_TEXT = 80
+
+
+class SavedCall(NamedTuple):
+    """What an `Object` remembers of the call that made it, so that it can be saved again.
+
+    The object holds it as a bare tuple, so that its pickle names nothing private.
+
+    Attributes:
+        type_name: The object's, when it was loaded. If that has changed, `function` is ignored.
+        keywords: The keys of `dict_items` that were keyword arguments.
+        has_state: Whether it was given a state, even if that was `None`.
+        earlier_states: Those that it was given before the last.
+        outer: The function and arguments that were saved, if the object shows another call.
+        forms: Only in a copy of an object: values in it, each followed by the fields of its `Form`.
+    """
+
+    type_name: str
+    function: Any
+    opcode: int
+    keywords: tuple[Any, ...] = ()
+    has_state: bool = False
+    earlier_states: tuple[Any, ...] = ()
+    outer: tuple[Any, tuple[Any, ...]] | None = None
+    forms: tuple[tuple[Any, ...], ...] = ()
 
 
 class Object:
@@ -36,7 +62,6 @@ class Object:
         dict_items: The items set on it, and the call's keyword arguments.
     """
 
-    # A pickle has them in this order, and so goes no deeper for the last: see `making.Making`.
     __slots__ = (
         "__weakref__",
         "_as_saved",
@@ -86,113 +111,111 @@ class Object:
     def __repr__(self) -> str:
         return _brief(self, _REPR_DEPTH)
 
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """Return its slots. Copies of arrays lose their forms, so the object's copy lists them."""
+        slots = {name: getattr(self, name) for name in _SHOWN_SLOTS}
+        call = saved_call(self)
+        if call is not None:
+            forms = (*call.forms, *_forms_within(list(slots.values())))
+            slots["_as_saved"] = tuple(call._replace(forms=forms))
+        return None, slots
+
     def state_dict(self) -> dict[str, Any]:
         """A module's tensors, under the names that `pthrs.load` gives them."""
-        from .._backends.python.names import Steps
-        from .._backends.python.walk import name_leaves
+        from .naming import module_tensors
 
-        limits, tensors = Limits(), dict[int, Any]()
-        root = _as_nodes(self, tensors)
-        rules = Steps(Budget("max_objects", limits.max_objects, "the steps through the object"))
-        if rules.call(root).kind != "module":
+        tensors = module_tensors(self, Object)
+        if tensors is None:
             raise TypeError(f"the saved {printable(self.type_name)} is not a module")
-        bounds = byte_limit(limits, 0), limits.max_objects, limits.max_tensors, limits.max_depth
-        memory = Budget("max_memory", 1 << 30, "the names")
-        rows = name_leaves(root, rules.describe, Parsing(*bounds, memory)).rows
-        return settle(((name, tensors[leaf.identity]) for name, leaf in rows), id)
-
-    def _attributes(self) -> dict[Any, Any] | None:
-        state = self.state
-        if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):
-            own = {} if state[0] is None else state[0]
-            return {**own, **state[1]} if isinstance(own, dict) else None
-        return state if isinstance(state, dict) else None
+        return tensors
 
     def _namespaces(self) -> Iterator[dict[Any, Any]]:
         yield self.dict_items
-        attributes = self._attributes() or {}
+        attributes = attributes_of(self) or {}
         yield attributes
-        for name in ("_parameters", "_buffers", "_modules"):
+        for name in _MODULE_PARTS:
             if isinstance(attributes.get(name), dict):
                 yield attributes[name]
 
 
-def _as_nodes(top: Any, tensors: dict[int, Any]) -> Node:
-    """A value as the graph that it could have come from, for the rules that name a graph's.
+_SHOWN_SLOTS = ("args", "dict_items", "list_items", "state", "type_name")
 
-    Its tensors are put in `tensors`, by identity.
-    """
-    made: dict[int, Node] = {}
-    unfilled: list[Any] = []
 
-    def node(value: Any) -> Node:
-        if id(value) in made:
-            return made[id(value)]
-        if isinstance(value, np.ndarray | TensorInfo):
-            tensors[id(value)] = value
-            return Tensor(id(value), "", (), ())
-        if isinstance(value, SparseTensor):
-            return Sparse("", (), tuple((name, node(part)) for name, part in value.parts.items()))
-        if isinstance(value, Object):
-            shell: Node = Call(Global(*value.type_name.rpartition(".")[::2]), ())
-        elif isinstance(value, dict | set | frozenset | list | tuple):
-            sequence = isinstance(value, list | tuple)
-            shell = [] if sequence else Dict([]) if isinstance(value, dict) else Set([], False)
-        else:
-            return value
-        unfilled.append(value)
-        return made.setdefault(id(value), shell)
+def saved_call(obj: Object) -> SavedCall | None:
+    """Return how an object was saved, unless it was made by hand or pickled by an early release."""
+    fields = getattr(obj, "_as_saved", None)
+    return None if fields is None else SavedCall(*fields)
 
-    def entries(mapping: dict[Any, Any]) -> list[Node]:
-        return [node(part) for entry in mapping.items() for part in entry]
 
-    root = node(top)
-    while unfilled:
-        shell = made[id(value := unfilled.pop())]
-        if isinstance(value, Object):
-            state, shell.args = value.state, tuple(map(node, value.args))
-            shell.items = list(map(node, value.list_items))
-            shell.state = tuple(map(node, state)) if type(state) is tuple else node(state)
-            shell.entries = entries(value.dict_items)
-        elif isinstance(value, dict):
-            shell.entries = entries(value)
-        else:
-            (shell.items if type(shell) is Set else shell).extend(map(node, value))
-    return root
+def set_saved_call(obj: Object, call: SavedCall) -> None:
+    obj._as_saved = tuple(call)
+
+
+def attributes_of(obj: Object) -> dict[Any, Any] | None:
+    """Return an object's state as one dict, if it is a dict, or a dict and slots."""
+    state = obj.state
+    if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):
+        attributes = {} if state[0] is None else state[0]
+        return {**attributes, **state[1]} if isinstance(attributes, dict) else None
+    return state if isinstance(state, dict) else None
+
+
+def _forms_within(pending: list[Any]) -> Iterator[tuple[Any, ...]]:
+    """Yield each value in these that has a form, with its fields. Objects are not entered."""
+    seen: set[int] = set()
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if (form := form_of(value)) is not None:
+            yield value, *form
+            pending.append(form.state)
+        if isinstance(value, dict):
+            pending += value.values()
+        elif type(value) in (list, tuple, *SAVED_CONTAINERS):
+            pending += value
 
 
 def _brief(value: Any, depth: int) -> str:
-    """A repr of bounded length and depth, in which text from the file cannot act on a terminal."""
+    """Return a repr of bounded size, in which text from the file cannot act on a terminal."""
     if isinstance(value, np.ndarray):
         return f"array({value.dtype.name}{list(value.shape)})"
     if isinstance(value, str | bytes | bytearray):
-        return repr(value[:_REPR_TEXT]) + "..." * (len(value) > _REPR_TEXT)
+        return repr(value) if len(value) <= _REPR_TEXT else f"{value[:_REPR_TEXT]!r}..."
     if isinstance(value, int) and value.bit_length() > _LONGEST_INTEGER_BITS:
         return f"<integer of {value.bit_length()} bits>"
     if isinstance(value, Object):
-        opening, closing = f"<{printable(value.type_name)}(", ")>"
-    elif isinstance(value, dict | set | frozenset | list | tuple):
-        opening, closing = "[]" if type(value) is list else "()" if type(value) is tuple else "{}"
-    else:
-        return repr(value)
+        return f"<{printable(value.type_name)}({_brief_contents(value, depth)})>"
+    if isinstance(value, list):
+        return f"[{_brief_contents(value, depth)}]"
+    if isinstance(value, tuple):
+        comma = "," if depth and len(value) == 1 else ""
+        return f"({_brief_contents(value, depth)}{comma})"
+    if isinstance(value, dict | set | frozenset):
+        return "{" + _brief_contents(value, depth) + "}"
+    return repr(value)
+
+
+def _brief_contents(value: Any, depth: int) -> str:
     if not depth:
-        return f"{opening}...{closing}"
-    parts = list(itertools.islice(_parts(value, depth - 1), _REPR_ITEMS + 1))
-    if type(value) is tuple and len(value) == 1:
-        closing = ",)"
-    return opening + ", ".join(parts[:_REPR_ITEMS] + ["..."] * (len(parts) > _REPR_ITEMS)) + closing
+        return "..."
+    parts = list(itertools.islice(_brief_parts(value, depth - 1), _REPR_ITEMS + 1))
+    if len(parts) > _REPR_ITEMS:
+        parts[-1] = "..."
+    return ", ".join(parts)
 
 
-def _parts(value: Any, depth: int) -> Iterator[str]:
+def _brief_parts(value: Any, depth: int) -> Iterator[str]:
     if isinstance(value, dict):
         yield from (f"{_brief(key, depth)}: {_brief(item, depth)}" for key, item in value.items())
     elif isinstance(value, Object):
         yield from (_brief(item, depth) for item in itertools.chain(value.args, value.list_items))
-        fields = value._attributes()
+        fields = attributes_of(value)
         if fields is None:
             fields = {} if value.state is None else {"state": value.state}
         for key, item in itertools.chain(value.dict_items.items(), fields.items()):
-            plain = isinstance(key, str) and len(key) <= _REPR_TEXT and key.isidentifier()
-            yield f"{printable(key) if plain else _brief(key, depth)}={_brief(item, depth)}"
+            is_name = isinstance(key, str) and len(key) <= _REPR_TEXT and key.isidentifier()
+            yield f"{printable(key) if is_name else _brief(key, depth)}={_brief(item, depth)}"
     else:
         yield from (_brief(item, depth) for item in value)

@@ -31,7 +31,9 @@ class SparseTensor:
     def __init__(
         self, layout: str, shape: Shape, parts: dict[str, Any], max_bytes: int | None = None
     ) -> None:
-        self.layout, self.shape, self.parts = layout, shape, parts
+        self.layout = layout
+        self.shape = shape
+        self.parts = parts
         self._max_bytes = max_bytes
 
     def __getattr__(self, name: str) -> Any:
@@ -67,9 +69,11 @@ class SparseTensor:
 
 
 def _add_coordinates(dense: Array, indices: Array, values: Array) -> None:
+    """Add the values of a tensor in coordinate layout to their places."""
     _require(indices.ndim == 2, "its indices are not a matrix")
     axes, count = indices.shape
-    outer, inner = dense.shape[:axes], dense.shape[axes:]
+    outer = dense.shape[:axes]
+    inner = dense.shape[axes:]
     _require(axes <= dense.ndim and values.shape == (count, *inner), "its shapes disagree")
     for row, length in zip(indices, outer, strict=True):
         _require_within(row, length)
@@ -84,16 +88,23 @@ def _add_coordinates(dense: Array, indices: Array, values: Array) -> None:
 
 
 def _add_runs(dense: Array, layout: str, pointers: Array, plain: Array, values: Array) -> None:
+    """Add the values of a tensor in a compressed layout to their places.
+
+    Each row, or each column, is a run of values. `pointers` says where the runs start, and `plain`
+    where in its run each value lies. An unblocked layout is taken as one with blocks of 1 by 1.
+    """
     batch = pointers.shape[:-1]
     axes = len(batch)
     _require(pointers.ndim == plain.ndim > 0 and dense.ndim >= axes + 2, "its axes disagree")
     _require(batch == plain.shape[:-1] == dense.shape[:axes], "its batches disagree")
     rows, columns, *inner = dense.shape[axes:]
-    blocked, by_column = layout in ("sparse_bsr", "sparse_bsc"), layout.endswith("c")
+    blocked = layout in ("sparse_bsr", "sparse_bsc")
+    by_column = layout in ("sparse_csc", "sparse_bsc")
     block = values.shape[axes + 1 : axes + 3] if blocked else (1, 1)
     _require(len(block) == 2 and all(block), "its blocks have no shape")
     _require(rows % block[0] == columns % block[1] == 0, "its blocks do not tile it")
-    _require(values.shape == (*plain.shape, *block * blocked, *inner), "its shapes disagree")
+    block_axes = block if blocked else ()
+    _require(values.shape == (*plain.shape, *block_axes, *inner), "its shapes disagree")
     grid = rows // block[0], columns // block[1]
     runs, length = grid[::-1] if by_column else grid
     _require(pointers.shape[-1] == runs + 1, "it has the wrong number of runs")
@@ -103,6 +114,7 @@ def _add_runs(dense: Array, layout: str, pointers: Array, plain: Array, values: 
     _require_within(plain, length)
     if not values.size:
         return
+
     counts = np.diff(pointers).reshape(-1)
     matrix, run = np.divmod(np.repeat(np.arange(counts.size), counts), runs)
     place = (plain.reshape(-1), run) if by_column else (run, plain.reshape(-1))

@@ -6,7 +6,6 @@ import sys
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import fields
-from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,18 +15,17 @@ from .. import _backends
 from .._base.dtypes import CODES, DTYPES, Array
 from .._base.errors import UnsupportedError, quote, warn
 from .._base.limits import Limits
-from .._graph.nodes import Call
-from .._graph.pickler import dumps
+from .._checkpoint import BaseCheckpoint
+from .._graph.pickler import SavedStorage, dumps
 from .._io.sources import BufferSource, Source, Tuning, cut_short
 from .._read.context import Context
 from .._table.columns import Tensors, blank, joined, of_records
 from .._table.records import bare_record, reach
 from .._table.table import Table, listed
 from .._table.vectors import dense_strides, padded, vector
-from . import layout
-from .from_value import Arrays, Grapher
+from .._values.saving import dtype_name, graph_to_save
 from .layout import Layout
-from .torch_zip import one_archive, saved_storage
+from .torch_zip import one_archive
 
 #: The most that is copied at once from a device, or from an array that is not contiguous.
 COPY_BYTES = 8 << 20
@@ -218,12 +216,6 @@ def _new_context(label: str) -> Context:
     return Context(label, _backends.choose(None), _NO_LIMITS)
 
 
-@cache
-def _dtype_name(dtype: Any) -> str:
-    """Return torch's name for a dtype of NumPy or torch."""
-    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
-
-
 # A flat mapping
 
 
@@ -262,7 +254,7 @@ def open_arrays(tensors: Mapping[str, Any], label: str) -> OpenArrays:
         else:
             value = _as_array(name, value)
             numbers.append(source.add_array(value))
-        if _dtype_name(value.dtype) not in DTYPES:
+        if dtype_name(value.dtype) not in DTYPES:
             raise TypeError(f"{quote(name)} has dtype {value.dtype}, which pthrs cannot save")
         names.append(name)
         values.append(value)
@@ -270,7 +262,7 @@ def open_arrays(tensors: Mapping[str, Any], label: str) -> OpenArrays:
 
     shape, ndim = padded([value.shape for value in values], padding=1)
     columns = source.records().take(vector(numbers)).widened(len(shape))
-    columns.dtype[:] = [CODES[_dtype_name(value.dtype)] for value in values]
+    columns.dtype[:] = [CODES[dtype_name(value.dtype)] for value in values]
     columns.ndim[:] = ndim
     columns.shape[:] = shape
     columns.strides[:] = dense_strides(shape)
@@ -290,7 +282,7 @@ def _as_array(name: str, value: Any) -> Array:
         array = np.asarray(value)
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{quote(name)} cannot be made a NumPy array: {error}") from error
-    if _dtype_name(array.dtype) not in DTYPES:
+    if dtype_name(array.dtype) not in DTYPES:
         raise TypeError(f"{quote(name)} has dtype {array.dtype}, which PyTorch lacks")
     return array
 
@@ -365,22 +357,24 @@ class _Storages:
         self.split = False
         self._first_dtypes: dict[int, str] = {}
 
-    def array(self, array: Array) -> Call:
-        return saved_storage(_dtype_name(array.dtype), self.source.add_array(array), array.nbytes)
+    def add_array(self, array: Array, dtype: str) -> SavedStorage:
+        return SavedStorage(dtype, self.source.add_array(array), array.nbytes)
 
-    def storage(self, given: Any) -> Call:
-        torch = sys.modules["torch"]
-        is_typed = isinstance(given, torch.TypedStorage)
-        storage = given._untyped_storage if is_typed else given
-        dtype = _dtype_name(given.dtype) if is_typed else "uint8"
-        if storage.device.type == "meta":
+    def add_storage(self, storage: Any, dtype: str | None) -> SavedStorage:
+        device = sys.modules["torch"].serialization.location_tag(storage)
+        if device == "meta":
             raise UnsupportedError("a storage on the meta device has no values to save")
         nbytes = storage.nbytes()
-        if nbytes and self._first_dtypes.setdefault(storage._cdata, dtype) != dtype:
+        viewed_as = dtype or "uint8"
+        if nbytes and self._first_dtypes.setdefault(storage._cdata, viewed_as) != viewed_as:
             self.split = True
-        key = self.source.add_storage(storage, dtype)
-        device = torch.serialization.location_tag(storage)
-        return saved_storage(dtype if is_typed else None, key, nbytes, device)
+        return SavedStorage(dtype, self.source.add_storage(storage, viewed_as), nbytes, device)
+
+    def require_savable(self, value: Any) -> None:
+        if isinstance(value, BaseCheckpoint):
+            raise TypeError(
+                "an open checkpoint is no value to save; use pthrs.rewrite or its load()"
+            )
 
 
 def open_value(value: Any, label: str, *, arrays_as_tensors: bool) -> OpenValue:
@@ -390,84 +384,41 @@ def open_value(value: Any, label: str, *, arrays_as_tensors: bool) -> OpenValue:
         arrays_as_tensors: Whether NumPy arrays become tensors, or are pickled as NumPy's.
     """
     storages = _Storages()
-    grapher = Grapher(storages)
-    arrays: Arrays = "tensors" if arrays_as_tensors else "arrays"
-    pickled = dumps(grapher.graph(value, arrays), effects=grapher.effects)
+    graph = graph_to_save(value, storages, arrays_as_tensors=arrays_as_tensors)
+    pickled = dumps(graph.root, effects=graph.effects)
     if storages.split:
         warn(f"{label}: tensors that view one storage in other dtypes will not share it")
     return OpenValue(_new_context(label), pickled, storages.source)
 
 
-# FORWARD: all that follows goes once the writers use the above.
+# FORWARD: all that follows goes once saving_objects.py uses `open_value`.
 
 _Read: TypeAlias = Callable[[slice], Array]
 
 
-class Held:
-    """The storages of one save. None is copied until its turn comes to be written.
+class Held(_Storages):
+    @property
+    def sizes(self) -> list[int]:
+        return self.source.sizes
 
-    Attributes:
-        parted: Whether one storage is viewed in several dtypes, and so will be written for each.
-    """
-
-    def __init__(self) -> None:
-        self.sizes: list[int] = []
-        self.parted = False
-        self._reads: list[_Read] = []
-        self._keys: dict[Hashable, int] = {}
-        self._dtypes: dict[int, str] = {}
-        self._flat: tuple[Array | None, Array] = None, np.empty(0, np.uint8)
-
-    def _key(self, identity: Hashable, nbytes: int, read: _Read) -> int:
-        if identity not in self._keys:
-            self._keys[identity] = len(self.sizes)
-            self.sizes.append(nbytes)
-            self._reads.append(read)
-        return self._keys[identity]
-
-    def array(self, array: Array) -> Call:
-        """The storage of an array's elements. Arrays over exactly the same memory share one."""
-
-        def read(where: slice) -> Array:
-            if self._flat[0] is not array:
-                values = np.ascontiguousarray(array).reshape(-1)
-                values = values if values.dtype.isnative else values.byteswap()
-                self._flat = array, values.view(np.uint8)
-            return self._flat[1][where]
-
-        identity = array.ctypes.data, array.shape, array.strides, array.dtype
-        key = self._key(identity if array.size else id(array), array.nbytes, read)
-        return saved_storage(array.dtype.name, key, array.nbytes)
-
-    def storage(self, given: Any) -> Call:
-        """One of torch's, whole."""
-        torch = sys.modules["torch"]
-        typed = isinstance(given, torch.TypedStorage)
-        storage = given._untyped_storage if typed else given
-        dtype = str(given.dtype).removeprefix("torch.") if typed else None
-        if storage.device.type == "meta":
-            raise UnsupportedError("a storage on the meta device has no values to save")
-
-        def read(where: slice) -> Array:
-            whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            # `Tensor.numpy` would make the storage unresizable.
-            return np.from_dlpack(whole[where].cpu())
-
-        nbytes, kind = storage.nbytes(), dtype or "uint8"
-        self.parted |= self._dtypes.setdefault(storage._cdata, kind) != kind and nbytes > 0
-        key = self._key((storage._cdata, kind), nbytes, read)
-        return saved_storage(dtype, key, nbytes, torch.serialization.location_tag(storage))
+    @property
+    def parted(self) -> bool:
+        return self.split
 
     def chunks(self) -> Iterator[Array]:
-        """All their bytes, in turn."""
-        for size, read in zip(self.sizes, self._reads, strict=True):
-            for start in range(0, size, layout.CHUNK_BYTES):
-                yield read(slice(start, start + layout.CHUNK_BYTES))
+        return self.source.views(0, self.source.size)
 
     def as_file(self, pickled: bytes, name: str) -> "Unwritten":
-        """The checkpoint that they would make with this pickle, less its CRCs."""
-        reads = [np.frombuffer(pickled, np.uint8).__getitem__, *self._reads]
-        return Unwritten(one_archive(len(pickled), self.sizes), reads, name)
+        def reader(start: int, size: int) -> _Read:
+            def read(where: slice) -> Array:
+                low, high, _ = where.indices(size)
+                return np.frombuffer(self.source.read(start + low, high - low), np.uint8)
+
+            return read
+
+        reads = map(reader, accumulate([0, *self.sizes]), self.sizes)
+        first = np.frombuffer(pickled, np.uint8).__getitem__
+        return Unwritten(one_archive(len(pickled), self.sizes), [first, *reads], name)
 
 
 class Unwritten(io.RawIOBase):

@@ -1,172 +1,301 @@
 """The bytes behind a graph's tensors: whole storages where they can be, so that views share."""
 
 import sys
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import repeat
-from typing import Any, NamedTuple
+from itertools import pairwise, repeat
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
 from .._base.dtypes import CODES, WIDTHS, Array
-from .._base.errors import CheckpointError
-from .._base.progress import Progress
+from .._base.errors import CheckpointError, CorruptCheckpointError, printable
+from .._base.progress import Progress, ProgressOption
 from .._catalogue import Catalogue
-from .._loading import slot_rules
 from .._read.options import ReadOptions
 from .._read.planner import targets
+from .._read.reader import in_rounds
 from .._read.request import Request
-from .._selection import rule_of
+from .._saved_object import UNNAMED, dtypes_by_slot, first_names
 from .._table.columns import Tensors, of_views
 from .._table.lossless import Lossless
-from .._table.records import INLINE, View
+from .._table.records import INLINE, Shape, View
 from .._table.vectors import distinct, firsts, vector
 from ._placing import Placer
+from ._tensors import as_tensors
+
+_REFUSALS = (RuntimeError, TypeError, ValueError, LookupError, OverflowError, AttributeError)
+_LONGEST_REASON = 300
 
 
-class Copy(NamedTuple):
-    """A tensor's values in memory of their own, with their dtype and, if quantized, scheme."""
+class HostArray(NamedTuple):
+    """A tensor's values in an array of their own, with their dtype and, if quantized, scheme."""
 
     dtype: str
     array: Array
     scheme: Any
 
 
-def _copies(dtype: str, arrays: list[Array], schemes: list[Any]) -> list[Copy]:
-    return list(map(Copy, repeat(dtype), arrays, schemes))
+#: What was read for a slot, or why nothing was.
+Result: TypeAlias = torch.UntypedStorage | torch.Tensor | HostArray | CheckpointError
 
 
-class Reads:
-    """Reads all that the tensors need in one pass, and any that it did not foresee when asked.
+def checked(make: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """Call torch with values from the file, whose fault it is if torch refuses them."""
+    try:
+        return make(*args, **keywords)
+    except (CheckpointError, torch.OutOfMemoryError):
+        raise
+    except (
+        RuntimeError,
+        TypeError,
+        ValueError,
+        LookupError,
+        OverflowError,
+        AttributeError,
+    ) as error:
+        reason = printable(str(error).partition("\n")[0][:_LONGEST_REASON])
+        raise CorruptCheckpointError(f"torch refuses it: {reason}") from None
+
+
+def view_of(
+    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: Shape, strides: Shape
+) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def _host_arrays(dtype: str, arrays: list[Array], schemes: list[Any]) -> list[HostArray]:
+    return list(map(HostArray, repeat(dtype), arrays, schemes))
+
+
+class StorageReads:
+    """Reads all that a graph's tensors need in one pass, and any other tensor when asked.
+
+    Most tensors are views of a storage that is read whole. One that is converted, or whose bytes
+    are in the pickle, is read as a copy of its own.
 
     Attributes:
-        copied: For each slot, whether it is read by itself, and not as a view of its storage.
-        target: The code of the dtype that each is to have.
+        is_copy: For each slot, whether it is read as a copy.
+        dtypes: For each slot, the code of the dtype that it is to have.
+        unconverted: The slots that keep their stored dtypes, since the one asked for overflowed.
     """
 
     def __init__(
         self, catalogue: Catalogue, graph: Lossless, options: ReadOptions, placer: Placer
     ) -> None:
-        self._catalogue, self._graph, self._placer = catalogue, graph, placer
-        self._options = options._replace(skip=True, wrap=_copies)
-        self._budget, tensors = catalogue.context.output_budget(), graph.tensors
-        self._rules = slot_rules(catalogue, options, catalogue.label)
-        if self._rules is not None:
-            unnamed = rule_of("", catalogue.rows, options.patterns)
-            others = np.full(len(tensors) - graph.named, unnamed)
-            self._rules = np.append(self._rules[: graph.named], others)
-        self.target = targets(options, tensors.dtype, self._rules)
-        self._flat = flat = tensors.like(tensors.data.copy())
-        self._sound, nested, cast = self._settle_specials(flat)
-        # Bytes in the pickle that no storage holds are an array's.
-        self._arrays = (flat.header == INLINE) & ~np.isin(flat.record, flat.record[graph.storages])
-        askew = (flat.size % WIDTHS[flat.dtype] != 0) | (flat.offset % WIDTHS[flat.dtype] != 0)
-        copied = self._arrays | cast | askew | (self.target != tensors.dtype)
-        self.copied: Array = (copied | (catalogue.table.lossless is None)) & self._sound & ~nested
-        self._homes = _homes(flat, self._sound & ~self.copied)
-        #: By slot, what was read for it or the reason why nothing was.
-        self._results: dict[int, Copy | torch.UntypedStorage | CheckpointError] = {}
+        self._catalogue = catalogue
+        self._graph = graph
+        self._placer = placer
+        self._options = options._replace(skip=True, wrap=_host_arrays)
+        self._budget = catalogue.context.output_budget()
+        self._results: dict[int, Result] = {}
+        self.unconverted: list[int] = []
 
-    def _settle_specials(self, flat: Tensors) -> Array:
-        """Give each its stored dtype. Say which have no problem, are nested, and are to be cast."""
-        facts = np.zeros((3, len(flat)), bool)
-        facts[0] = True
-        for slot in np.flatnonzero(flat.special).tolist():
-            tensor = self._graph.tensors.tensor(slot)
-            cast = tensor.view and tensor.view.dtype != tensor.value_dtype()
-            facts[:, slot] = (
-                not tensor.problem,
-                bool(tensor.ragged),
-                cast and not tensor.quantization,
-            )
-            flat.dtype[slot] = CODES[tensor.view.dtype if tensor.view else "uint8"]
-        return facts
+        tensors = graph.tensors
+        asked = dtypes_by_slot(catalogue, options)
+        self._stored_dtypes = targets(options.with_dtype(None), tensors.dtype)
+        self.dtypes = self._stored_dtypes.copy()
+        self.dtypes[: graph.named] = asked.codes[: graph.named]
+        self._may_overflow = np.zeros(len(tensors), bool)
+        self._may_overflow[: graph.named] = asked.explicit[: graph.named]
+
+        #: Columns in which each tensor will stand for the whole of its storage.
+        self._storages = storages = tensors.like(tensors.data.copy())
+        special = _examine_specials(tensors, storages)
+        self._is_sound = ~special.has_problem
+        # Bytes in the pickle that no storage holds are a NumPy array's.
+        in_storage = np.isin(tensors.record, tensors.record[graph.storages])
+        self._is_numpy = (tensors.header == INLINE) & ~in_storage
+        widths = WIDTHS[storages.dtype]
+        is_misaligned = (tensors.size % widths != 0) | (tensors.offset % widths != 0)
+        is_converted = special.is_cast | (self.dtypes != tensors.dtype)
+        has_no_storages = catalogue.table.lossless is None
+        needs_copy = self._is_numpy | is_misaligned | is_converted | has_no_storages
+        self.is_copy: Array = needs_copy & self._is_sound & ~special.is_nested
+        #: For each slot, the slot under which its storage, or its copy, is read.
+        self._read_as = _storage_slots(storages, is_view=self._is_sound & ~self.is_copy)
+        _widen_to_storages(storages)
 
     @cached_property
     def _names(self) -> dict[int, str]:
-        names = self._catalogue.names()
-        slots = self._catalogue.columns(names).slots
-        return dict(zip(slots[::-1].tolist(), names[::-1], strict=True))
+        return first_names(self._catalogue)
 
     def name(self, slot: int) -> str:
-        """A tensor's first name, or that of a nested one's first component."""
+        """Return a tensor's first name, or that of a nested one's first component."""
         if slot >= self._graph.named:
-            return "<unnamed>"
+            return UNNAMED
         first = next(iter(self._catalogue.table.components.get(slot, ())), slot)
-        return self._names.get(first, "<unnamed>")
+        return self._names.get(first, UNNAMED)
 
-    def fetch(self) -> None:
+    def read_all(self) -> None:
         """Read every tensor in the graph, and every storage that it holds bare."""
-        slots = distinct(self._graph.slots)
-        wanted = self._sound[slots] & (~self._graph.storages[slots] | (slots < self._graph.named))
+        graph = self._graph
+        slots = distinct(graph.slots)
+        is_wanted = self._is_sound[slots] & (~graph.storages[slots] | (slots < graph.named))
         if self._placer.all_meta:
-            wanted &= self._arrays[slots]
-        self._read(slots[wanted], self._options.progress)
+            is_wanted &= self._is_numpy[slots]
+        self._read(slots[is_wanted], self._options.progress)
 
-    def _read(self, slots: Array, progress: Any = None) -> None:
-        copies, homes = (
-            slots[self.copied[slots]],
-            distinct(self._homes[slots[~self.copied[slots]]]),
-        )
-        rules = None if self._rules is None else self._rules[copies]
-        work = [
-            self._request(self._options.with_dtype(None), self._flat, homes),
-            self._request(self._options, self._graph.tensors, copies, rules),
-        ]
-        with Progress(progress, sum(int(each.nbytes.sum()) for each in work), "Loading") as bar:
-            for request, own in zip(work, (homes, copies), strict=True):
-                self._results.update(zip(own.tolist(), _results(request, bar), strict=True))
-        labels, devices = self._flat.labels, self._flat.device[homes].tolist()
-        for home, device in zip(homes.tolist(), devices, strict=True):
-            if isinstance(read := self._results[home], Copy):
-                storage = torch.from_numpy(read.array.view(np.uint8)).untyped_storage()
-                self._results[home] = self._placer.place(storage, labels[device] or "cpu")
-
-    def _request(
-        self, options: ReadOptions, tensors: Tensors, slots: Array, rules: Array | None = None
-    ) -> Request:
-        context, budget = self._catalogue.context, self._budget
-        return Request(context, options, tensors, slots, str, budget=budget, rules=rules)
-
-    def result(self, slot: int) -> Copy | torch.UntypedStorage | CheckpointError:
-        """A sound tensor's copy, or the storage that it is a view of, on its device."""
-        home = int(self._homes[slot])
-        if home not in self._results:
-            if self._placer.all_meta and not self.copied[slot]:
-                size = int(self._flat.size[home])
-                self._results[home] = torch.UntypedStorage(size, device="meta")
+    def result(self, slot: int) -> Result:
+        """Return, on its device, a sound tensor's copy or the storage that it is a view of."""
+        read_as = int(self._read_as[slot])
+        if read_as not in self._results:
+            if self._placer.all_meta and not self.is_copy[slot]:
+                size = int(self._storages.size[read_as])
+                self._results[read_as] = torch.UntypedStorage(size, device="meta")
             else:
                 self._read(vector([slot]))
-        return self._results[home]
+        return self._results[read_as]
 
-    def small(self, views: list[View]) -> list[Array | CheckpointError]:
-        """Such views as scales and offsets, as arrays that NumPy can compute with."""
+    def placed_copy(self, slot: int, copy: HostArray) -> torch.Tensor:
+        """Return a copy as a tensor on its device."""
+        (tensor,) = checked(as_tensors, copy.dtype, [copy.array], [copy.scheme])
+        storage = tensor.untyped_storage()
+        placed = self._placer.place(storage, self._graph.tensors.origin(slot)[0])
+        if tensor.is_quantized:
+            tensor = checked(tensor.to, placed.device)
+        elif placed is not storage:
+            tensor = view_of(placed, tensor.dtype, 0, tensor.shape, tensor.stride())
+        return tensor  # type: ignore[no-any-return]
+
+    def small_arrays(self, views: list[View]) -> list[Array | CheckpointError]:
+        """Return such views as scales and offsets, as arrays that NumPy can compute with."""
         options = self._options.with_dtype(None)._replace(raw=False, mmap=False)
-        request = self._request(options, of_views(views), np.arange(len(views)))
-        found = _results(request, Progress(None, 0, ""))
-        return [each.array if isinstance(each, Copy) else each for each in found]
+        request = self._request(options, of_views(views), np.arange(len(views)), None)
+        found = dict(_outputs(request, [0, request.count], Progress(None, 0, "")))
+        results = [found[output] for output in request.outputs.tolist()]
+        return [each.array if isinstance(each, HostArray) else each for each in results]
+
+    def _read(self, slots: Array, progress: ProgressOption = None) -> None:
+        copies = slots[self.is_copy[slots]]
+        wholes = distinct(self._read_as[slots[~self.is_copy[slots]]])
+        options = self._options
+        of_wholes = self._request(options, self._storages, wholes, self._storages.dtype[wholes])
+        of_copies = self._request(options, self._graph.tensors, copies, self.dtypes[copies])
+        total = int(of_wholes.nbytes.sum() + of_copies.nbytes.sum())
+        with Progress(progress, total, "Loading") as bar:
+            self._run(of_wholes, wholes, self._place_storage, bar)
+            self._run(of_copies, copies, self._place_copy, bar)
+
+        overflowed = copies[vector(of_copies.overflowed())]
+        overflowed = overflowed[~self._may_overflow[overflowed]]
+        if len(overflowed):
+            self.unconverted += overflowed.tolist()
+            self.dtypes[overflowed] = self._stored_dtypes[overflowed]
+            again = self._request(options, self._graph.tensors, overflowed, self.dtypes[overflowed])
+            self._run(again, overflowed, self._place_copy, Progress(None, 0, ""))
+
+    @cached_property
+    def _reads_in_rounds(self) -> bool:
+        """What goes to a device is read a round at a time, so that the host holds only that."""
+        tensors = self._graph.tensors
+        locations = (tensors.labels[label] or "cpu" for label in distinct(tensors.device).tolist())
+        return self._placer.may_leave_host(locations)
+
+    def _request(
+        self, options: ReadOptions, tensors: Tensors, slots: Array, dtype: Array | None
+    ) -> Request:
+        return Request(
+            self._catalogue.context,
+            options,
+            tensors,
+            slots,
+            str,
+            dtype=dtype,
+            may_overflow=lambda at: True,
+            deliveries=(lambda plan: in_rounds(plan.nbytes())) if self._reads_in_rounds else None,
+            budget=self._budget,
+        )
+
+    def _run(
+        self,
+        request: Request,
+        slots: Array,
+        place: Callable[[int, HostArray], Result],
+        progress: Progress,
+    ) -> None:
+        """Read a request's outputs, and keep each one, once placed, for all the slots it serves."""
+        bounds = in_rounds(request.nbytes) if self._reads_in_rounds else [0, request.count]
+        outputs = request.outputs.tolist()
+        first_slots = dict(zip(outputs[::-1], slots[::-1].tolist(), strict=True))
+        placed: dict[int, Result] = {}
+        for output, read in _outputs(request, bounds, progress):
+            is_read = isinstance(read, HostArray)
+            placed[output] = place(first_slots[output], read) if is_read else read  # type: ignore[arg-type]
+            del read  # or it would be held while the next round is read
+        self._results.update(zip(slots.tolist(), map(placed.__getitem__, outputs), strict=True))
+
+    def _place_storage(self, slot: int, read: HostArray) -> Result:
+        storage = torch.from_numpy(read.array.view(np.uint8)).untyped_storage()
+        location = self._storages.labels[self._storages.device[slot]]
+        return self._placer.place(storage, location or "cpu")
+
+    def _place_copy(self, slot: int, read: HostArray) -> Result:
+        # Only the call that makes it says whether it is to be a tensor or to stay an array.
+        if self._is_numpy[slot]:
+            return read
+        try:
+            return self.placed_copy(slot, read)
+        except CheckpointError as error:
+            return error
 
 
-def _results(request: Request, progress: Progress) -> list[Copy | CheckpointError]:
-    if not request.count:
-        return []
-    outputs = request.deliver(0, request.run(0, request.count, progress))
-    return [outputs[at] or request.reader.faults[at] for at in request.outputs.tolist()]
+def _outputs(
+    request: Request, bounds: list[int], progress: Progress
+) -> Iterator[tuple[int, HostArray | CheckpointError]]:
+    """Yield each output with its number, reading those between two bounds together."""
+    for first, last in pairwise(bounds):
+        results = request.deliver(first, request.run(first, last, progress)) if last else []
+        results.reverse()
+        for output in range(first, last):
+            yield output, results.pop() or request.reader.faults[output]
 
 
-def _homes(flat: Tensors, viewed: Array) -> Array:
-    """Make each column its whole record, and give the one to read for each `viewed` slot.
+class _Specials(NamedTuple):
+    """For each slot, what only its `Tensor` says."""
 
-    That is the one with the widest dtype, so that all are aligned. Bytes that must be swapped
-    are read once for each dtype.
+    has_problem: Array
+    is_nested: Array
+    #: It is stored in one dtype and was to be converted to another as it was loaded.
+    is_cast: Array
+
+
+def _examine_specials(tensors: Tensors, storages: Tensors) -> _Specials:
+    """Look at the special tensors, and put the dtypes that they are stored in into `storages`."""
+    found = _Specials(*np.zeros((3, len(tensors)), bool))
+    for slot in np.flatnonzero(tensors.special).tolist():
+        tensor = tensors.tensor(slot)
+        found.has_problem[slot] = tensor.problem is not None
+        found.is_nested[slot] = tensor.ragged is not None
+        if tensor.view and not tensor.quantization:
+            found.is_cast[slot] = tensor.view.dtype != tensor.value_dtype()
+        storages.dtype[slot] = CODES[tensor.view.dtype if tensor.view else "uint8"]
+    return found
+
+
+def _storage_slots(tensors: Tensors, is_view: Array) -> Array:
+    """Return for each view the slot under which its storage is read, and for any other its own.
+
+    That is the view of the storage with the widest dtype, so that all are aligned. Bytes that must
+    be swapped are read once for each dtype.
     """
-    widths, every = WIDTHS[flat.dtype], np.arange(len(flat))
-    swapped = (flat.big_endian > 0) != (sys.byteorder == "big")
-    order = (-widths).argsort(kind="stable")
-    keys = np.vstack([flat.record, flat.dtype * swapped, np.where(viewed, -1, every)])
-    homes = np.empty_like(every)
-    homes[order] = order[firsts(keys[:, order])]
-    flat.offset[:], flat.ndim[:], flat.special[:] = 0, 1, 0
-    flat.shape[:], flat.strides[:] = 1, 0
-    flat.shape[0], flat.strides[0] = flat.size // widths, 1
-    return homes
+    slots = np.arange(len(tensors))
+    is_swapped = (tensors.big_endian > 0) != (sys.byteorder == "big")
+    swapped_dtype = np.where(is_swapped, tensors.dtype, -1)
+    keys = np.vstack([tensors.record, swapped_dtype, np.where(is_view, -1, slots)])
+    widest_first = (-WIDTHS[tensors.dtype]).argsort(kind="stable")
+    found = np.empty_like(slots)
+    found[widest_first] = widest_first[firsts(keys[:, widest_first])]
+    return found
+
+
+def _widen_to_storages(tensors: Tensors) -> None:
+    """Make each column a flat view of the whole of its record."""
+    tensors.special[:] = 0
+    tensors.offset[:] = 0
+    tensors.ndim[:] = 1
+    tensors.shape[:] = 1
+    tensors.shape[0] = tensors.size // WIDTHS[tensors.dtype]
+    tensors.strides[:] = 0
+    tensors.strides[0] = 1
