@@ -14,7 +14,7 @@ from ._base.patterns import Names, Rename
 from ._base.progress import ProgressOption
 from ._base.version import VERSION
 from ._catalogue import new_context
-from ._checkpoint import AnySource, BaseCheckpoint, Checkpoint, T, load_tensors, opened, opening
+from ._checkpoint import AnySource, BaseCheckpoint, Checkpoint, T, opened, opening
 from ._formats import locations
 from ._notices import warn_of_file
 from ._read.options import Cast, Errors, OpenOptions, Verify, flag, read_options
@@ -92,7 +92,9 @@ def load(
         progress=progress,
     )
     with opened(source, open_options) as catalogue:
-        return load_tensors(catalogue, options, names=names, exclude=exclude, rename=rename)
+        return _loading.load_tensors(
+            catalogue, options, names=names, exclude=exclude, rename=rename
+        )
 
 
 def load_object(

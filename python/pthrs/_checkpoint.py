@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import typing
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from itertools import chain, repeat
 from typing import Any, Self, TypeAlias, TypeVar
 
 from . import _catalogue, _loading
 from ._base.dtypes import Array
 from ._base.errors import Within, listing
 from ._base.limits import Limits
-from ._base.patterns import Names, Rename, require_names
+from ._base.patterns import Names, Rename
 from ._base.progress import ProgressOption
 from ._catalogue import Catalogue, open_catalogue
-from ._dtype_policy import for_dtype
 from ._formats.locations import Location
-from ._read.buffers import ABSENT, Buffers, as_array
+from ._loading import load_tensors as load_tensors  # FORWARD
 from ._read.context import Context
 from ._read.options import Cast, Errors, OpenOptions, ReadOptions, Verify, read_options
-from ._selection import rules_of
 from ._table.info import TensorInfo
 from ._table.slices import AnyIndex
 
@@ -103,7 +99,7 @@ class BaseCheckpoint(Mapping[str, T]):
         self._catalogue = catalogue
         self._context = catalogue.context
         self._owns_sources = owns_sources
-        self._lookups: dict[tuple[Any, ...], _loading.Lookups] = {}
+        self._lookup_options: ReadOptions | None = None
 
     # FORWARD
     _keywords = property(lambda self: self._catalogue.options._asdict())
@@ -183,7 +179,8 @@ class BaseCheckpoint(Mapping[str, T]):
             threads=threads,
             progress=progress,
         )
-        return self._read(name, index, out, options)
+        tensor: T = _loading.read_tensor(self._catalogue, options, name, index, out)
+        return tensor
 
     def load(
         self,
@@ -215,7 +212,15 @@ class BaseCheckpoint(Mapping[str, T]):
             threads=threads,
             progress=progress,
         )
-        return self._load_many(names, exclude, rename, index, out, options)
+        return _loading.load_tensors(
+            self._catalogue,
+            options,
+            names=names,
+            exclude=exclude,
+            rename=rename,
+            index=index,
+            out=out,
+        )
 
     def stream(
         self,
@@ -241,7 +246,9 @@ class BaseCheckpoint(Mapping[str, T]):
             threads=threads,
             progress=progress,
         )
-        return self._stream(names, exclude, rename, options)
+        return _loading.stream_tensors(
+            self._catalogue, options, names=names, exclude=exclude, rename=rename
+        )
 
     def verify(self, *, threads: int | None = None, progress: ProgressOption = None) -> None:
         """Check every CRC and every view's bounds. Raises one error that lists what is wrong."""
@@ -251,34 +258,16 @@ class BaseCheckpoint(Mapping[str, T]):
         with Within(self.source):
             verify(self._context, options, self._catalogue.table)
 
-    _options = staticmethod(read_options)
+    def _options(self) -> ReadOptions:
+        """Return the options of `checkpoint[name]`."""
+        return read_options()
 
-    def _read(self, name: str, index: AnyIndex, out: Any, options: ReadOptions) -> T:
-        options = options._replace(skip=False)
-        if (catalogue := for_dtype(self._catalogue, options)) is not self._catalogue:
-            indices, buffers = ({} if given is None else {name: given} for given in (index, out))
-            found = _load_chosen(catalogue, options, [name], None, indices, buffers, lookup=True)
-            return typing.cast(T, found[name])
-        self._catalogue.require(name)
-        if options.patterns:
-            (rule,) = rules_of(self.source, self._catalogue.rows, [name], options.patterns)
-            options = options.with_dtype(options.by_rule()[rule])
-        whole = index is None and out is None and not (options.mmap or options.progress)
-        whole = whole and not (options.devices and options.devices.in_use)
-        if whole and (found := self._prepared(options).read(name, options.threads)) is not None:
-            return typing.cast(T, found)
-        indices, buffers = ({} if given is None else {name: given} for given in (index, out))
-        return self._load(options, [name], None, indices, buffers, lookup=True)[name]
+    def _read(self, name: str, index: AnyIndex, out: Any, options: ReadOptions) -> Any:  # FORWARD
+        return _loading.read_tensor(self._catalogue, options, name, index, out)
 
     def _load_many(
-        self,
-        names: Names | None,
-        exclude: Names | None,
-        rename: Rename | None,
-        index: Mapping[str, AnyIndex] | None,
-        out: Mapping[str, Any] | None,
-        options: ReadOptions,
-    ) -> dict[str, T]:
+        self, names: Any, exclude: Any, rename: Any, index: Any, out: Any, options: Any
+    ) -> Any:  # FORWARD
         return load_tensors(
             self._catalogue,
             options,
@@ -289,48 +278,29 @@ class BaseCheckpoint(Mapping[str, T]):
             out=out,
         )
 
-    def _stream(
-        self,
-        names: Names | None,
-        exclude: Names | None,
-        rename: Rename | None,
-        options: ReadOptions,
-    ) -> Iterator[tuple[str, T]]:
-        catalogue = for_dtype(self._catalogue, options)
-        chosen = catalogue.select(names, exclude)
-        keys = catalogue.renamed(chosen, rename)
-        with Within(self.source):
-            return _loading.stream(options, catalogue, chosen, keys)
+    def _load(self, options: Any, names: Any, rename: Any, index: Any, out: Any) -> Any:  # FORWARD
+        index, out = (m and {n: m[n] for n in names if n in m} for m in (index, out))
+        return self._load_many(names, None, rename, index, out, options)
+
+    def _stream(self, names: Any, exclude: Any, rename: Any, options: Any) -> Any:  # FORWARD
+        return _loading.stream_tensors(
+            self._catalogue, options, names=names, exclude=exclude, rename=rename
+        )
 
     def _select(self, names: Names | None, exclude: Names | None = None) -> list[str]:  # FORWARD
         return self._catalogue.select(names, exclude)
 
-    def _prepared(self, options: ReadOptions) -> _loading.Lookups:
-        if (key := (options.dtype, options.cast, options.verify)) not in self._lookups:
-            self._lookups[key] = _loading.Lookups(options, self._catalogue)
-        return self._lookups[key]
-
-    def _load(
-        self,
-        options: ReadOptions,
-        names: list[str],
-        rename: Rename | None,
-        index: Any,
-        out: Any,
-        lookup: bool = False,
-    ) -> dict[str, T]:
-        # FORWARD
-        return _load_chosen(self._catalogue, options, names, rename, index, out, lookup=lookup)
-
     # The protocols
 
     def __getitem__(self, name: str) -> T:
-        lookups = self._lookups.get((None, "floats", None)) or self._prepared(self._options())
-        found: T | None = lookups.read(name)
-        return self.read(name) if found is None else found
+        if self._lookup_options is None:
+            self._lookup_options = self._options()
+        tensor: T = _loading.read_tensor(self._catalogue, self._lookup_options, name)
+        return tensor
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self.read(name) if name in self else default
+        # A mapping's own method would take a `KeyError` from within the read for an absent name.
+        return self[name] if name in self._catalogue else default
 
     def __contains__(self, name: object) -> bool:
         return name in self._catalogue
@@ -388,79 +358,4 @@ class Checkpoint(BaseCheckpoint[Array]):
         """A tensor as a lazy `dask.array.Array`, each chunk of which reads only its slice."""
         from ._dask import to_dask
 
-        return to_dask(self, name)
-
-
-def load_tensors(
-    catalogue: Catalogue,
-    options: ReadOptions,
-    *,
-    names: Names | None = None,
-    exclude: Names | None = None,
-    rename: Rename | None = None,
-    index: Mapping[str, AnyIndex] | None = None,
-    out: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """Do the work of `Checkpoint.load`, on a catalogue."""
-    for keyword, given in (("index", index), ("out", out)):
-        if not isinstance(given, Mapping | None):
-            raise TypeError(f"{keyword} must map names to values, not be a {type(given).__name__}")
-    catalogue = for_dtype(catalogue, options)
-    if out and not all(map(catalogue.rows.__contains__, out)):
-        out = _without_second_names(catalogue, options, out)
-    if index or out:
-        require_names(catalogue.label, catalogue.rows, chain(index or (), out or ()))
-    if names is None and out is not None:
-        chosen = list(out) if exclude is None else catalogue.select(list(out), exclude)
-    else:
-        if isinstance(names, Iterator):
-            names = list(names)  # It is gone through twice.
-        chosen = catalogue.select(names, exclude)
-        unfilled = sorted(out.keys() - catalogue.select(names)) if out else []
-        if unfilled:
-            raise ValueError(f"out has buffers that names does not select: {listing(unfilled)}")
-    return _load_chosen(catalogue, options, chosen, rename, index, out, lookup=False)
-
-
-def _load_chosen(
-    catalogue: Catalogue,
-    options: ReadOptions,
-    names: list[str],
-    rename: Rename | None,
-    index: Mapping[str, AnyIndex] | None,
-    out: Mapping[str, Any] | None,
-    *,
-    lookup: bool,
-) -> dict[str, Any]:
-    """Read the tensors with exactly these names, and return them by their new names."""
-    keys = catalogue.renamed(names, rename)
-    indices = list(map(index.get, names)) if index else None
-    given = list(map(out.get, names, repeat(ABSENT))) if out else None
-    buffers = _as_buffers(catalogue, options, given) if given else None
-    with Within(catalogue.label):
-        results, omitted = _loading.load(options, catalogue, names, indices, buffers, lookup)
-    if given:
-        # The caller gets back its own objects, and not the arrays that stood for them.
-        results = [
-            result if buffer is ABSENT or result is None else buffer
-            for result, buffer in zip(results, given, strict=True)
-        ]
-    loaded = dict(zip(keys, results, strict=True))
-    if omitted:
-        return {key: result for key, result in loaded.items() if result is not None}
-    return loaded
-
-
-def _as_buffers(catalogue: Catalogue, options: ReadOptions, given: list[Any]) -> Buffers:
-    convert = options.devices.as_array if options.devices else as_array
-    return Buffers.of(catalogue.context.backend, given, convert)
-
-
-def _without_second_names(
-    catalogue: Catalogue, options: ReadOptions, out: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Drop the names that the checkpoint lacks, where it fills their buffers by other names."""
-    twins = _as_buffers(catalogue, options, list(out.values())).twins().tolist()
-    twin_of = dict(zip(out, twins, strict=True))
-    filled = {twin for name, twin in twin_of.items() if name in catalogue}
-    return {name: out[name] for name in out if name in catalogue or twin_of[name] not in filled}
+        return to_dask(self._catalogue, name)

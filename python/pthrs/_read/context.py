@@ -14,6 +14,7 @@ from .._base.threads import counting
 from .._io.folders import Folder, Span
 from .._io.sources import BufferSource, Source, spool
 from .._table.records import DEFLATED, Record, bare_record
+from .checks import VerifiedRecords
 
 S = TypeVar("S", bound=Source)
 
@@ -28,6 +29,7 @@ class Context:
         salvage: Whether a file that is cut short opens, with a problem for each tensor it lost.
         files: Those chosen there so far.
         unpacked: The sources made from the caller's, which no other process can open by itself.
+        verified: The records whose CRCs have been checked, so need not be again.
     """
 
     def __init__(self, label: str, backend: Backend, limits: Limits) -> None:
@@ -38,6 +40,7 @@ class Context:
         self.salvage = False
         self.files: list[str] = []
         self.unpacked: list[Source] = []
+        self.verified = VerifiedRecords()
         self.closed = False
         self._adopted: list[Source] = []
         self._inflated = 0

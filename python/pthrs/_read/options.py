@@ -58,7 +58,7 @@ class ReadOptions(NamedTuple):
     dtype: str | None
     cast: str
     mmap: bool
-    #: `None` checks the storages that are copied in full.
+    #: `None` is `"auto"`, which `checks.py` spells out.
     verify: bool | None
     skip: bool
     threads: int
@@ -75,6 +75,8 @@ class ReadOptions(NamedTuple):
     pattern_dtypes: tuple[str | None, ...] = ()
     #: For a call whose buffers or results may be on devices.
     devices: Devices | None = None
+    #: Other ranks read the other slices, and each storage is checked by one of them all.
+    share_checks: bool = False
 
     def by_rule(self) -> list[str | None]:
         """The dtype asked for under each rule."""
@@ -94,15 +96,15 @@ class ReadOptions(NamedTuple):
         return self._replace(dtype=dtype, patterns=(), pattern_dtypes=())
 
 
-def _one_of(name: str, value: object, *allowed: object) -> None:
-    if value not in allowed:
-        choices = ", ".join(map(repr, allowed[:-1]))
-        raise ValueError(f"{name} must be {choices} or {allowed[-1]!r}, not {value!r}")
+def _not_one_of(keyword: str, value: object, *allowed: object) -> ValueError:
+    choices = ", ".join(map(repr, allowed[:-1]))
+    return ValueError(f"{keyword} must be {choices} or {allowed[-1]!r}, not {value!r}")
 
 
-def flag(name: str, value: object) -> bool:
-    """A keyword that is on or off. Text such as `"no"` must not count as on."""
-    _one_of(name, value, True, False)
+def flag(keyword: str, value: object) -> bool:
+    """Check a keyword that is on or off. Text such as `"no"` must not count as on."""
+    if value not in (True, False):
+        raise _not_one_of(keyword, value, True, False)
     return bool(value)
 
 
@@ -118,25 +120,21 @@ def read_options(
     **_: object,  # FORWARD: for callers that still pass locals()
 ) -> ReadOptions:
     """Check the keywords of a reading call, and return them as a record."""
-    _one_of("cast", cast, "floats", "all")
-    _one_of("verify", verify, "auto", True, False)
-    _one_of("errors", errors, "raise", "skip")
-    if threads is not None and operator.index(threads) < 1:
-        raise ValueError(f"threads must be at least 1, not {threads}")
+    if cast not in ("floats", "all"):
+        raise _not_one_of("cast", cast, "floats", "all")
+    if verify not in ("auto", True, False):
+        raise _not_one_of("verify", verify, "auto", True, False)
+    if errors not in ("raise", "skip"):
+        raise _not_one_of("errors", errors, "raise", "skip")
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise TypeError(f"progress must be True or a callable, not {progress!r}")
-    patterns: tuple[str, ...] = ()
-    pattern_dtypes: tuple[str | None, ...] = ()
-    if isinstance(dtype, Mapping):
-        for pattern in dtype:
-            if not isinstance(pattern, str):
-                raise TypeError(f"the keys of dtype must be names or patterns, not {pattern!r}")
-        patterns = tuple(dtype)
-        pattern_dtypes = tuple(map(dtypes.requested, dtype.values()))
-        dtype = None
     thread_count = default_threads() if threads is None else operator.index(threads)
-    return ReadOptions(
-        dtype=dtypes.requested(dtype),
+    if thread_count < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}")
+
+    by_pattern = dtype is not None and isinstance(dtype, Mapping)
+    options = ReadOptions(
+        dtype=None if by_pattern else dtypes.requested(dtype),
         cast=cast,
         mmap=flag("mmap", mmap),
         verify=None if verify == "auto" else bool(verify),
@@ -144,6 +142,13 @@ def read_options(
         threads=min(thread_count, _MOST_THREADS),
         side_by_side=threads is None or thread_count > 1,
         progress=progress,
-        patterns=patterns,
-        pattern_dtypes=pattern_dtypes,
     )
+    return _with_patterns(options, dtype) if by_pattern else options
+
+
+def _with_patterns(options: ReadOptions, dtype: Mapping[Any, Any]) -> ReadOptions:
+    for pattern in dtype:
+        if not isinstance(pattern, str):
+            raise TypeError(f"the keys of dtype must be names or patterns, not {pattern!r}")
+    pattern_dtypes = tuple(map(dtypes.requested, dtype.values()))
+    return options._replace(patterns=tuple(dtype), pattern_dtypes=pattern_dtypes)
