@@ -14,9 +14,9 @@ import warnings
 import pytest
 
 from pthrs import Limits
-from pthrs._inspect.check.opcodes import decoded
-from pthrs._inspect.check.pickles import Scan
-from pthrs._inspect.check.spans import Work, of_bytes
+from pthrs._inspect.check.opcodes import decode_text
+from pthrs._inspect.check.pickles import PickleScan
+from pthrs._inspect.check.spans import Budgets, Span
 from pthrs._inspect.check.verdicts import accepts, verdict
 from support.uploads import frame, text
 
@@ -43,7 +43,8 @@ def met_by_python(data):
 
 
 def scanned(data):
-    (scan := Scan(of_bytes(data), Work(Limits(), len(data)))).run()
+    scan = PickleScan(Span.of_bytes(data), Budgets(Limits(), len(data)))
+    scan.run()
     return scan
 
 
@@ -158,4 +159,4 @@ def test_escapes_decode_as_python_decodes_them_but_without_a_warning():
         data = bytes(letters) + b"0"
         with warnings.catch_warnings(action="ignore"):
             wanted = codecs.escape_decode(data, "replace")[0].decode("latin-1")
-        assert decoded(data, "unicode-escape") == wanted, data
+        assert decode_text(data, "unicode-escape") == wanted, data

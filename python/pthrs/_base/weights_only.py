@@ -63,6 +63,6 @@ _RENAMED = {
 
 
 def is_allowed(spelling: str) -> bool:
-    """Whether torch accepts this `module.name`, spelt as in the file."""
+    """Return whether torch accepts this `module.name`, spelt as in the file."""
     module, _, name = spelling.rpartition(".")
     return name in _ALLOWED.get(_RENAMED.get(module, module), ())

@@ -1,91 +1,121 @@
-"""Gathering what a check finds."""
+"""Gathering what a check finds in one source.
+
+A *place* says where something is: the names that lead to it, through archives, joined by ` > `.
+The source itself is the empty place.
+"""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ..results import PLACES_LISTED, CheckResult
 from .verdicts import accepts, verdict
 
 _PROBLEMS_LISTED = 100
-_LONGEST_STEP = 200
-_PYTHON_FILE = re.compile(r"(?i)\.(py|pyc|pyw|pyd|so)\Z")
+_LONGEST_NAME_IN_PLACE = 200
+_MODULE_SUFFIXES = (".py", ".pyc", ".pyw", ".pyd", ".so")
 
 
-def inside(place: str, step: str) -> str:
-    """The place one step further in."""
-    step = step if len(step) <= _LONGEST_STEP else step[:_LONGEST_STEP] + "..."
-    return f"{place} > {step}" if place else step
+def place_within(place: str, name: str) -> str:
+    """Return the place of something with this name inside another place."""
+    if len(name) > _LONGEST_NAME_IN_PLACE:
+        name = name[:_LONGEST_NAME_IN_PLACE] + "..."
+    return f"{place} > {name}" if place else name
 
 
-def worded(error: BaseException) -> str:
-    """An error's cause, without the name of the file, which its place gives."""
+def cause_of(error: BaseException) -> str:
+    """Return an error's cause without the name of its file, which the place gives."""
     if isinstance(error, MemoryError):
         return "out of memory"
-    return (error.strerror if isinstance(error, OSError) else None) or str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error)
 
 
 class Findings:
-    """A result in the making."""
+    """The result for one source, in the making.
 
-    def __init__(self) -> None:
-        self.files = self.pickles = self.faults = 0
+    Attributes:
+        files, pickles, opened, error: As in `CheckResult.Source`.
+        problem_count: All the problems added, whether they are listed or not.
+        modules: The Python modules and packages among the source's files.
+    """
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.files = 0
+        self.pickles = 0
         self.opened = False
         self.error: str | None = None
-        self._globals: dict[str, dict[str, None]] = {}
-        self._problems: dict[str, str] = {}
-        #: The modules and packages among the files, which a pickle could import.
+        self.problem_count = 0
         self.modules: set[str] = set()
+        self._places_by_global: dict[str, dict[str, None]] = {}
+        self._problems_by_place: dict[str, str] = {}
+        #: For each module that text would import if it were unpickled, a global and its place.
         self._imports_in_text: dict[str, tuple[str, str]] = {}
-
-    def add_file_name(self, path: str) -> None:
-        if _PYTHON_FILE.search(path[-4:]):
-            self.modules.update(step.partition(".")[0] for step in re.split(r"[/\\]", path))
-
-    def add_imports_in_text(self, names: Iterable[str], place: str) -> None:
-        for name in names:
-            self._imports_in_text.setdefault(name.partition(".")[0], (name, place))
-
-    def confirm_imports(self, modules: set[str]) -> None:
-        """Count as a pickle the text that would import one of these modules."""
-        for module in sorted(modules.intersection(self._imports_in_text) - {""}):
-            name, place = self._imports_in_text[module]
-            self.add_globals([name], place)
 
     def add_globals(self, names: Iterable[str], place: str) -> None:
         for name in names:
-            if len(places := self._globals.setdefault(name, {})) < PLACES_LISTED:
+            places = self._places_by_global.setdefault(name, {})
+            if len(places) < PLACES_LISTED:
                 places[place] = None
 
-    def has_global(self, name: str) -> bool:
-        return name in self._globals
+    def add_new_globals(self, names: Iterable[str], place: str) -> None:
+        """Add only the globals that have not been found in a more exact place."""
+        self.add_globals([name for name in names if not self.has_global(name)], place)
 
-    def add_missed(self, names: Iterable[str], place: str) -> None:
-        """Add those that have no place yet."""
-        self.add_globals([name for name in names if name not in self._globals], place)
+    def has_global(self, name: str) -> bool:
+        return name in self._places_by_global
 
     def add_problem(self, place: str, text: str) -> None:
-        """Only the first of a place is kept, since the others follow from it."""
-        self.faults += 1
-        if len(self._problems) < _PROBLEMS_LISTED:
-            self._problems.setdefault(place, text)
+        """Add a problem. Only the first of a place is listed, since the others follow from it."""
+        self.problem_count += 1
+        if len(self._problems_by_place) < _PROBLEMS_LISTED:
+            self._problems_by_place.setdefault(place, text)
 
     def fail(self, text: str) -> None:
-        """The source as a whole does not open."""
+        """Record that the source as a whole does not open."""
         self.error = self.error or text
         self.add_problem("", text)
 
-    def result(self, source: str, allow: Sequence[str]) -> CheckResult.Source:
-        found = (
+    # Text such as "cat\ndog\n" would import the module `at` if it were unpickled. That counts only
+    # if such a module came with it, which is known once all the files have been seen.
+
+    def add_file_name(self, path: str) -> None:
+        """Note the modules and packages that a file of this path provides, if any."""
+        if path.lower().endswith(_MODULE_SUFFIXES):
+            self.modules.update(step.partition(".")[0] for step in re.split(r"[/\\]", path))
+
+    def add_imports_in_text(self, names: Iterable[str], place: str) -> None:
+        """Note the globals of data that does not seem to be a pickle."""
+        for name in names:
+            if module := name.partition(".")[0]:
+                self._imports_in_text.setdefault(module, (name, place))
+
+    def confirm_imports(self, modules: Collection[str]) -> None:
+        """Count as found the globals in text that would import one of these modules."""
+        for module, (name, place) in self._imports_in_text.items():
+            if module in modules:
+                self.add_globals([name], place)
+
+    def result(self, allow: Sequence[str]) -> CheckResult.Source:
+        """Return the finished result, in which the globals that match `allow` are accepted."""
+        found_globals = tuple(
             CheckResult.Global(
-                name=name, verdict=verdict(name), accepted=accepts(name, allow), places=(*places,)
+                name=name,
+                verdict=verdict(name),
+                accepted=accepts(name, allow),
+                places=tuple(places),
             )
-            for name, places in sorted(self._globals.items())
+            for name, places in sorted(self._places_by_global.items())
         )
-        problems = (CheckResult.Problem(place=at, text=text) for at, text in self._problems.items())
+        problems = tuple(
+            CheckResult.Problem(place=place, text=text)
+            for place, text in self._problems_by_place.items()
+        )
         return CheckResult.Source(
-            source=source,
-            globals=tuple(found),
-            problems=tuple(problems),
+            source=self.source,
+            globals=found_globals,
+            problems=problems,
             files=self.files,
             pickles=self.pickles,
             opened=self.opened,

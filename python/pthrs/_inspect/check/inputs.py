@@ -1,45 +1,35 @@
-"""Checking sources: files, and folders of them."""
+"""`check`: going through its sources, and through the files of those that are folders."""
 
 from __future__ import annotations
 
 import os
-import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
-from ..._base.errors import (
-    CheckpointError,
-    CorruptCheckpointError,
-    UnsupportedError,
-    quote,
-)
+from ..._base.errors import CheckpointError, CorruptCheckpointError, quote
 from ..._base.limits import Limits
 from ..._base.progress import ProgressOption
-from ..._checkpoint import new_context
-from ..._formats import folder as folders
-from ..._formats.choice import choose
-from ..._formats.locations import Location
+from ..._catalogue import new_context
+from ..._checkpoint import AnySource
+from ..._formats.resolve import Resolved, resolve
 from ..._io.folders import Folder
-from ..._io.sources import Source
 from ..._read.context import Context
-from ..._read.options import read_options
-from ..._table.table import Table
+from ..._read.options import OpenOptions, ReadOptions, read_options
+from .. import flatten_sources
 from ..results import CheckResult
-from . import signatures
-from .contents import Examiner, Part
-from .findings import Findings, worded
-from .loader import Loader
-from .places import Directory, Watched, leads_out, resolve
-from .spans import Span, whole
+from .checkpoints import CheckpointVerifier, Listings
+from .contents import FileExaminer, Part
+from .findings import Findings, cause_of
+from .spans import Span
 
+#: The errors that become findings.
 _FAILURES = (CheckpointError, OSError, ImportError, MemoryError)
 
 
 def check(
-    *sources: Location | Iterable[Location],
+    *sources: AnySource | Iterable[AnySource],
     allow: Iterable[str] | str = (),
     member: str | None = None,
     variant: str | None = None,
@@ -61,167 +51,154 @@ def check(
         limits: Bounds on the work for each file.
         variant, backend, storage_options, threads, progress: As for `load`.
     """
-    options, locations = read_options(threads=threads, progress=progress), _each(sources)
+    open_options = OpenOptions(
+        member=member,
+        variant=variant,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+    )
+    options = read_options(threads=threads, progress=progress)
     patterns = [allow] if isinstance(allow, str) else list(allow)
-    for keyword, text in (("member", member), ("variant", variant)):
-        if not isinstance(text, str | None):
-            raise TypeError(f"{keyword} must be a str or None, not {text!r}")
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"allow must be names or patterns, not {patterns!r}")
-    findings = []
-    for location in locations:
-        found, context = Findings(), new_context(location, limits, backend)
-        context.variant = variant
-        loader = Loader(context, options, found, member)
-        run = _Run(loader, found, member, alone=len(locations) == 1)
+    each_source = flatten_sources(sources, caller="check")
+
+    all_findings = [
+        _check_source(source, open_options, options, is_lone=len(each_source) == 1)
+        for source in each_source
+    ]
+    modules = {module for findings in all_findings for module in findings.modules}
+    for findings in all_findings:
+        findings.confirm_imports(modules)
+    return CheckResult(results=tuple(findings.result(patterns) for findings in all_findings))
+
+
+def _check_source(
+    source: Any, open_options: OpenOptions, options: ReadOptions, *, is_lone: bool
+) -> Findings:
+    context = new_context(source, open_options)
+    findings = Findings(context.label)
+    with closing(context):
         try:
-            run.source(resolve(location, storage_options or {}, context.limits))
+            resolved = resolve(context, source, open_options.storage_options, enter_archives=False)
+            _SourceCheck(context, options, findings, is_lone=is_lone).run(resolved)
         except _FAILURES as error:
-            found.fail(worded(error).removeprefix(f"{context.label}: "))
-        findings.append((context.label, found))
-    modules = {module for _, found in findings for module in found.modules}
-    for _, found in findings:
-        found.confirm_imports(modules)
-    return CheckResult(results=tuple(found.result(label, patterns) for label, found in findings))
+            findings.fail(cause_of(error).removeprefix(f"{context.label}: "))
+    return findings
 
 
-def _each(sources: Iterable[Any]) -> list[Location]:
-    found: list[Location] = []
-    for source in sources:
-        # A file object is an iterator too.
-        several = isinstance(source, list | tuple | Set | Iterator) and not hasattr(source, "read")
-        found += source if several else [source]
-    if not found:
-        raise ValueError("check needs at least one source")
-    return found
+class _SourceCheck:
+    """The check of one source. If it `is_lone`, it must hold a checkpoint or a pickle."""
 
+    def __init__(
+        self, context: Context, options: ReadOptions, findings: Findings, *, is_lone: bool
+    ) -> None:
+        self._findings = findings
+        self._verifier = CheckpointVerifier(context, options, findings)
+        self._is_lone = is_lone
+        self._member = context.member
+        self._member_found = False
 
-class _Run:
-    """The check of one source."""
-
-    def __init__(self, loader: Loader, found: Findings, member: str | None, *, alone: bool) -> None:
-        self._loader, self._found, self._member, self._alone = loader, found, member, alone
-        self._member_seen = member is None
-
-    def source(self, target: Span | Directory) -> None:
-        found = self._found
-        if isinstance(target, Directory):
-            self._folder(target)
+    def run(self, resolved: Resolved) -> None:
+        findings = self._findings
+        verifier = self._verifier
+        if resolved.file is None:
+            self._check_folder(resolved)
         else:
-            name = self._loader.label.partition("?")[0]
-            expected = signatures.names_a_checkpoint(name)
-            found.add_file_name(os.path.basename(name))
-            with closing(target.source):
-                self._file(target, Part("", name, expected=expected, alone=self._alone))
-        if not (self._member_seen or self._member in self._loader.members or found.faults):
-            found.fail(f"no member {quote(self._member or '')}")
-        nothing = not (found.opened or found.pickles)
-        if self._alone and nothing and (self._loader.refusal or not found.faults):
-            found.fail(self._loader.refusal or "not a checkpoint: it holds no weights or pickles")
+            name = findings.source.partition("?")[0]  # without a URL's query
+            findings.add_file_name(os.path.basename(name))
+            span = Span(resolved.file.source, resolved.file.start, resolved.file.end)
+            self._check_file(span, Part.of_file("", name)._replace(is_lone_source=self._is_lone))
 
-    def _chosen(self, name: str) -> bool:
-        if (member := self._member) is None:
+        member = self._member
+        member_found = member is None or self._member_found or member in verifier.members
+        if not (member_found or findings.problem_count):
+            findings.fail(f"no member {quote(str(member))}")
+        if self._is_lone and not (findings.opened or findings.pickles):
+            if verifier.refusal:
+                findings.fail(verifier.refusal)
+            elif not findings.problem_count:
+                findings.fail("not a checkpoint: it holds no weights or pickles")
+
+    def _is_chosen(self, name: str) -> bool:
+        """Return whether `member` takes in a file of the source, and note it if so."""
+        if self._member is None:
             return True
-        name, member = name.replace("\\", "/").removeprefix("./"), member.rstrip("/")
+        name = name.replace("\\", "/").removeprefix("./")
+        member = self._member.rstrip("/")
         chosen = name == member or name.startswith(f"{member}/") or fnmatchcase(name, member)
-        self._member_seen |= chosen
+        self._member_found |= chosen
         return chosen
 
-    def _file(self, span: Span, part: Part) -> None:
-        self._found.files += 1
-        work = self._loader.begin(span.size)
+    def _check_file(self, span: Span, part: Part) -> None:
+        findings = self._findings
+        findings.files += 1
+        self._verifier.start_file(span.size)
+        examiner = FileExaminer(self._verifier, findings, self._verifier.budgets, self._is_chosen)
         try:
-            Examiner(self._loader, self._found, work, self._chosen).file(span, part)
+            examiner.examine(span, part)
             span.source.check_unchanged()
         except _FAILURES as error:
-            if part.place or self._found.opened or isinstance(error, CorruptCheckpointError):
-                self._found.add_problem(part.place, worded(error))
+            if part.place or findings.opened or isinstance(error, CorruptCheckpointError):
+                findings.add_problem(part.place, cause_of(error))
             else:
-                self._found.fail(worded(error))
+                findings.fail(cause_of(error))
 
-    def _folder(self, directory: Directory) -> None:
-        folder = directory.folder
-        seen: set[str] = set()
-        listings = {} if directory.index_name else dict(self._walk(folder))
-        for below, names in listings.items():
-            for name in names:
-                self._found.add_file_name(below + name)
-            for name in filter(self._chosen, (below + name for name in names if name[-1] != "/")):
-                seen.add(name)
-                self._entry(directory, name)
+    def _check_folder(self, resolved: Resolved) -> None:
+        """Check every file of a folder or, if an index was named, those that the index names."""
+        folder = resolved.root
+        assert folder is not None
+        listings = self._list(folder) if resolved.index is None else {}
+        paths = [
+            subfolder + name
+            for subfolder, names in listings.items()
+            for name in names
+            if not name.endswith("/")
+        ]
+        for path in paths:
+            self._findings.add_file_name(path)
+        chosen = list(filter(self._is_chosen, paths))
+        for path in chosen:
+            self._check_entry(folder, path)
+
+        self._verifier.verify_folder(resolved, listings, self._is_chosen)
         # An index may name files that no listing shows.
-        for name in sorted(self._together(directory, listings) - seen):
-            self._entry(directory, name)
-        if not (folder.listable or directory.index_name or self._member in seen):
-            self._found.add_problem(
+        for path in sorted(self._verifier.files_opened.difference(chosen)):
+            self._check_entry(folder, path)
+        if not (folder.listable or resolved.index or self._member in chosen):
+            self._findings.add_problem(
                 "",
                 "its server gives no sure listing, so there may be other files; "
                 "check a copy of the folder, or give the URL of each file",
             )
 
-    def _together(self, directory: Directory, listings: Mapping[str, Sequence[str]]) -> set[str]:
-        """Open each checkpoint that spans several files, and say which files that took."""
-        loader, found = self._loader, self._found
-        survey = loader.survey(directory.folder, listings)
-        sets = [files for files in survey.sets() if all(map(self._chosen, files.paths()))]
-        folder, quiet = Watched(directory.folder, survey.unrelated), bool(found.faults)
-        for files in sets:
-            parse = partial(files.parse, folder=folder)
-            loader.together(parse, files.below, quiet=quiet, required=True)
+    def _list(self, folder: Folder) -> Listings:
+        def on_error(subfolder: str, error: OSError) -> None:
+            self._findings.add_problem(subfolder, cause_of(error))
 
-        def as_loaded(context: Context) -> Table:
-            contents = folders.examine(context, folder, directory.index_name)
-            return contents.parse(loader.label, None, ())
+        return dict(folder.walk(on_error=on_error))
 
-        model = choose(listings.get("", ()), loader.variant)
-        done = model and ("", model.files) in (files[:2] for files in sets)
-        if self._member is None and not done:
-            loader.together(as_loaded, "", quiet=bool(found.faults), required=False)
-        return folder.names_opened
-
-    def _walk(self, folder: Folder) -> Iterator[tuple[str, list[str]]]:
-        pending = [""]
-        while pending:
-            below = pending.pop()
-            try:
-                names = folder.names(below)
-            except OSError as error:
-                if not below:
-                    raise
-                self._found.add_problem(below, worded(error))
-                continue
-            pending += [below + name for name in reversed(names) if name.endswith("/")]
-            yield below, names
-
-    def _entry(self, directory: Directory, name: str) -> None:
-        if self._member is None and _leads_to_a_subfolder(directory, name):
-            return
-        if directory.path is not None and leads_out(directory.path, name):
-            self._found.add_problem(name, "it is a link out of the folder; copy it with `cp -L`")
+    def _check_entry(self, folder: Folder, path: str) -> None:
         try:
-            source = _regular_file(directory, name)
+            if folder.path is not None and not self._is_file_to_check(folder, path):
+                return
+            source = folder.open(path)
         except _FAILURES as error:
-            self._found.add_problem(name, worded(error))
+            self._findings.add_problem(path, cause_of(error))
             return
         with closing(source):
-            self._file(
-                whole(source), Part(name, name, expected=signatures.names_a_checkpoint(name))
-            )
+            self._check_file(Span.of_source(source), Part.of_file(path, path))
 
-
-def _leads_to_a_subfolder(directory: Directory, name: str) -> bool:
-    """Whether this is a link to a folder that is examined under its own name."""
-    if directory.path is None or not os.path.isdir(path := os.path.join(directory.path, name)):
-        return False
-    return os.path.join(os.path.realpath(path), "").startswith(
-        os.path.join(os.path.realpath(directory.path), "")
-    )
-
-
-def _regular_file(directory: Directory, name: str) -> Source:
-    if directory.path is not None:
-        mode = os.stat(os.path.join(directory.path, name)).st_mode
-        if not stat.S_ISREG(mode):
-            what = "a link to a folder" if stat.S_ISDIR(mode) else "not a regular file"
-            raise UnsupportedError(f"it cannot be examined: it is {what}")
-    return directory.folder.open(name)
+    def _is_file_to_check(self, folder: Folder, path: str) -> bool:
+        """Return whether to open an entry of a local folder. Report links out and special files."""
+        findings = self._findings
+        entry = folder.entry(path)
+        if entry.leads_out:
+            findings.add_problem(path, "it is a link out of the folder; copy it with `cp -L`")
+        if entry.kind == "special":
+            findings.add_problem(path, "it cannot be examined: it is not a regular file")
+        # Without a `member`, the folder that it leads to is examined under its own name.
+        elif entry.kind == "folder link" and self._member is not None:
+            findings.add_problem(path, "it cannot be examined: it is a link to a folder")
+        return entry.kind not in ("special", "folder link")

@@ -59,21 +59,22 @@ _DANGEROUS = frozenset(
     (_PROCESSES + _CODE + _LOADERS + _FILES + _NETWORK).split()
     + [f"builtins.{name}" for name in _BUILTINS.split()]
 )
+_MOST_STEPS_LISTED = max(name.count(".") + 1 for name in _DANGEROUS)
 # Any module may have imported these, and a name may go through it: `some.module.os.system`.
-_REACHED = frozenset(
+_REACHABLE = frozenset(
     """os posix nt sys subprocess builtins importlib pickle shutil socket ctypes runpy
     system popen Popen eval exec import_module""".split()  # noqa: SIM905
 )
-_RENAMED = {"__builtin__": "builtins", "_operator": "operator", "_io": "io"}
+_RENAMED_MODULES = {"__builtin__": "builtins", "_operator": "operator", "_io": "io"}
 # Pickles name a script's own classes and TorchScript's under these.
-_PLAIN_DUNDERS = ("__main__", "__mp_main__", "__torch__", "__newobj__", "__newobj_ex__")
+_HARMLESS_DUNDERS = ("__main__", "__mp_main__", "__torch__", "__newobj__", "__newobj_ex__")
 
 
 def is_listed_as_dangerous(name: str) -> bool:
     """Return whether a global is, or lies under, one of the known dangerous names."""
-    first, *rest = name.split(".")
-    steps = [_RENAMED.get(first, first), *rest]
-    return any(".".join(steps[:count]) in _DANGEROUS for count in range(1, 8))
+    package, *rest = name.split(".", _MOST_STEPS_LISTED)
+    steps = [_RENAMED_MODULES.get(package, package), *rest]
+    return any(".".join(steps[:count]) in _DANGEROUS for count in range(1, len(steps) + 1))
 
 
 def acts_on_import(name: str) -> bool:
@@ -82,22 +83,30 @@ def acts_on_import(name: str) -> bool:
 
 
 def verdict(name: str) -> Verdict:
-    """The verdict on a `module.name`, spelt as in the file."""
+    """Return the verdict on a `module.name`, spelt as in the file."""
     if is_allowed(name):
         return "allowed"
-    first, *rest = name.split(".")
-    listed = is_listed_as_dangerous(name)
-    special = any(s[:2] == s[-2:] == "__" and s not in _PLAIN_DUNDERS for s in rest)
+    if name == COMPUTED or is_listed_as_dangerous(name):
+        return "dangerous"
+    package, *steps = name.split(".")
+    if any(step in _REACHABLE or _is_special_attribute(step) for step in steps):
+        return "dangerous"
     # Of these modules, only the classes that hold a value are harmless.
-    method = first in ("pathlib", "uuid") and not name.endswith(("Path", "UUID"))
-    if listed or special or method or name == COMPUTED or not _REACHED.isdisjoint(rest):
+    if package in ("pathlib", "uuid") and not name.endswith(("Path", "UUID")):
         return "dangerous"
     return "unknown"
 
 
+def _is_special_attribute(step: str) -> bool:
+    """Return whether a step, such as `__globals__`, can lead to other objects."""
+    return step.startswith("__") and step.endswith("__") and step not in _HARMLESS_DUNDERS
+
+
 def accepts(name: str, allow: Sequence[str]) -> bool:
-    """Whether a global passes. A dangerous one must be given in full, and not by a pattern."""
+    """Return whether a global passes. A dangerous one must be given in full, not by a pattern."""
     kind = verdict(name)
-    if kind == "unknown":
-        return name in allow or any(fnmatchcase(name, pattern) for pattern in allow)
-    return kind == "allowed" or (name in allow and name != COMPUTED)
+    if kind == "allowed":
+        return True
+    if kind == "dangerous":
+        return name in allow and name != COMPUTED
+    return name in allow or any(fnmatchcase(name, pattern) for pattern in allow)
