@@ -1,17 +1,18 @@
 """`pthrs stats` and `pthrs diff`, against Python's exact arithmetic."""
 
 import bisect
+import decimal
 import itertools
 import math
 import tracemalloc
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import pthrs
 from pthrs._inspect import blocks
-from pthrs._read.options import read_options
 from support import cli, fixtures, forge, serving
 
 INF, NAN = math.inf, math.nan
@@ -34,11 +35,15 @@ def assert_summarizes(row, array):
     finite = sorted(value for value in values if math.isfinite(value))
     assert (row["nan"], row["inf"]) == (sum(map(math.isnan, values)), sum(map(math.isinf, values)))
     if not finite:
-        assert (row["min"], row["max"], row["mean"]) == (None, None, None)
+        assert (row["min"], row["max"], row["mean"], row["std"]) == (None, None, None, None)
         assert row["histogram"] == {"edges": [], "counts": []}
         return
     assert (row["min"], row["max"]) == (finite[0], finite[-1])
-    mean = float(sum(map(Fraction, finite)) / len(finite))
+    exact_mean = sum(map(Fraction, finite)) / len(finite)
+    variance = sum(Fraction(value) ** 2 for value in finite) / len(finite) - exact_mean**2
+    std = (decimal.Decimal(variance.numerator) / variance.denominator).sqrt()
+    assert row["std"] == pytest.approx(float(std), rel=1e-12, abs=5e-324)
+    mean = float(exact_mean)
     error = 1e-15 * max(-finite[0], finite[-1]) if array.dtype.kind == "f" else 0
     assert row["mean"] == pytest.approx(mean, rel=0, abs=error)
     edges, counts = row["histogram"]["edges"], row["histogram"]["counts"]
@@ -86,15 +91,55 @@ def test_stats_of_extremes(tmp_path, block_size):
         assert_summarizes(row, array)
 
 
+@pytest.mark.parametrize(
+    "dtype", [ml_dtypes.bfloat16, "float16", "int16", "uint16", "int8", "bool"]
+)
+def test_stats_of_a_large_tensor_of_narrow_values(dtype, tmp_path, backend):
+    patterns = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 1 << 16, 600)
+    values = patterns.astype(f"u{np.dtype(dtype).itemsize}").view(dtype)
+    values = np.concatenate([values, values[:100]])
+    repeats = 400
+    pthrs.save({"w": np.tile(values, repeats)}, tmp_path / "m.pt")
+    (row,) = stats(tmp_path / "m.pt")
+    # Repeating the values multiplies the counts, and changes nothing else.
+    row["nan"] /= repeats
+    row["inf"] /= repeats
+    row["histogram"]["counts"] = [count / repeats for count in row["histogram"]["counts"]]
+    assert_summarizes(row, values.astype("float32") if dtype is ml_dtypes.bfloat16 else values)
+
+
+def test_stats_of_several_sources(tmp_path):
+    sound = cli.saved_arrays(tmp_path / "1.pt", a=[1.0], b=[2.0])
+    diverged = cli.saved_arrays(tmp_path / "2.pt", a=[1.0], b=[NAN, 3.0])
+    result = cli.run("stats", sound, diverged, "--only-nonfinite", "--fail-on", "nan")
+    assert result.status == 1
+    assert result.words == [
+        str(sound),
+        "2 tensors: 0 with NaN, 0 with infinities",
+        "",
+        str(diverged),
+        "name min max mean std nan inf histogram",
+        "b 3 3 3 0 1 0 █",
+        "",
+        "2 tensors: 1 with NaN, 0 with infinities",
+    ]
+    rows = cli.run("stats", sound, diverged, "--only-nonfinite", "--json").json["tensors"]
+    assert [(row["source"], row["name"]) for row in rows] == [(str(diverged), "b")]
+
+    found = pthrs.stats(sound, [diverged], names=iter("b"))
+    assert [(row.source, row.max) for row in found.tensors] == [(str(sound), 2), (str(diverged), 3)]
+    assert pthrs.stats(sound, diverged, only_nonfinite=True).tensors == found.tensors[1:]
+
+
 def test_stats_as_text(tmp_path):
     path = cli.saved_arrays(tmp_path / "m.pth", i=[0] * 8 + [2], z=[complex(0.5, NAN), 1.5 - 1j])
     result = cli.run("stats", path)
     assert result.status == 0
     assert result.words == [
-        "name min max mean nan inf histogram",
-        "i 0 2 0.2222 0 0 █ ▁",
-        "z (real) 0.5 1.5 1 0 0 █ █",
-        "z (imag) -1 -1 -1 1 0 █",
+        "name min max mean std nan inf histogram",
+        "i 0 2 0.2222 0.6285 0 0 █ ▁",
+        "z (real) 0.5 1.5 1 0.5 0 0 █ █",
+        "z (imag) -1 -1 -1 0 1 0 █",
         "",
         "2 tensors: 1 with NaN, 0 with infinities",
     ]
@@ -136,6 +181,23 @@ def test_differences(old, new, flags, differing, largest, tmp_path):
     assert (result.status, result.err) == (int(differing > 0), "")
     assert sum(entry["differing"] for entry in result.json["changed"]) == differing
     assert result.json["max_difference"] == largest
+
+
+@pytest.mark.parametrize("old_dtype", [ml_dtypes.bfloat16, "float16", "float32"])
+@pytest.mark.parametrize("new_dtype", [ml_dtypes.bfloat16, "float16", "float32", "uint16"])
+def test_differences_of_narrow_floats_are_exact(old_dtype, new_dtype, tmp_path):
+    random = np.random.default_rng(0)
+    # Where the magnitudes are far apart, a float32 subtraction would round.
+    old = (random.random(80_000) * 1e-6).astype(old_dtype)
+    new = random.integers(0, 4, 80_000).astype(new_dtype)
+    new[::3] = old[::3].astype(new_dtype)
+    new[:40_000] = old[:40_000].astype(new_dtype)
+    for name, array in (("old.pt", old), ("new.pt", new)):
+        pthrs.save({"w": array}, tmp_path / name)
+    gaps = np.abs(new.astype("float64") - old.astype("float64"))
+    for atol in (0, 2):
+        (changed,) = pthrs.diff(tmp_path / "old.pt", tmp_path / "new.pt", atol=atol).changed
+        assert (changed.differing, changed.max_difference) == ((gaps > atol).sum(), gaps.max())
 
 
 def test_a_nan_difference_is_not_forgotten(tmp_path, block_size):
@@ -235,10 +297,10 @@ def test_memory_is_bounded(tmp_path, monkeypatch):
 
 def test_a_deflated_tensor_of_many_blocks_is_inflated_once(backend, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK", 1 << 14)
-    values, seen = np.random.default_rng(0).random(1 << 18), []
+    values = np.random.default_rng(0).random(1 << 18)
     file = serving.WatchedFile(serving.saved({"a": values}, "deflated"))
     with pthrs.open(file) as checkpoint:
         file.taken()
-        blocks.scan([checkpoint], ["a"], lambda _, run: seen.append(run), read_options())
-    assert np.array_equal(np.concatenate(seen), values)
+        (row,) = pthrs.stats(checkpoint).tensors
+    assert list(row.counts) == np.histogram(values, row.edges)[0].tolist()
     assert file.taken() < 1.1 * len(file.getvalue())

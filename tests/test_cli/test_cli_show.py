@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+import pthrs
 from support import cli, fixtures, forge
 
 LAST = fixtures.path("last.ckpt")
@@ -46,6 +47,26 @@ def test_every_sample_shows(name, backend):
     assert (text.status, data.status) == (0, 0)
     assert text.out.strip()
     assert data.json
+
+
+def odd_keys():
+    weight = {"w": forge.tensor([1.0])}
+    return {(1, 2): weight, b"\xff": weight, "k" * 300: weight, "a.b": weight, "a": {"b": weight}}
+
+
+def wrapped():
+    layer = forge.module({"w": forge.tensor([1.0])})
+    return {"model": forge.module(children={"module": forge.module(children={"fc": layer})})}
+
+
+@pytest.mark.parametrize(("value", "root"), [(odd_keys(), ""), (wrapped(), "auto")])
+def test_every_name_that_load_gives_shows_and_so_do_its_parents(value, root, tmp_path):
+    path = cli.saved(tmp_path / "model.pth", value)
+    for name, array in pthrs.load(path, root=root).items():
+        shown = cli.run("show", path, name, "--root", root, "--json").json
+        assert shown["values"] == array.tolist()
+        parent = cli.run("show", path, name.rpartition(".")[0], "--root", root)
+        assert "tensor float64 [1]" in parent.out, name
 
 
 def test_values_that_json_lacks(tmp_path):

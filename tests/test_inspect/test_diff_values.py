@@ -109,6 +109,24 @@ def test_a_modules_values_are_named_as_its_tensors_are():
     assert [each.name for each in pthrs.diff(old, new, values=True).values] == ["fc.p"]
 
 
+def test_tensors_that_load_leaves_out_are_compared_too():
+    def model(mask):
+        return forge.checkpoint(forge.module({"w": forge.tensor(W)}, mask=forge.tensor(mask)))
+
+    assert list(pthrs.load(model(W))) == ["w"]
+    assert pthrs.diff(model(W), model(W)).same
+    (changed,) = pthrs.diff(model(W), model(3 * W)).changed
+    assert (changed.name, changed.max_difference) == ("mask", 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*further saves")
+def test_files_with_further_saves_are_not_called_the_same():
+    old, new = (pickled({}) + pickled({"epoch": epoch}) for epoch in (1, 2))
+    with pytest.raises(pthrs.UnsupportedError, match="values=False"):
+        pthrs.diff(old, new)
+    assert pthrs.diff(old, new, values=False).same
+
+
 def test_any_one_change_is_found_under_its_name():
     rng = random.Random(0)
 

@@ -102,8 +102,8 @@ def test_an_open_checkpoint_keeps_its_root_and_stays_open(backend):
     with pthrs.open(LAST, root="state_dict") as checkpoint:
         assert pthrs.diff(checkpoint, MODEL).same
         assert len(pthrs.stats(checkpoint).tensors) == len(checkpoint.load())
-        with pytest.raises(TypeError, match="open already; pass 'root'"):
-            pthrs.stats(checkpoint, root="auto")
+        with pytest.raises(TypeError, match="open already; pass 'member'"):
+            pthrs.stats(checkpoint, member="a.pt")
 
 
 @pytest.mark.parametrize(

@@ -26,11 +26,17 @@ _COMMANDS = {
     "convert": convert,
     "rewrite": rewrite,
 }
-_ERROR, _INTERRUPTED = 2, 130
+# The exit statuses.
+_SUCCESS = 0
+_FINDING = 1
+_ERROR = 2
+_INTERRUPTED = 130
 _URL = re.compile(r"\w+://[^\s']+")
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose help ends with examples, and which raises its errors."""
+
     def __init__(self, examples: Sequence[str], **keywords: Any) -> None:
         # An accepted abbreviation would stop working when a later flag shares it.
         super().__init__(allow_abbrev=False, **keywords)
@@ -70,12 +76,13 @@ def _parser() -> _Parser:
 
 
 def _run(argv: Sequence[str] | None) -> int:
+    argv = options.join_patterns(sys.argv[1:] if argv is None else argv)
     try:
-        args = _parser().parse_args(options.packed(sys.argv[1:] if argv is None else argv))
+        args = _parser().parse_args(argv)
     except SystemExit:
         # The help or the version is still in the buffer, and its reader may have gone.
         emit(sys.stdout, [])
-        return 0
+        return _SUCCESS
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", pthrs.CheckpointWarning)
         report = args.run(args, Screen(sys.stdout))
@@ -85,11 +92,11 @@ def _run(argv: Sequence[str] | None) -> int:
     if report.error:
         say("error", report.error)
         return _ERROR
-    return int(report.finding)
+    return _FINDING if report.finding else _SUCCESS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command line, and give its exit status."""
+    """Run a command line, and return its exit status."""
     try:
         return _run(argv)
     except KeyboardInterrupt:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import pthrs
@@ -27,98 +27,113 @@ _COLOURS = {"dangerous": "red", "unknown": "yellow"}
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("sources", metavar="SOURCE", nargs="+", help=options.SOURCE_HELP)
-    text = "accept the unknown globals that match, or a dangerous one by its name; may be repeated"
-    parser.add_argument("--allow", action="append", default=[], metavar="PATTERN", help=text)
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="accept the unknown globals that match, or a dangerous one by its full name; "
+        "may be repeated",
+    )
     options.add_opening(parser, root=False)
 
 
 def run(args: Namespace, screen: Screen) -> Report:
-    if args.sources.count("-") > 1:
-        raise ValueError("only one source can be standard input")
-    opening = options.opening(args)
-    del opening["root"]
+    keywords = options.opening(args)
+    del keywords["root"]
     checked = pthrs.check(
-        *map(options.location, args.sources),
+        options.locations(args.sources),
         allow=args.allow,
         threads=args.threads,
         progress=True,
-        **opening,
+        **keywords,
     )
-    results = checked.results
-    data = _summary(checked) | {"torch_version": TORCH_VERSION}
-    data["results"] = list(map(_result, results))
-    first, error = results[0], None
-    if len(results) == 1 and first.error and not first.refused:
-        error = f"{first.source}: {in_flags(first.error)}"
-    return Report(data, () if error else _lines(screen, results), not checked.ok, error)
+    first = checked.results[0]
+    if len(checked.results) == 1 and first.error and not first.refused:
+        return Report(_data(checked), lines=(), error=f"{first.source}: {in_flags(first.error)}")
+    return Report(_data(checked), _lines(screen, checked), finding=not checked.ok)
 
 
-def _problems(checked: pthrs.CheckResult) -> list[str]:
+def _problem_texts(checked: pthrs.CheckResult) -> list[str]:
     return [f"{problem.place}: {in_flags(problem.text)}" for problem in checked.problems]
 
 
-def _global(found: pthrs.CheckResult.Global) -> dict[str, Any]:
-    keys = {"name": found.name, "allowed": found.verdict == "allowed"}
-    return keys | {"verdict": found.verdict, "accepted": found.accepted}
-
-
-def _summary(checked: pthrs.CheckResult) -> dict[str, Any]:
-    problems, named = _problems(checked), list(map(_global, checked.globals))
-    known = named or not problems or any(result.opened for result in checked.results)
+def _data(checked: pthrs.CheckResult) -> dict[str, Any]:
+    found_globals = [_global_data(found) for found in checked.globals]
+    nothing_opened = not any(result.opened for result in checked.results)
+    globals_are_unknown = nothing_opened and checked.problems and not found_globals
     return {
         "ok": checked.ok,
-        "problem": "; ".join(problems) or None,
-        "globals": named if known else None,
+        "problem": "; ".join(_problem_texts(checked)) or None,
+        "globals": None if globals_are_unknown else found_globals,
+        "torch_version": TORCH_VERSION,
+        "results": [_source_data(result) for result in checked.results],
     }
 
 
-def _result(result: pthrs.CheckResult.Source) -> dict[str, Any]:
+def _global_data(found: pthrs.CheckResult.Global) -> dict[str, Any]:
+    return {
+        "name": found.name,
+        "allowed": found.verdict == "allowed",
+        "verdict": found.verdict,
+        "accepted": found.accepted,
+    }
+
+
+def _source_data(result: pthrs.CheckResult.Source) -> dict[str, Any]:
     return {
         "source": result.source,
         "ok": result.ok,
         "files": result.files,
         "pickles": result.pickles,
-        "globals": [_global(found) | {"places": found.places} for found in result.globals],
-        "problems": [{"place": p.place, "text": in_flags(p.text)} for p in result.problems],
+        "globals": [_global_data(found) | {"places": found.places} for found in result.globals],
+        "problems": [
+            {"place": problem.place, "text": in_flags(problem.text)} for problem in result.problems
+        ],
     }
 
 
-def _lines(screen: Screen, results: Sequence[pthrs.CheckResult.Source]) -> Iterator[str]:
-    for result in results:
-        if len(results) > 1:
+def _lines(screen: Screen, checked: pthrs.CheckResult) -> Iterator[str]:
+    results = checked.results
+    if len(results) == 1:
+        yield from _source_lines(screen, results[0])
+    else:
+        for result in results:
             yield screen.line(result.source, "bold")
-        yield from _result_lines(screen, result)
-        if len(results) > 1:
+            yield from _source_lines(screen, result)
             yield ""
-    if len(results) > 1:
         failed = sum(not result.ok for result in results)
         text = f"Of {counted(len(results), 'source')}, {failed or 'none'} failed."
         yield screen.line(text, "red" if failed else "green")
     yield from screen.paragraph("This does not show that it is safe for other loaders.", "dim")
 
 
-def _result_lines(screen: Screen, result: pthrs.CheckResult.Source) -> Iterator[str]:
+def _source_lines(screen: Screen, result: pthrs.CheckResult.Source) -> Iterator[str]:
     for found in result.globals:
-        if found.accepted:
-            mark = "allowed" if found.verdict == "allowed" else "accepted"
-            yield screen.line(f"{mark:9}  {found.name}")
-        else:
-            places = ", ".join(filter(None, found.places))
-            text = f"{found.verdict.upper():9}  {found.name}" + (f"  in {places}" if places else "")
-            yield screen.line(text, _COLOURS[found.verdict])
+        yield _global_line(screen, found)
     if result.globals:
-        refused = sum(found.verdict != "allowed" for found in result.globals)
+        refused_by_torch = sum(found.verdict != "allowed" for found in result.globals)
         yield ""
         yield from screen.paragraph(
             f"Of {counted(len(result.globals), 'global')} in {counted(result.pickles, 'pickle')}, "
             f"torch.load(weights_only=True) in torch {TORCH_VERSION} would refuse "
-            f"{refused or 'none'}."
+            f"{refused_by_torch or 'none'}."
         )
     elif result.problems and not result.opened:
         yield from screen.paragraph("The globals are unknown, because the file does not open.")
     else:
         yield "It names no globals."
-    for problem in _problems(pthrs.CheckResult(results=(result,))):
-        yield from screen.paragraph(f"Problem: {problem}", "red")
+    for text in _problem_texts(pthrs.CheckResult(results=(result,))):
+        yield from screen.paragraph(f"Problem: {text}", "red")
     if not result.problems:
         yield screen.line("No damage found.", "green")
+
+
+def _global_line(screen: Screen, found: pthrs.CheckResult.Global) -> str:
+    if found.accepted:
+        mark = "allowed" if found.verdict == "allowed" else "accepted"
+        return screen.line(f"{mark:9}  {found.name}")
+    text = f"{found.verdict.upper():9}  {found.name}"
+    if places := ", ".join(place for place in found.places if place):
+        text += f"  in {places}"
+    return screen.line(text, _COLOURS[found.verdict])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import pthrs
@@ -15,58 +16,56 @@ from .output import Report, Row, Screen, counted, number_text
 SUMMARY = "compare two checkpoints"
 OPERANDS = "OLD NEW"
 DESCRIPTION = """\
-List the tensors that were added, removed or changed, and exit with 1 if there are any. An
-element differs if |new - old| > atol + rtol * |old|. NaN equals NaN."""
+List the tensors and other saved values that were added, removed or changed, and exit with 1 if
+there are any. A tensor's element differs if |new - old| > atol + rtol * |old|. NaN equals NaN."""
 EXAMPLES = (
     "last.ckpt model.pth --root auto",
     "last.ckpt model.pth --old-root state_dict --atol 1e-6",
-    "last.ckpt last.ckpt --values --exclude 'optimizer.*'",
+    "last.ckpt last.ckpt --exclude optimizer",
 )
 
-_MARKS = {"removed": ("-", "red"), "added": ("+", "green"), "changed": ("~", "")}
+_SIGNS = {"removed": "-", "added": "+", "changed": "~"}
+_STYLES = {"removed": "red", "added": "green", "changed": ""}
+#: The flags that can be given for one of the two checkpoints, with the names of their values.
+_ONE_SIDED_FLAGS = {"root": "PREFIX", "member": "NAME", "variant": "NAME"}
 
 
 def _tolerance(text: str) -> float:
-    try:
-        if 0 <= (value := float(text)) < math.inf:
-            return value
-    except ValueError:
-        pass
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
     raise ArgumentTypeError(f"expected a finite number from 0 up, not {text!r}")
 
 
 def configure(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("old", metavar="OLD", help=options.SOURCE_HELP)
-    add("new", metavar="NEW", help="another, in any format")
+    parser.add_argument("old", metavar="OLD", help=options.SOURCE_HELP)
+    parser.add_argument("new", metavar="NEW", help="another, in any format")
     for flag, kind in (("--atol", "absolute"), ("--rtol", "relative")):
-        add(flag, type=_tolerance, default=0.0, metavar="X", help=f"{kind} tolerance; default: 0")
-    add("--ignore-dtype", action="store_true", help="compare only shapes and values")
-    text = (
-        "compare what was saved beside the tensors too, such as the epoch and settings; "
-        "default: if both have such values, and there is no --root or --names"
+        parser.add_argument(
+            flag, type=_tolerance, default=0.0, metavar="X", help=f"{kind} tolerance; default: 0"
+        )
+    parser.add_argument(
+        "--ignore-dtype", action="store_true", help="compare only shapes and values"
     )
-    add("--values", action=BooleanOptionalAction, help=text)
+    parser.add_argument(
+        "--values",
+        action=BooleanOptionalAction,
+        help="compare what was saved beside the tensors too, such as the epoch and settings; "
+        "default: if both have such values, and there is no --root or --names",
+    )
     options.add_selection(parser)
     options.add_opening(parser)
-    add = parser.add_argument_group("opening one of the two").add_argument
+    group = parser.add_argument_group("opening one of the two")
     for side in ("old", "new"):
-        add(f"--{side}-root", metavar="PREFIX", help=f"--root for {side.upper()} alone")
-        add(f"--{side}-member", metavar="NAME", help=f"--member for {side.upper()} alone")
-        add(f"--{side}-variant", metavar="NAME", help=f"--variant for {side.upper()} alone")
-
-
-def _open(args: Namespace, side: str) -> pthrs.Checkpoint:
-    own = {key: getattr(args, f"{side}_{key}") for key in ("root", "member", "variant")}
-    return options.open_source(getattr(args, side), args, **own)
+        for flag, metavar in _ONE_SIDED_FLAGS.items():
+            group.add_argument(
+                f"--{side}-{flag}", metavar=metavar, help=f"--{flag} for {side.upper()} alone"
+            )
 
 
 def run(args: Namespace, screen: Screen) -> Report:
     if args.old == args.new == "-":
         raise ValueError("only one of the two checkpoints can come from standard input")
-    values = args.values
-    if values is None and (args.root or args.old_root or args.new_root):
-        values = False
     with _open(args, "old") as old, _open(args, "new") as new:
         result = pthrs.diff(
             old,
@@ -74,77 +73,92 @@ def run(args: Namespace, screen: Screen) -> Report:
             atol=args.atol,
             rtol=args.rtol,
             ignore_dtype=args.ignore_dtype,
-            values=values,
+            values=args.values,
             threads=args.threads,
             progress=True,
             **options.selection(args),
         )
-    data = {
-        "added": [{"name": each.name, **_described(each)} for each in result.added],
-        "removed": [{"name": each.name, **_described(each)} for each in result.removed],
+    lines = _lines(screen, result, values_asked=bool(args.values))
+    return Report(_data(result) if args.json else None, lines, finding=not result.same)
+
+
+def _open(args: Namespace, side: str) -> pthrs.Checkpoint:
+    overrides = {flag: getattr(args, f"{side}_{flag}") for flag in _ONE_SIDED_FLAGS}
+    return options.open_source(getattr(args, side), args, **overrides)
+
+
+def _data(result: pthrs.DiffResult) -> dict[str, Any]:
+    return {
+        "added": [{"name": tensor.name, **_described(tensor)} for tensor in result.added],
+        "removed": [{"name": tensor.name, **_described(tensor)} for tensor in result.removed],
         "changed": [
-            vars(each) | {"old": _described(each.old), "new": _described(each.new)}
-            for each in result.changed
+            vars(tensor) | {"old": _described(tensor.old), "new": _described(tensor.new)}
+            for tensor in result.changed
         ],
         "unchanged": result.unchanged,
         "max_difference": result.max_difference,
+        "values": [
+            vars(value) | {"old": _value_data(value.old), "new": _value_data(value.new)}
+            for value in result.values
+        ],
     }
-    if args.json:
-        data["values"] = [
-            vars(each) | {"old": _as_data(each.old), "new": _as_data(each.new)}
-            for each in result.values
-        ]
-    return Report(data, _lines(screen, result, bool(values or result.values)), not result.same)
 
 
 def _described(tensor: pthrs.TensorInfo) -> dict[str, Any]:
     return {"shape": tensor.shape, "dtype": tensor.dtype}
 
 
-def _as_data(value: Any) -> Any:
-    return outline.as_data(outline.Outliner(1, None).outline(value))
+def _value_data(value: Any) -> Any:
+    return outline.as_data(outline.outline_of(value, depth=1, items=None))
 
 
-def _lines(screen: Screen, result: pthrs.DiffResult, values: bool) -> Iterator[str]:
-    rows = [
-        _row(change, tensor.name, "", f"{tensor.dtype} {list(tensor.shape)}")
-        for change, tensors in (("removed", result.removed), ("added", result.added))
-        for tensor in tensors
-    ]
-    rows += [
-        _row("changed", tensor.name, number_text(tensor.max_difference), _change(tensor))
-        for tensor in result.changed
-    ]
-    rows += [_row(value.change, value.name, "", _value_change(value)) for value in result.values]
-    if rows:
-        yield from screen.table(("  name", "largest", "change"), "<><", rows)
+def _lines(screen: Screen, result: pthrs.DiffResult, *, values_asked: bool) -> Iterator[str]:
+    if result.same:
+        summary = "No differences"
+    else:
+        yield from screen.table(("  name", "largest", "change"), "<><", _rows(result))
         yield ""
-    counts = [f"{len(getattr(result, key)):,} {key}" for key in ("added", "removed", "changed")]
-    text = f"{', '.join(counts) if rows else 'No differences'}, {result.unchanged:,} unchanged"
+        summary = (
+            f"{len(result.added):,} added, {len(result.removed):,} removed, "
+            f"{len(result.changed):,} changed"
+        )
+    summary += f", {result.unchanged:,} unchanged"
     if result.max_difference:
-        text += f"; the largest difference is {number_text(result.max_difference)}"
-    if values:
-        text += f"; {counted(len(result.values), 'difference')} beside the tensors"
-    yield from screen.paragraph(text)
+        summary += f"; the largest difference is {number_text(result.max_difference)}"
+    if values_asked or result.values:
+        summary += f"; {counted(len(result.values), 'difference')} beside the tensors"
+    yield from screen.paragraph(summary)
 
 
-def _row(change: str, name: str, *cells: str) -> Row:
-    sign, style = _MARKS[change]
-    return Row((f"{sign} {name}", *cells), "", style)
+def _rows(result: pthrs.DiffResult) -> Iterator[Row]:
+    for change, tensors in (("removed", result.removed), ("added", result.added)):
+        for tensor in tensors:
+            yield _row(change, tensor.name, f"{tensor.dtype} {list(tensor.shape)}")
+    for changed in result.changed:
+        largest = number_text(changed.max_difference)
+        yield _row("changed", changed.name, _tensor_change(changed), largest)
+    for value in result.values:
+        yield _row(value.change, value.name, _value_change(value))
 
 
-def _change(tensor: pthrs.DiffResult.Tensor) -> str:
-    old, new = tensor.old, tensor.new
-    texts = {
-        "shape": f"{list(old.shape)} -> {list(new.shape)}",
-        "dtype": f"{old.dtype} -> {new.dtype}",
-        "values": "only one has values"
-        if tensor.differing is None
-        else f"{tensor.differing:,} of {math.prod(old.shape):,} values",
-    }
-    return ", ".join(texts[aspect] for aspect in tensor.changes)
+def _row(change: str, name: str, description: str, largest: str = "") -> Row:
+    return Row((f"{_SIGNS[change]} {name}", largest, description), style=_STYLES[change])
+
+
+def _tensor_change(tensor: pthrs.DiffResult.Tensor) -> str:
+    texts = []
+    if "shape" in tensor.changes:
+        texts.append(f"{list(tensor.old.shape)} -> {list(tensor.new.shape)}")
+    if "dtype" in tensor.changes:
+        texts.append(f"{tensor.old.dtype} -> {tensor.new.dtype}")
+    if tensor.differing:
+        texts.append(f"{tensor.differing:,} of {tensor.old.numel:,} values")
+    elif "values" in tensor.changes:
+        texts.append("only one has values")
+    return ", ".join(texts)
 
 
 def _value_change(value: pthrs.DiffResult.Value) -> str:
-    sides = {"removed": [value.old], "added": [value.new], "changed": [value.old, value.new]}
-    return " -> ".join(map(outline.brief, sides[value.change]))
+    if value.change == "changed":
+        return f"{outline.brief(value.old)} -> {outline.brief(value.new)}"
+    return outline.brief(value.old if value.change == "removed" else value.new)

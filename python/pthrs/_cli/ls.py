@@ -3,12 +3,12 @@
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pthrs import TensorInfo
 
 from . import options
-from .output import Report, Row, Screen, counted, size_text
+from .output import Branch, Report, Row, Screen, counted, size_text
 
 SUMMARY = "list the tensors"
 OPERANDS = "SOURCE"
@@ -30,7 +30,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace, screen: Screen) -> Report:
     with options.open_source(args.source, args) as checkpoint:
         tensors = [checkpoint.tensors[name] for name in options.selected(args, checkpoint)]
-        options.warn_of_file(checkpoint)
+        checkpoint.load(names=[])  # It reads nothing, but gives the warnings that any load would.
         data = {
             "source": checkpoint.source,
             "files": list(checkpoint.files),
@@ -49,8 +49,10 @@ def _described(tensor: TensorInfo) -> dict[str, Any]:
 
 
 def _total(tensors: Sequence[TensorInfo]) -> dict[str, int]:
-    """Tied weights count once towards the elements and the bytes."""
-    distinct = {t.name if t.alias_of is None else t.alias_of: t for t in tensors}.values()
+    """Return the totals. Tied weights count once towards the elements and the bytes."""
+    distinct = {
+        tensor.name if tensor.alias_of is None else tensor.alias_of: tensor for tensor in tensors
+    }.values()
     return {
         "tensors": len(tensors),
         "numel": sum(tensor.numel for tensor in distinct),
@@ -62,8 +64,9 @@ def _lines(
     args: Namespace, screen: Screen, tensors: list[TensorInfo], data: dict[str, Any]
 ) -> Iterator[str]:
     if args.tree or args.depth:
-        entries = [(tensor.name.split(".", _DEEPEST_TREE), tensor) for tensor in tensors]
-        rows = list(_tree(screen, entries, 0, args.depth or _DEEPEST_TREE + 1, None))
+        entries = [_Entry(tensor.name.split(".", _DEEPEST_TREE), tensor) for tensor in tensors]
+        levels = args.depth or _DEEPEST_TREE + 1
+        rows = list(_tree(screen, entries, start=0, levels=levels, indent=""))
     else:
         rows = [_row(tensor.name, tensor) for tensor in tensors]
     if rows:
@@ -85,35 +88,47 @@ def _row(label: str, tensor: TensorInfo) -> Row:
     return Row(cells, "" if tensor.alias_of is None else f"tied to {tensor.alias_of}")
 
 
+class _Entry(NamedTuple):
+    #: The tensor's name, cut at its dots.
+    steps: list[str]
+    tensor: TensorInfo
+
+
 def _tree(
-    screen: Screen,
-    entries: list[tuple[list[str], TensorInfo]],
-    step: int,
-    levels: int,
-    indent: str | None,
+    screen: Screen, entries: list[_Entry], *, start: int, levels: int, indent: str
 ) -> Iterator[Row]:
-    """The rows for names that agree before `step`. A run of steps with no fork is one row."""
+    """Yield the rows for names whose first `start` steps are the same."""
     groups = defaultdict(list)
-    for steps, tensor in entries:
+    for entry in entries:
         # A tensor `a` and the names under `a.` are separate rows.
-        groups[steps[step], len(steps) == step + 1].append((steps, tensor))
-    for at, group in enumerate(groups.values(), 1):
-        branch, below = ("", "") if indent is None else screen.branch(at == len(groups))
-        prefix, (first, tensor) = (indent or "") + branch, group[0]
+        is_last_step = len(entry.steps) == start + 1
+        groups[entry.steps[start], is_last_step].append(entry)
+
+    for number, group in enumerate(groups.values(), 1):
+        branch = screen.branch(last=number == len(groups)) if start else Branch("", "")
+        steps = group[0].steps
         if len(group) == 1:
-            yield _row(prefix + ".".join(first[step:]), tensor)
+            yield _row(indent + branch.head + ".".join(steps[start:]), group[0].tensor)
             continue
-        end = step + 1
-        while all(len(steps) > end + 1 and steps[end] == first[end] for steps, _ in group):
-            end += 1
-        tensors = [tensor for _, tensor in group]
-        dtypes = {tensor.dtype for tensor in tensors}
-        cells = (
-            prefix + ".".join(first[step:end]),
-            counted(len(group), "tensor"),
-            dtypes.pop() if len(dtypes) == 1 else "mixed",
-            size_text(_total(tensors)["nbytes"]),
-        )
-        yield Row(cells, style="bold")
+        shared = _shared_steps(group, at_least=start + 1)
+        label = indent + branch.head + ".".join(steps[start:shared])
+        yield _group_row(label, [entry.tensor for entry in group])
         if levels > 1:
-            yield from _tree(screen, group, end, levels - 1, (indent or "") + below)
+            below = indent + branch.indent
+            yield from _tree(screen, group, start=shared, levels=levels - 1, indent=below)
+
+
+def _shared_steps(group: list[_Entry], *, at_least: int) -> int:
+    """Return how many steps all these names start with, not counting any name's last."""
+    first = group[0].steps
+    count = at_least
+    while all(len(steps) > count + 1 and steps[count] == first[count] for steps, _ in group):
+        count += 1
+    return count
+
+
+def _group_row(label: str, tensors: list[TensorInfo]) -> Row:
+    dtypes = {tensor.dtype for tensor in tensors}
+    dtype = dtypes.pop() if len(dtypes) == 1 else "mixed"
+    size = size_text(_total(tensors)["nbytes"])
+    return Row((label, counted(len(tensors), "tensor"), dtype, size), style="bold")

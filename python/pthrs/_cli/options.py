@@ -10,9 +10,15 @@ from typing import Any
 import pthrs
 
 from .._base.dtypes import FLOAT_TARGETS, SHORT_NAMES
-from .._selection import select_in_order
+from .._base.patterns import select_in_order
 
 SOURCE_HELP = "a file, a folder, a URL, or - for standard input"
+
+_PATTERN_FLAGS = ("--names", "--exclude")
+# No argument can hold this character.
+_PATTERN_SEPARATOR = "\0"
+
+# The types of flags' values
 
 
 def positive(text: str) -> int:
@@ -22,7 +28,7 @@ def positive(text: str) -> int:
 
 
 def size(text: str) -> int:
-    """Bytes, from a number or from text such as `5GB`."""
+    """Return bytes, from a number or from text such as `5GB`."""
     try:
         return int(text) if text.isdecimal() else pthrs.MaxShardSize(text).size
     except ValueError:
@@ -57,38 +63,72 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-class _Patterns(Action):
-    """Appends a pattern, or all those that `packed` has joined."""
+# Choosing tensors
+
+
+class _AppendPatterns(Action):
+    """Appends a pattern, or all those that `join_patterns` has joined."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, self.dest, [*getattr(namespace, self.dest), *values.split("\0")])
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, [*earlier, *values.split(_PATTERN_SEPARATOR)])
 
 
-def packed(argv: Sequence[str]) -> list[str]:
-    """The arguments with all `--names` as one, and all `--exclude`: argparse is quadratic."""
-    kept, words = list[list[str]](), deque(argv)
-    flags: dict[str, list[str]] = {}
-    while words and words[0] != "--":
-        flag, equals, value = (word := words.popleft()).partition("=")
-        if flag not in ("--names", "--exclude") or not (equals or (words and words[0][:1] != "-")):
-            kept.append([word])
-        elif flag in flags:
-            flags[flag].append(value if equals else words.popleft())
+def join_patterns(argv: Sequence[str]) -> list[str]:
+    """Return the arguments with all `--names` joined into the first, and likewise `--exclude`.
+
+    argparse takes quadratic time in the number of flags, and a script may give thousands.
+    """
+    remaining = deque(argv)
+    arguments: list[list[str]] = []
+    patterns_by_flag: dict[str, list[str]] = {}
+    while remaining and remaining[0] != "--":
+        argument = remaining.popleft()
+        flag, equals, pattern = argument.partition("=")
+        value_follows = bool(remaining) and not remaining[0].startswith("-")
+        if flag not in _PATTERN_FLAGS or not (equals or value_follows):
+            arguments.append([argument])
+            continue
+        if not equals:
+            pattern = remaining.popleft()
+        if flag in patterns_by_flag:
+            patterns_by_flag[flag].append(pattern)
         else:
-            kept.append(flags.setdefault(flag, [f"{flag}={value if equals else words.popleft()}"]))
-    return [*map("\0".join, kept), *words]
+            patterns_by_flag[flag] = [f"{flag}={pattern}"]
+            arguments.append(patterns_by_flag[flag])
+    return [*map(_PATTERN_SEPARATOR.join, arguments), *remaining]
 
 
 def add_selection(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("choosing tensors")
     for flag, verb in (("--names", "keep only"), ("--exclude", "leave out")):
-        text = f"{verb} this name or glob pattern; may be repeated"
-        group.add_argument(flag, action=_Patterns, default=[], metavar="PATTERN", help=text)
+        group.add_argument(
+            flag,
+            action=_AppendPatterns,
+            default=[],
+            metavar="PATTERN",
+            help=f"{verb} this name or glob pattern, with all under it; may be repeated",
+        )
+
+
+def selection(args: Namespace) -> dict[str, Any]:
+    """Return the `names` and `exclude` keywords."""
+    return {"names": args.names or None, "exclude": args.exclude}
+
+
+def selected(args: Namespace, checkpoint: pthrs.Checkpoint) -> list[str]:
+    """Return the names that `--names` and `--exclude` leave, in saved order."""
+    return select_in_order(checkpoint.source, dict.fromkeys(checkpoint), **selection(args))
+
+
+# Converting dtypes
 
 
 def _dtype_rule(text: str) -> tuple[str | None, str]:
+    """Return the pattern, if there is one, and the dtype of `[PATTERN=]DTYPE`."""
     pattern, equals, name = text.rpartition("=")
-    if name not in (known := (*FLOAT_TARGETS, *SHORT_NAMES, "stored")):
+    known = (*FLOAT_TARGETS, *SHORT_NAMES, "stored")
+    if name not in known:
         raise ArgumentTypeError(f"invalid choice: {name!r} (choose from {', '.join(known)})")
     return pattern if equals else None, name
 
@@ -103,31 +143,51 @@ def add_dtype(parser: ArgumentParser) -> None:
         help=f"convert floating tensors to {', '.join(FLOAT_TARGETS)} (or bf16, fp16, fp32), or "
         "keep them as stored; may be repeated, and the first pattern that matches decides",
     )
-    text = "all applies --dtype to integers and booleans too"
-    parser.add_argument("--cast", choices=("floats", "all"), default="floats", help=text)
+    parser.add_argument(
+        "--cast",
+        choices=("floats", "all"),
+        default="floats",
+        help="with all, --dtype converts integers and booleans too",
+    )
 
 
 def dtype(args: Namespace) -> str | dict[str, str] | None:
-    """The `dtype` keyword. A dtype with no pattern is for the tensors that none matches."""
-    rest, by_pattern = dict(args.dtype).get(None), dict[str, str]()
+    """Return the `dtype` keyword. A dtype with no pattern is for the tensors that none matches."""
+    default = None
+    by_pattern: dict[str, str] = {}
     for pattern, name in args.dtype:
-        if pattern is not None:
+        if pattern is None:
+            default = name
+        else:
             by_pattern.setdefault(pattern, name)
-    if by_pattern and rest:
-        by_pattern.setdefault("*", rest)
-    return by_pattern or rest
+    if by_pattern and default:
+        by_pattern.setdefault("*", default)
+    return by_pattern or default
+
+
+# Opening a source
 
 
 def add_opening(parser: ArgumentParser, *, root: bool = True, threads: bool = True) -> None:
-    add = parser.add_argument_group("opening a checkpoint").add_argument
+    """Add the flags that become the keywords of `pthrs.open`, and `--threads`."""
+    group = parser.add_argument_group("opening a checkpoint")
     parser.set_defaults(root=None)
     if root:
-        text = "keep the names under this prefix, without it; auto finds the model"
-        add("--root", metavar="PREFIX", help=text)
-    add("--member", metavar="NAME", help="which file or subfolder of a folder, ZIP or TAR")
-    add("--variant", metavar="NAME", help="in a model folder, fp16 reads model.fp16.safetensors")
-    add("--storage-options", type=_json_object, metavar="JSON", help="passed to fsspec, for a URL")
-    add(
+        group.add_argument(
+            "--root",
+            metavar="PREFIX",
+            help="use only the names under this prefix, and drop it; auto finds the model",
+        )
+    group.add_argument(
+        "--member", metavar="NAME", help="the file or subfolder to use in a folder, ZIP or TAR"
+    )
+    group.add_argument(
+        "--variant", metavar="NAME", help="in a model folder, fp16 reads model.fp16.safetensors"
+    )
+    group.add_argument(
+        "--storage-options", type=_json_object, metavar="JSON", help="passed to fsspec, for a URL"
+    )
+    group.add_argument(
         "--limit",
         type=_limit,
         action="append",
@@ -135,12 +195,17 @@ def add_opening(parser: ArgumentParser, *, root: bool = True, threads: bool = Tr
         metavar="KEY=VALUE",
         help="set max_bytes, max_memory, max_objects, max_tensors or max_depth; may be repeated",
     )
-    add("--backend", choices=("rust", "python"), help="default: the fastest installed")
+    group.add_argument(
+        "--backend", choices=("rust", "python"), help="default: the fastest installed"
+    )
     if threads:
-        add("--threads", type=positive, metavar="N", help="default: the usable cores")
+        group.add_argument(
+            "--threads", type=positive, metavar="N", help="default: the usable cores"
+        )
 
 
 def location(source: str) -> Any:
+    """Return the source for an argument: itself, or standard input for `-`."""
     if source != "-":
         return source
     if sys.stdin is None or sys.stdin.isatty():
@@ -149,7 +214,7 @@ def location(source: str) -> Any:
 
 
 def opening(args: Namespace) -> dict[str, Any]:
-    """The keywords of `pthrs.open`."""
+    """Return the keywords of `pthrs.open`."""
     return {
         "root": args.root,
         "member": args.member,
@@ -160,22 +225,15 @@ def opening(args: Namespace) -> dict[str, Any]:
     }
 
 
+def locations(sources: Sequence[str]) -> list[Any]:
+    """Return the sources for several arguments."""
+    if sources.count("-") > 1:
+        raise ValueError("only one source can be standard input")
+    return [location(source) for source in sources]
+
+
 def open_source(source: str, args: Namespace, **overrides: str | None) -> pthrs.Checkpoint:
+    """Open a source with the shared flags. Overrides that are not `None` replace those."""
     keywords = opening(args)
     keywords.update((key, value) for key, value in overrides.items() if value is not None)
     return pthrs.open(location(source), **keywords)
-
-
-def warn_of_file(checkpoint: pthrs.Checkpoint) -> None:
-    """Issue the warnings that any load of this file would, reading no tensor."""
-    checkpoint.load(names=[])
-
-
-def selection(args: Namespace) -> dict[str, Any]:
-    """The `names` and `exclude` keywords."""
-    return {"names": args.names or None, "exclude": args.exclude}
-
-
-def selected(args: Namespace, checkpoint: pthrs.Checkpoint) -> list[str]:
-    """The names that `--names` and `--exclude` leave, in saved order."""
-    return select_in_order(checkpoint.source, dict.fromkeys(checkpoint), **selection(args))

@@ -17,7 +17,8 @@ _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
 # One huge cell must not make every row huge.
 _WIDEST_COLUMN = 100
 _GAP = "  "
-_INDENT = 6
+# Where the second column starts, if the first is on a line of its own.
+_NARROW_INDENT = 6
 
 
 class Report(NamedTuple):
@@ -25,6 +26,7 @@ class Report(NamedTuple):
 
     data: Any
     lines: Iterable[str]
+    #: Whether to exit with status 1.
     finding: bool = False
     #: A failure that is reported after the result.
     error: str | None = None
@@ -36,6 +38,13 @@ class Row(NamedTuple):
     cells: Sequence[str]
     note: str = ""
     style: str = ""
+
+
+class Branch(NamedTuple):
+    """What goes before a child in a tree, and before each line of that child's own children."""
+
+    head: str
+    indent: str
 
 
 class Screen:
@@ -57,21 +66,21 @@ class Screen:
             self._colour = capable and not unwanted
 
     def safe(self, text: str) -> str:
-        """The text with escapes for all that would act on a terminal or cannot be encoded."""
+        """Return the text, escaping all that would act on a terminal or cannot be encoded."""
         text = printable(text)
         if text.isascii():
             return text
         return text.encode(self._encoding, "backslashreplace").decode(self._encoding)
 
     def either(self, fancy: str, plain: str) -> str:
-        """The first text if the stream can encode it."""
+        """Return the first text if the stream can encode it, and otherwise the second."""
         return fancy if self.safe(fancy) == fancy else plain
 
     def line(self, text: str, style: str = "") -> str:
         return self._styled(self.safe(text), style)
 
     def paragraph(self, text: str, style: str = "") -> list[str]:
-        """Prose, broken between words on a terminal."""
+        """Return the lines of some prose, broken between words on a terminal."""
         text = self.safe(text)
         if self.width is None or len(text) <= self.width:
             return [self._styled(text, style)]
@@ -80,41 +89,48 @@ class Screen:
         lines = textwrap.wrap(text, self.width, break_long_words=False, break_on_hyphens=False)
         return [self._styled(line, style) for line in lines]
 
-    def branch(self, last: bool) -> tuple[str, str]:
-        """What goes before a child in a tree, and before that child's own children."""
+    def branch(self, *, last: bool) -> Branch:
+        """Return the lines that lead to a child in a tree, or to the last one."""
         if last:
-            return self.either("└─ ", "`- "), "   "
-        return self.either("├─ ", "|- "), self.either("│  ", "|  ")
+            return Branch(head=self.either("└─ ", "`- "), indent="   ")
+        return Branch(head=self.either("├─ ", "|- "), indent=self.either("│  ", "|  "))
 
     def table(self, header: Sequence[str], align: str, rows: Iterable[Row]) -> Iterator[str]:
-        """Columns, each aligned by `<` or `>`. Nothing is cut short.
+        """Yield the lines of a table, with `<` or `>` in `align` for each column.
 
-        A pipe gets one line for each row. On a terminal that is too narrow, a long first cell
-        or note moves to a line of its own, and the last columns wrap under the others.
+        Nothing is cut short. A pipe gets one line for each row. On a terminal that is too narrow,
+        a long first cell or note moves to a line of its own, and the last columns wrap.
         """
         rows = [
             Row([self.safe(cell) for cell in row.cells], self.safe(row.note), row.style)
             for row in [Row(header, style="bold"), *rows]
         ]
-        widths = [
-            min(_WIDEST_COLUMN, max(_width(row.cells[at]) for row in rows))
-            for at in range(len(header))
-        ]
-        room = self.width or math.inf
-        spare = room - sum(widths[1:]) - len(_GAP) * len(widths[1:])
-        if spare < widths[0]:
-            # If most first cells get their own line, the rest is easier to follow near the left.
-            fitting = sum(_width(row.cells[0]) <= spare for row in rows)
-            widths[0] = max(0, int(spare if 2 * fitting > len(rows) else min(spare, _INDENT)))
+        widths = self._column_widths(rows)
         for row in rows:
-            yield from self._row(row, align, widths, room)
+            yield from self._row_lines(row, align, widths)
 
-    def _row(self, row: Row, align: str, widths: list[int], room: float) -> Iterator[str]:
-        line, *cells = map(_padded, row.cells, align, widths)
+    def _column_widths(self, rows: list[Row]) -> list[int]:
+        columns = zip(*(row.cells for row in rows), strict=True)
+        widths = [min(max(map(_width, column)), _WIDEST_COLUMN) for column in columns]
+        if self.width is None:
+            return widths
+        room_for_first = self.width - sum(len(_GAP) + width for width in widths[1:])
+        if room_for_first < widths[0]:
+            fitting = sum(_width(row.cells[0]) <= room_for_first for row in rows)
+            # If most first cells get their own line, the rest is easier to follow near the left.
+            if 2 * fitting <= len(rows):
+                room_for_first = min(room_for_first, _NARROW_INDENT)
+            widths[0] = max(room_for_first, 0)
+        return widths
+
+    def _row_lines(self, row: Row, align: str, widths: list[int]) -> Iterator[str]:
+        room = self.width or math.inf
+        cells = list(map(_padded, row.cells, align, widths))
+        line = cells[0]
         if self.width and _width(line) > widths[0]:
             yield self._styled(line, row.style)
             line = " " * widths[0]
-        for cell in cells:
+        for cell in cells[1:]:
             if line.strip() and _width(line + _GAP + cell) > room:
                 yield self._styled(line.rstrip(), row.style)
                 line = ""
@@ -132,11 +148,15 @@ class Screen:
 
 
 def _width(text: str) -> int:
-    """The terminal cells that printable text takes."""
+    """Return how many terminal cells printable text takes."""
     if text.isascii():
         return len(text)
-    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in spacing)
+    width = 0
+    for character in text:
+        is_combining = unicodedata.category(character) in ("Mn", "Me")
+        if not is_combining:
+            width += 2 if unicodedata.east_asian_width(character) in ("W", "F") else 1
+    return width
 
 
 def _padded(text: str, align: str, width: int) -> str:
@@ -145,27 +165,29 @@ def _padded(text: str, align: str, width: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def size_text(nbytes: int) -> str:
-    """Three digits and a decimal unit, the kind that `--max-shard-size 5GB` takes."""
+    """Return three digits and a decimal unit, the kind that `--max-shard-size 5GB` takes."""
     for power, unit in enumerate(("B", "kB", "MB", "GB", "TB", "PB", "EB")):
-        if 2 * nbytes < 1999 * 1000**power:
+        if nbytes < 999.5 * 1000**power:  # More would be rounded to four digits.
             return f"{nbytes / 1000**power:.3g} {unit}"
     return "over 999 EB"
 
 
 def number_text(value: float | None) -> str:
-    """An integer in full, or four digits of a float."""
+    """Return an integer in full, or four digits of a float."""
     if value is None:
         return "-"
     return str(value) if isinstance(value, int) else f"{value:.4g}"
 
 
 def _json_value(value: Any) -> Any:
-    if isinstance(value, float) and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, float) and math.isnan(value):
+        return "NaN"
+    if isinstance(value, float) and math.isinf(value):
+        return "Infinity" if value > 0 else "-Infinity"
     if isinstance(value, complex):
         return {"real": _json_value(value.real), "imag": _json_value(value.imag)}
     if isinstance(value, dict):
@@ -176,7 +198,7 @@ def _json_value(value: Any) -> Any:
 
 
 def as_json(data: Any) -> str:
-    """One line of ASCII. JSON has no NaN or infinities, so those become strings."""
+    """Return one line of ASCII. JSON has no NaN or infinities, so those become strings."""
     import json
 
     return json.dumps(_json_value(data), allow_nan=False)

@@ -1,26 +1,28 @@
-"""Comparing two checkpoints."""
+"""`diff`: comparing two checkpoints."""
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from .._base.errors import UnsupportedError
 from .._base.limits import Limits
+from .._base.patterns import Names, select_in_order
 from .._base.progress import ProgressOption
-from .._checkpoint import opening
-from .._read.options import flag, read_options
-from .._selection import Names, select_in_order
+from .._catalogue import Catalogue
+from .._checkpoint import AnySource, catalogue_of, opened
+from .._read.options import OpenOptions, ReadOptions, flag, read_options
 from .._table.info import TensorInfo
-from . import blocks
+from .blocks import Block, first_of_ties, visit_blocks
 from .difference import Difference
-from .opening import Subject, opened
 from .results import DiffResult
-from .values import same, saved_values
+from .values import SavedValues, are_same, saved_values, with_unnamed_tensors
 
 
 def diff(
-    old: Subject,
-    new: Subject,
+    old: AnySource,
+    new: AnySource,
     *,
     atol: float = 0.0,
     rtol: float = 0.0,
@@ -37,7 +39,7 @@ def diff(
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> DiffResult:
-    """Find the tensors that were added, removed or changed, in bounded memory.
+    """Find the tensors and other values that were added, removed or changed, in bounded memory.
 
     Args:
         old, new: Sources in any formats. Either may be an open `Checkpoint`, which is left open,
@@ -51,63 +53,163 @@ def diff(
         names, exclude: As for `load`, among the tensors and the values of both.
         root, member, variant, limits, backend, storage_options, threads, progress: As for `load`.
     """
-    keywords, options = opening(locals()), read_options(threads=threads, progress=progress)
-    tolerances = _tolerance("atol", atol), _tolerance("rtol", rtol)
-    ignore_dtype = flag("ignore_dtype", ignore_dtype)
-    values = None if values is None else flag("values", values)
-    with opened(keywords, old, new) as sides:
-        if values is None and (root or names is not None or any(side.root for side in sides)):
+    open_options = OpenOptions(
+        root=root,
+        member=member,
+        variant=variant,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+    )
+    options = read_options(threads=threads, progress=progress)
+    rules = _Rules(
+        atol=_tolerance("atol", atol),
+        rtol=_tolerance("rtol", rtol),
+        ignore_dtype=flag("ignore_dtype", ignore_dtype),
+    )
+    if values is not None:
+        values = flag("values", values)
+
+    with ExitStack() as stack:
+        # Beside an open checkpoint, the keywords are for the other source.
+        both_open = catalogue_of(old) is not None and catalogue_of(new) is not None
+        catalogues = []
+        for source in (old, new):
+            takes_keywords = both_open or catalogue_of(source) is None
+            keywords = open_options if takes_keywords else OpenOptions()
+            catalogues.append(stack.enter_context(opened(source, keywords)))
+        has_root = any(catalogue.root or catalogue.is_auto for catalogue in catalogues)
+        if values is None and (has_root or names is not None):
             values = False
-        saved = [{} if values is False else saved_values(side, bool(values)) for side in sides]
-        if values is None and not all(saved):
-            saved = [{}, {}]
-        before, after = (side.tensors for side in sides)
-        available = dict.fromkeys([*before, *after, *saved[0], *saved[1]])
-        chosen = select_in_order(sides[0].source, available, names, exclude)
-        common = {n: (before[n], after[n]) for n in chosen if n in before and n in after}
-        comparable = [name for name, (a, b) in common.items() if a.shape == b.shape]
-        first = blocks.representatives(sides, comparable)
-        found = {name: Difference(*tolerances) for name in first.values()}
-        blocks.scan(sides, list(found), lambda name, a, b: found[name].add(a, b), options)
-        added = tuple(after[name] for name in chosen if name in after and name not in before)
-        removed = tuple(before[name] for name in chosen if name in before and name not in after)
-
-    compared = (
-        _compared(a, b, found[first[name]] if name in first else None, ignore_dtype)
-        for name, (a, b) in common.items()
-    )
-    changed = tuple(tensor for tensor in compared if tensor.changes)
-    gaps = [difference.largest for difference in found.values()]
-    return DiffResult(
-        added=added,
-        removed=removed,
-        changed=changed,
-        unchanged=len(common) - len(changed),
-        max_difference=math.nan if any(map(math.isnan, gaps)) else max(gaps, default=None),
-        values=tuple(_differing(chosen, *saved)),
-    )
+        old_side, new_side = _sides(catalogues[0], catalogues[1], values)
+        result = _compare(old_side, new_side, names, exclude, rules, options)
+        if result.same and values is not False:
+            _refuse_further_saves(catalogues)
+        return result
 
 
-def _tolerance(name: str, value: Any) -> float:
+class _Rules(NamedTuple):
+    """What counts as a change in a tensor."""
+
+    atol: float
+    rtol: float
+    ignore_dtype: bool
+
+
+class _Side(NamedTuple):
+    """What is compared of one checkpoint, by name."""
+
+    tensors: Catalogue
+    values: Mapping[str, Any] = {}
+
+
+def _tolerance(keyword: str, value: Any) -> float:
     if not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
+        raise TypeError(f"{keyword} must be a number, not {value!r}")
     if not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be a finite number from 0 up, not {value!r}")
+        raise ValueError(f"{keyword} must be a finite number from 0 up, not {value!r}")
     return float(value)
 
 
-def _compared(
-    old: TensorInfo, new: TensorInfo, difference: Difference | None, ignore_dtype: bool
-) -> DiffResult.Tensor:
-    difference = None if old.problem or new.problem else difference
-    aspects: dict[Literal["shape", "dtype", "values"], object] = {
-        "shape": old.shape != new.shape,
-        "dtype": old.dtype != new.dtype and not ignore_dtype,
-        "values": difference.count if difference else bool(old.problem) != bool(new.problem),
+def _sides(old: Catalogue, new: Catalogue, values: bool | None) -> tuple[_Side, _Side]:
+    """Return what to compare of each. If `values` is `None`, they count only if both have any."""
+    tensors_only = _Side(old), _Side(new)
+    if values is False:
+        return tensors_only
+    if values is None and "safetensors" in (old.table.format, new.table.format):
+        return tensors_only
+    old_values = saved_values(old, header=bool(values))
+    if values is None and not old_values.by_name:
+        return tensors_only
+    new_values = saved_values(new, header=bool(values))
+    if values is None and not new_values.by_name:
+        return tensors_only
+    return _whole_side(old, old_values), _whole_side(new, new_values)
+
+
+def _whole_side(catalogue: Catalogue, values: SavedValues) -> _Side:
+    if values.has_unnamed_tensors and not (catalogue.root or catalogue.is_auto):
+        catalogue = with_unnamed_tensors(catalogue)
+    return _Side(catalogue, values.by_name)
+
+
+def _refuse_further_saves(catalogues: list[Catalogue]) -> None:
+    """Raise if a file goes on after the save that was compared, so is not known to be the same."""
+    for catalogue in catalogues:
+        if catalogue.table.continues:
+            raise UnsupportedError(
+                f"{catalogue.label}: its first save is the same, but further saves follow that "
+                "cannot be compared; pass values=False to compare only the first one's tensors"
+            )
+
+
+def _compare(
+    old: _Side,
+    new: _Side,
+    names: Names | None,
+    exclude: Names | None,
+    rules: _Rules,
+    options: ReadOptions,
+) -> DiffResult:
+    available = dict.fromkeys([*old.tensors, *new.tensors, *old.values, *new.values])
+    chosen = select_in_order(old.tensors.label, available, names, exclude)
+    before = {name: old.tensors[name] for name in chosen if name in old.tensors}
+    after = {name: new.tensors[name] for name in chosen if name in new.tensors}
+    common = [name for name in before if name in after]
+    comparable = [name for name in common if before[name].shape == after[name].shape]
+    differences = _differences([old.tensors, new.tensors], comparable, rules, options)
+
+    changed = []
+    for name in common:
+        tensor = _changed_tensor(before[name], after[name], differences.get(name), rules)
+        if tensor is not None:
+            changed.append(tensor)
+    gaps = [difference.largest for difference in differences.values()]
+    return DiffResult(
+        added=tuple(tensor for name, tensor in after.items() if name not in before),
+        removed=tuple(tensor for name, tensor in before.items() if name not in after),
+        changed=tuple(changed),
+        unchanged=len(common) - len(changed),
+        max_difference=math.nan if any(map(math.isnan, gaps)) else max(gaps, default=None),
+        values=tuple(_changed_values(chosen, old.values, new.values)),
+    )
+
+
+def _differences(
+    catalogues: list[Catalogue], names: list[str], rules: _Rules, options: ReadOptions
+) -> dict[str, Difference]:
+    """Compare the elements of these tensors. Those tied in both checkpoints are read once."""
+    first_names = first_of_ties(catalogues, names)
+    differences = {
+        name: Difference(atol=rules.atol, rtol=rules.rtol) for name in first_names.values()
     }
+
+    def visit(name: str, blocks: list[Block]) -> None:
+        differences[name].add(old=blocks[0], new=blocks[1])
+
+    visit_blocks(catalogues, list(differences), visit, options)
+    return {name: differences[first_name] for name, first_name in first_names.items()}
+
+
+def _changed_tensor(
+    old: TensorInfo, new: TensorInfo, difference: Difference | None, rules: _Rules
+) -> DiffResult.Tensor | None:
+    """Return how a tensor has changed, or `None` if it has not."""
+    if old.problem or new.problem:
+        difference = None
+    changes: list[Literal["shape", "dtype", "values"]] = []
+    if old.shape != new.shape:
+        changes.append("shape")
+    if old.dtype != new.dtype and not rules.ignore_dtype:
+        changes.append("dtype")
+    only_one_has_values = bool(old.problem) != bool(new.problem)
+    if only_one_has_values or (difference and difference.count):
+        changes.append("values")
+    if not changes:
+        return None
     return DiffResult.Tensor(
         name=old.name,
-        changes=tuple(aspect for aspect, differs in aspects.items() if differs),
+        changes=tuple(changes),
         old=old,
         new=new,
         differing=difference.count if difference else None,
@@ -115,13 +217,13 @@ def _compared(
     )
 
 
-def _differing(
-    names: list[str], old: dict[str, Any], new: dict[str, Any]
+def _changed_values(
+    names: list[str], old: Mapping[str, Any], new: Mapping[str, Any]
 ) -> Iterator[DiffResult.Value]:
     for name in names:
         if name in old and name not in new:
             yield DiffResult.Value(name=name, change="removed", old=old[name], new=None)
         elif name in new and name not in old:
             yield DiffResult.Value(name=name, change="added", old=None, new=new[name])
-        elif name in old and not same(old[name], new[name]):
+        elif name in old and not are_same(old[name], new[name]):
             yield DiffResult.Value(name=name, change="changed", old=old[name], new=new[name])

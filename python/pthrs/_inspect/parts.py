@@ -1,55 +1,73 @@
-"""The parts of a saved value, under the keys by which people know them."""
+"""The children of a value in `Checkpoint.structure()`, under the keys by which people know them.
+
+Unlike the steps of tensors' names, these reach all that was saved: the members of sets too, and
+every attribute of a module.
+"""
 
 import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from .._graph.steps import MODULE_PARTS
 from .._values.objects import Object
 from .._values.sparse import SparseTensor
 
-SEQUENCES = (list, tuple, set, frozenset)
+SETS = (set, frozenset)
+SEQUENCES = (list, tuple, *SETS)
 #: Python may refuse to print an integer of more than 640 digits.
 LONGEST_INTEGER_BITS = 2000
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
-def holders(value: Any) -> list[Collection[Any]] | None:
-    """The containers of a value's children, or `None` if it cannot have any."""
+def containers_of(value: Any) -> list[Collection[Any]] | None:
+    """Return the collections that hold a value's children, or `None` if it cannot have any."""
     if isinstance(value, (dict, *SEQUENCES)):
         return [value]
     if isinstance(value, SparseTensor):
         return [value.parts]
-    if not isinstance(value, Object):
-        return None
-    state = value.state
-    if _is_module(value):
-        states = [state, *(state[p] for p in _MODULE_PARTS if isinstance(state.get(p), dict))]
-    elif isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):
-        states = list(state) if isinstance(state[0], dict | None) else [state]
-    else:
-        states = [state if isinstance(state, dict | list | tuple | None) else {"state": state}]
-    return [h for h in (value.args, value.list_items, value.dict_items, *states) if h]
-
-
-def _is_module(value: Any) -> bool:
-    state = value.state if isinstance(value, Object) else None
-    return isinstance(state, dict) and all(
-        isinstance(state.get(part), dict) for part in ("_parameters", "_modules")
-    )
+    if isinstance(value, Object):
+        containers = [value.args, value.list_items, value.dict_items, *_state_containers(value)]
+        return [container for container in containers if container]
+    return None
 
 
 def children(value: Any, containers: list[Collection[Any]]) -> Iterator[tuple[Any, Any]]:
-    """Each child in a value's `holders`, with its key or position."""
-    positions, module = itertools.count(), _is_module(value)
-    for holder in containers:
-        if module and isinstance(holder, dict) and holder is value.state:
-            # Its parts follow under their own names, and its dozen empty hook tables say nothing.
-            for key, item in holder.items():
-                empty = isinstance(item, dict | set) and not item
-                if not empty and not (key in _MODULE_PARTS and isinstance(item, dict)):
-                    yield key, item
-        elif isinstance(holder, dict):
-            yield from holder.items()
+    """Yield each child in a value's containers, with its key or its position."""
+    positions = itertools.count()
+    module_state = value.state if _is_module(value) else None
+    for container in containers:
+        if not isinstance(container, dict):
+            for child in container:
+                yield next(positions), child
+        elif container is module_state:
+            yield from _plain_attributes(container)
         else:
-            for item in holder:
-                yield next(positions), item
+            yield from container.items()
+
+
+def _state_containers(value: Object) -> list[Any]:
+    state = value.state
+    if _is_module(value):
+        parts = (state.get(name) for name in MODULE_PARTS)
+        return [state, *(part for part in parts if isinstance(part, dict))]
+    if isinstance(state, tuple) and len(state) == 2:
+        attributes, slots = state
+        if isinstance(attributes, dict | None) and isinstance(slots, dict):
+            return [attributes, slots]
+    if isinstance(state, dict | list | tuple | None):
+        return [state]
+    return [{"state": state}]
+
+
+def _is_module(value: Any) -> bool:
+    if not (isinstance(value, Object) and isinstance(value.state, dict)):
+        return False
+    return all(isinstance(value.state.get(name), dict) for name in ("_parameters", "_modules"))
+
+
+def _plain_attributes(module_state: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    """Yield a module's attributes, less its dozen empty hook tables and its `MODULE_PARTS`."""
+    for name, attribute in module_state.items():
+        is_empty_table = isinstance(attribute, dict | set) and not attribute
+        is_part = name in MODULE_PARTS and isinstance(attribute, dict)
+        if not (is_empty_table or is_part):
+            yield name, attribute

@@ -12,12 +12,15 @@ PLACES_LISTED = 10
 
 def _public(kind: T) -> T:
     """Have pickles name a class, and those inside it, by their public paths."""
-    for each in (kind, *(inner for inner in vars(kind).values() if isinstance(inner, type))):
-        each.__module__ = "pthrs"
+    kind.__module__ = "pthrs"
+    for member in vars(kind).values():
+        if isinstance(member, type):
+            member.__module__ = "pthrs"
     return kind
 
 
-def placed(source: str, place: str) -> str:
+def _from_source(source: str, place: str) -> str:
+    """Return a place within a source as a place that starts at the source."""
     return f"{source} > {place}" if place else source
 
 
@@ -94,7 +97,7 @@ class CheckResult:
         for result in self.results:
             for found in result.globals:
                 places = merged[found.name].places if found.name in merged else ()
-                places += tuple(placed(result.source, place) for place in found.places)
+                places += tuple(_from_source(result.source, place) for place in found.places)
                 merged[found.name] = replace(found, places=places[:PLACES_LISTED])
         return tuple(merged[name] for name in sorted(merged))
 
@@ -107,7 +110,7 @@ class CheckResult:
     def problems(self) -> tuple[Problem, ...]:
         """Damage, and whatever could not be examined."""
         return tuple(
-            replace(problem, place=placed(result.source, problem.place))
+            replace(problem, place=_from_source(result.source, problem.place))
             for result in self.results
             for problem in result.problems
         )
@@ -124,7 +127,12 @@ class CheckResult:
 @_public
 @dataclass(frozen=True, kw_only=True)
 class StatsResult:
-    """What `stats` found. `tensors` is in saved order."""
+    """What `stats` found.
+
+    Attributes:
+        source: The source, or all of them with commas between.
+        tensors: Those of each source in turn, in saved order.
+    """
 
     @dataclass(frozen=True, kw_only=True)
     class Tensor:
@@ -132,10 +140,12 @@ class StatsResult:
 
         Attributes:
             part: `real` or `imag`; `bits` for the raw integers of float4 and bits types.
-            min, max, mean: Of the finite values. `None` if there are none.
+            min, max, mean, std: Of the finite values. `None` if there are none. `std` is the
+                population's standard deviation, as `numpy.std` gives it.
             nan, inf: How many values are NaN, and how many infinite.
             edges, counts: The finite values' histogram, as `numpy.histogram` means them.
             problem: Why it has no values, as for a meta tensor.
+            source: The source that holds it.
         """
 
         name: str
@@ -150,6 +160,9 @@ class StatsResult:
         edges: tuple[float, ...]
         counts: tuple[int, ...]
         problem: str | None
+        # Results that earlier releases pickled lack these two, and get the defaults.
+        std: float | None = None
+        source: str = ""
 
     source: str
     tensors: tuple[Tensor, ...]
@@ -179,7 +192,7 @@ class DiffResult:
         added, removed, changed: The tensors that differ.
         unchanged: The number of those that do not.
         max_difference: The largest gap between two elements, even if it is within the tolerance.
-        values: What differs beside the tensors, if that was compared.
+        values: What differs beside the tensors. It is empty if that was not compared.
     """
 
     @dataclass(frozen=True, kw_only=True)

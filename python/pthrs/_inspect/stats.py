@@ -1,17 +1,19 @@
-"""Summarizing the values of a checkpoint's tensors."""
+"""`stats`: summarizing the values of checkpoints' tensors."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
-from .._base.dtypes import Array
 from .._base.limits import Limits
+from .._base.patterns import Names, select_in_order
 from .._base.progress import ProgressOption
-from .._checkpoint import opening
-from .._read.options import read_options
-from .._selection import Names, select_in_order
+from .._catalogue import Catalogue
+from .._checkpoint import AnySource, opened
+from .._read.options import OpenOptions, ReadOptions, flag, read_options
 from .._table.info import TensorInfo
-from . import blocks
-from .opening import Subject, opened
+from . import flatten_sources
+from .blocks import Block, first_of_ties, visit_blocks
 from .results import StatsResult
 from .summary import Summary
 
@@ -19,8 +21,9 @@ _Part: TypeAlias = Literal["real", "imag", "bits"] | None
 
 
 def stats(
-    source: Subject,
-    *,
+    source: AnySource | Iterable[AnySource],
+    *other_sources: AnySource | Iterable[AnySource],
+    only_nonfinite: bool = False,
     names: Names | None = None,
     exclude: Names | None = None,
     root: str | None = None,
@@ -34,37 +37,76 @@ def stats(
 ) -> StatsResult:
     """Count each tensor's NaNs and infinities, and summarize its other values, in bounded memory.
 
-    `source` may be an open `Checkpoint`, which is left open. The keywords are those of `load`.
+    Args:
+        source, other_sources: As for `load`, or lists of those. They are read one after another,
+            each with the same keywords. An open `Checkpoint` is left open.
+        only_nonfinite: List only the tensors that hold a NaN or an infinity.
+        names, exclude, root, member, variant, limits, backend, storage_options, threads, progress:
+            As for `load`.
     """
-    keywords, options = opening(locals()), read_options(threads=threads, progress=progress)
-    with opened(keywords, source) as (checkpoint,):
-        chosen = select_in_order(checkpoint.source, checkpoint._catalogue.rows, names, exclude)
-        first = blocks.representatives([checkpoint], chosen)
-        tensors = {name: checkpoint.tensors[name] for name in first}
-        summaries = {name: {p: Summary() for p in _parts(tensors[name])} for name in first.values()}
-
-        def visit(name: str, values: Array) -> None:
-            for part, summary in summaries[name].items():
-                summary.add(values.imag if part == "imag" else values.real)
-
-        blocks.scan([checkpoint], list(summaries), visit, options)
-    rows = (
-        _row(tensor, part, summary)
-        for name, tensor in tensors.items()
-        for part, summary in summaries[first[name]].items()
+    open_options = OpenOptions(
+        root=root,
+        member=member,
+        variant=variant,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
     )
-    return StatsResult(source=checkpoint.source, tensors=tuple(rows))
+    options = read_options(threads=threads, progress=progress)
+    only_nonfinite = flag("only_nonfinite", only_nonfinite)
+    # Each source goes through these again.
+    names = list(names) if isinstance(names, Iterator) else names
+    exclude = list(exclude) if isinstance(exclude, Iterator) else exclude
+
+    labels = []
+    rows: list[StatsResult.Tensor] = []
+    for each_source in flatten_sources([source, *other_sources], caller="stats"):
+        with opened(each_source, open_options) as catalogue:
+            labels.append(catalogue.label)
+            chosen = select_in_order(catalogue.label, catalogue.rows, names, exclude)
+            rows += _summarize(catalogue, chosen, options)
+    if only_nonfinite:
+        rows = [row for row in rows if row.nan or row.inf]
+    return StatsResult(source=", ".join(labels), tensors=tuple(rows))
 
 
-def _parts(tensor: TensorInfo) -> tuple[_Part, ...]:
+def _summarize(
+    catalogue: Catalogue, names: list[str], options: ReadOptions
+) -> list[StatsResult.Tensor]:
+    """Return a row for each part of each of these tensors. Tied ones are read once."""
+    tensors = {name: catalogue[name] for name in names}
+    first_names = first_of_ties([catalogue], names)
+    summaries = {
+        name: {part: Summary() for part in _parts_of(tensors[name])}
+        for name in first_names.values()
+    }
+
+    def visit(name: str, blocks: list[Block]) -> None:
+        (block,) = blocks
+        for part, summary in summaries[name].items():
+            is_complex = part in ("real", "imag")
+            summary.add(Block(getattr(block.array, str(part))) if is_complex else block)
+
+    visit_blocks([catalogue], list(summaries), visit, options)
+    return [
+        _row(catalogue.label, tensor, part, summary)
+        for name, tensor in tensors.items()
+        for part, summary in summaries[first_names[name]].items()
+    ]
+
+
+def _parts_of(tensor: TensorInfo) -> tuple[_Part, ...]:
     if tensor.dtype.startswith("complex"):
         return ("real", "imag")
-    return ("bits",) if tensor.dtype.startswith(("bits", "float4")) else (None,)
+    if tensor.dtype.startswith(("bits", "float4")):
+        return ("bits",)
+    return (None,)
 
 
-def _row(tensor: TensorInfo, part: _Part, summary: Summary) -> StatsResult.Tensor:
-    edges, counts = summary.histogram()
+def _row(source: str, tensor: TensorInfo, part: _Part, summary: Summary) -> StatsResult.Tensor:
+    histogram = summary.histogram()
     return StatsResult.Tensor(
+        source=source,
         name=tensor.name,
         part=part,
         shape=tensor.shape,
@@ -72,9 +114,10 @@ def _row(tensor: TensorInfo, part: _Part, summary: Summary) -> StatsResult.Tenso
         min=summary.min,
         max=summary.max,
         mean=summary.mean,
+        std=summary.std,
         nan=summary.nan,
         inf=summary.inf,
-        edges=edges,
-        counts=counts,
+        edges=histogram.edges,
+        counts=histogram.counts,
         problem=tensor.problem,
     )

@@ -7,153 +7,221 @@ dict. All else is taken apart, so that no comparison recurses or meets a cycle.
 import cmath
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import _loading
 from .._base.errors import Within
 from .._base.limits import Budget, Cost, Memory
-from .._checkpoint import BaseCheckpoint
-from .._graph.nodes import Global
+from .._catalogue import Catalogue
+from .._graph.nodes import Global, meaning
+from .._graph.steps import key_step
+from .._graph.walk import walk_steps
 from .._table.info import TensorInfo
+from .._table.table import Columns, settle
+from .._table.vectors import vector
 from .._values.objects import Object
 from .._values.sparse import SparseTensor
-from .parts import LONGEST_INTEGER_BITS, SEQUENCES, children, holders
+from .parts import LONGEST_INTEGER_BITS, SEQUENCES, SETS, children, containers_of
 
 _SCALARS = (str, int, float, complex, bytes, bytearray, Global, np.generic, type(None))
-_SETS = (set, frozenset)
 
 
-def saved_values(checkpoint: BaseCheckpoint[Any], header: bool) -> dict[str, Any]:
-    """Those of the whole structure, and a safetensors header's text under `__metadata__`."""
-    context = checkpoint._context
-    memory = Memory(context.limits)
-    memory.allow_for(context.size)
-    walk = _Walk(memory, Budget("max_objects", context.limits.max_objects, "naming the values"))
-    with Within(checkpoint.source):
-        walk.run(checkpoint.structure())
-        if header and checkpoint.metadata:
-            walk.run({"__metadata__": checkpoint.metadata})
-    return walk.values
+class SavedValues(NamedTuple):
+    by_name: dict[str, Any]
+    #: Some tensors in the structure have no name, as a module's non-persistent buffers have none.
+    has_unnamed_tensors: bool
 
 
-def same(old: Any, new: Any) -> bool:
-    """Whether two simple values have the same types and are equal. NaN equals NaN."""
+def saved_values(catalogue: Catalogue, *, header: bool) -> SavedValues:
+    """Return the values of the whole structure, whatever the root.
+
+    With `header`, a safetensors header's text is among them, under `__metadata__`.
+    """
+    flattener = _Flattener(catalogue)
+    with Within(catalogue.label):
+        flattener.add(_loading.structure(catalogue, None))
+        if header and catalogue.table.metadata:
+            flattener.add({"__metadata__": dict(catalogue.table.metadata)})
+    return SavedValues(flattener.values, flattener.met_unnamed_tensor)
+
+
+def with_unnamed_tensors(catalogue: Catalogue) -> Catalogue:
+    """Return a catalogue that also lists, by their paths, the tensors that `load` leaves out."""
+    table = catalogue.table
+    columns = table.columns()
+    graph = table.graph()
+    slot_by_leaf = dict(zip(map(id, graph.leaves), graph.slots.tolist(), strict=True))
+    rows = list(zip(table.names(), columns.slots.tolist(), strict=True))
+    named_slots = {slot for _, slot in rows}
+    text = catalogue.context.output_budget()
+    with Within(catalogue.label):
+        for trail in walk_steps(graph.root):
+            slot = slot_by_leaf.get(id(meaning(trail.step.value)))
+            if slot is not None and slot not in named_slots and slot not in table.components:
+                steps = trail.steps()
+                text.spend(sum(Cost.STEP + len(step.name or "") for step in steps))
+                rows.append((trail.path(), slot))
+
+    slot_by_name = settle(rows, identity=lambda slot: slot)
+    names = list(slot_by_name)
+    partial = np.append(columns.partial, np.zeros(len(names) - table.length, bool))
+    extended = Columns(columns.tensors, vector(slot_by_name.values()), partial)
+    table = table._replace(length=len(names), names=lambda: names, columns=lambda: extended)
+    return Catalogue(catalogue.context, table)
+
+
+def are_same(old: Any, new: Any) -> bool:
+    """Return whether two simple values have the same types and are equal. NaN equals NaN."""
     if type(old) is not type(new):
         return False
-    if isinstance(old, _SETS):
-        return sorted(map(_spelt, old)) == sorted(map(_spelt, new))
+    if isinstance(old, SETS):
+        return sorted(map(_spelling, old)) == sorted(map(_spelling, new))
     if isinstance(old, SEQUENCES):
-        return len(old) == len(new) and all(map(same, old, new))
+        return len(old) == len(new) and all(map(are_same, old, new))
     if isinstance(old, complex) and cmath.isnan(old):
-        return same(old.real, new.real) and same(old.imag, new.imag)
+        return are_same(old.real, new.real) and are_same(old.imag, new.imag)
     return bool(old == new or (old != old and new != new))
 
 
-def _native(value: Any) -> Any:
+class _Level(NamedTuple):
+    """A value that is being taken apart."""
+
+    value: Any
+    #: What its children's names start with.
+    prefix: str
+    remaining: Iterator[tuple[str, Any]]
+    #: How many cycles had been met when it was entered.
+    cycles_before: int
+
+
+class _Flattener:
+    """Names a shared value under every path to it, and charges the limits each time.
+
+    One that holds a cycle is named where it is first reached, and elsewhere stands for that name.
+    """
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        limits = catalogue.context.limits
+        self._memory = Memory(limits)
+        self._memory.allow_for(catalogue.context.size)
+        self._steps = Budget("max_objects", limits.max_objects, "naming the values")
+        self._name_clashes: Counter[str] = Counter()
+        self.values: dict[str, Any] = {}
+        self.met_unnamed_tensor = False
+
+    def add(self, top: Any) -> None:
+        """Add all the simple values in a structure."""
+        if _is_simple(top):
+            self._keep("value", top)
+            return
+        # By id, the names of the values on the way down, and of those that hold a cycle.
+        entered = {id(top): ""}
+        cycles = 0
+        levels = [_Level(top, "", self._children(top), cycles)]
+        while levels:
+            level = levels[-1]
+            for step, value in level.remaining:
+                name = level.prefix + step
+                self._steps.spend(1)
+                self._memory.spend(Cost.NAME + Cost.DECODED_BYTE * len(name))
+                if isinstance(value, TensorInfo):
+                    self.met_unnamed_tensor |= not value.name
+                elif id(value) in entered:
+                    cycles += 1
+                    self._keep(name, f"<the value at {entered[id(value)] or 'the top'}>")
+                elif _is_simple(value) or (isinstance(value, dict) and not value):
+                    self._keep(name, value)
+                else:
+                    entered[id(value)] = name
+                    levels.append(_Level(value, f"{name}.", self._children(value), cycles))
+                    break
+            else:
+                levels.pop()
+                if cycles == level.cycles_before:
+                    del entered[id(level.value)]
+
+    def _keep(self, name: str, value: Any) -> None:
+        self._charge_for(value)
+        free_name = name
+        while free_name in self.values:
+            self._name_clashes[name] += 1
+            free_name = f"{name}#{self._name_clashes[name] + 1}"
+        if isinstance(value, SEQUENCES):
+            self.values[free_name] = type(value)(map(_as_builtin, value))
+        else:
+            self.values[free_name] = _as_builtin(value)
+
+    def _charge_for(self, value: Any) -> None:
+        """Charge for what it takes to compare or to print a simple value."""
+        scalars = value if isinstance(value, SEQUENCES) else [value]
+        characters = sum(map(_length, scalars))
+        self._memory.spend(Cost.SCALAR * len(scalars) + Cost.DECODED_BYTE * characters)
+
+    def _children(self, value: Any) -> Iterator[tuple[str, Any]]:
+        """Yield a value's children, each with its step."""
+        if isinstance(value, SparseTensor):
+            yield "layout", value.layout
+            yield "shape", value.shape
+            return
+        if isinstance(value, Object):
+            yield "__class__", value.type_name
+        if isinstance(value, SETS):
+            value = sorted(value, key=self._sort_key)
+        containers = containers_of(value) or []
+        self._memory.spend(Cost.SCALAR * sum(map(len, containers)))
+        for position, (key, child) in enumerate(children(value, containers)):
+            step = self._step_for(key)
+            if step is None:
+                step = str(position)
+                yield f"{step}.__key__", key
+            yield step, child
+
+    def _step_for(self, key: Any) -> str | None:
+        """Return a key as a step of a name, or `None` if no text can stand for it."""
+        if isinstance(key, str):
+            return key
+        self._charge_for(key)
+        if isinstance(key, bytes):
+            step = key_step(key, position=0)
+            return step if step.encode() == key else None
+        if isinstance(key, _SCALARS):
+            return _spelling(key)
+        # `load` numbers these, but then a mapping's order would count as a change.
+        if type(key) is tuple and _is_simple(key):
+            return f"({', '.join(map(_spelling, key))})"
+        return None
+
+    def _sort_key(self, member: Any) -> tuple[str, str]:
+        """Return where a set's member goes, as far as its class and its arguments tell."""
+        if not isinstance(member, Object):
+            return "", self._step_for(member) or ""
+        self._charge_for(member.type_name)
+        return member.type_name, self._step_for(member.args) or ""
+
+
+def _is_simple(value: Any) -> bool:
+    if isinstance(value, SEQUENCES):
+        return all(isinstance(item, _SCALARS) for item in value)
+    return isinstance(value, _SCALARS)
+
+
+def _as_builtin(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _spelt(scalar: Any) -> str:
-    """Text that no other scalar has."""
-    long = isinstance(scalar, int) and scalar.bit_length() > LONGEST_INTEGER_BITS
-    return hex(scalar) if long else repr(_native(scalar))
+def _spelling(scalar: Any) -> str:
+    """Return text that no other scalar has."""
+    if isinstance(scalar, int) and scalar.bit_length() > LONGEST_INTEGER_BITS:
+        return hex(scalar)
+    return repr(_as_builtin(scalar))
 
 
-def _is_flat(value: Any) -> bool:
-    return isinstance(value, SEQUENCES) and all(isinstance(item, _SCALARS) for item in value)
-
-
-def _size(scalar: Any) -> int:
+def _length(scalar: Any) -> int:
+    """Return about how many characters a scalar takes, beyond the few that any does."""
     if isinstance(scalar, Global):
         return len(scalar.module) + len(scalar.name)
     if isinstance(scalar, int):
         return scalar.bit_length() // 4
     return len(scalar) if isinstance(scalar, str | bytes | bytearray) else 0
-
-
-class _Walk:
-    """Names a shared value under every path to it, and pays for it each time.
-
-    One that holds a cycle is named where it is first reached, and elsewhere stands for that name.
-    """
-
-    def __init__(self, memory: Budget, steps: Budget) -> None:
-        self._memory, self._steps = memory, steps
-        self.values: dict[str, Any] = {}
-        self._clashes: Counter[str] = Counter()
-
-    def run(self, top: Any) -> None:
-        entered: dict[int, str] = {}
-        cycles = 0
-        # For each value on the way down: what its children's names start with, those that are
-        # left, and the cycles that had been met before it.
-        path: list[tuple[Any, str, Iterator[tuple[str, Any]], int]] = []
-        path.append((None, "", iter([("", top)]), cycles))
-        while path:
-            parent, prefix, pending, earlier = path[-1]
-            for step, value in pending:
-                self._steps.spend(1)
-                self._memory.spend(Cost.NAME + Cost.DECODED_BYTE * (len(prefix) + len(step)))
-                name, is_top = prefix + step, len(path) == 1
-                if id(value) in entered:
-                    cycles += 1
-                    self._keep(name, f"<the value at {entered[id(value)] or 'the top'}>")
-                elif isinstance(value, _SCALARS) or _is_flat(value):
-                    self._keep("value" if is_top else name, value)
-                elif isinstance(value, dict) and not value and not is_top:
-                    self._keep(name, value)
-                elif not isinstance(value, TensorInfo):
-                    entered[id(value)] = name
-                    path.append((value, "" if is_top else f"{name}.", self._parts(value), cycles))
-                    break
-            else:
-                path.pop()
-                if path and cycles == earlier:
-                    del entered[id(parent)]
-
-    def _pay(self, value: Any) -> None:
-        """For what it takes to compare or to print a simple value."""
-        items = value if isinstance(value, SEQUENCES) else [value]
-        self._memory.spend(Cost.SCALAR * len(items) + Cost.DECODED_BYTE * sum(map(_size, items)))
-
-    def _keep(self, name: str, value: Any) -> None:
-        self._pay(value)
-        free = name
-        while free in self.values:
-            self._clashes[name] += 1
-            free = f"{name}#{self._clashes[name] + 1}"
-        flat = isinstance(value, SEQUENCES)
-        self.values[free] = type(value)(map(_native, value)) if flat else _native(value)
-
-    def _parts(self, value: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(value, SparseTensor):
-            yield from (("layout", value.layout), ("shape", value.shape))
-            return
-        if isinstance(value, Object):
-            yield "__class__", value.type_name
-        if isinstance(value, _SETS):
-            value = sorted(value, key=self._rank)
-        parts = holders(value) or []
-        self._memory.spend(Cost.SCALAR * sum(map(len, parts)))
-        for position, (key, item) in enumerate(children(value, parts)):
-            if (step := self._text(key)) is None:
-                yield f"{position}.__key__", key
-            yield str(position) if step is None else step, item
-
-    def _text(self, key: Any) -> str | None:
-        """A simple value as a step of a name."""
-        if isinstance(key, str):
-            return key
-        self._pay(key)
-        if isinstance(key, bytes):
-            return key.decode("utf-8", "backslashreplace")
-        if isinstance(key, _SCALARS):
-            return _spelt(key)
-        return f"({', '.join(map(_spelt, key))})" if type(key) is tuple and _is_flat(key) else None
-
-    def _rank(self, member: Any) -> tuple[str, str]:
-        """Where a set's member goes, as far as a glance can tell. A set has no order of its own."""
-        kind, key = (member.type_name, member.args) if isinstance(member, Object) else ("", member)
-        self._pay(kind)
-        return kind, self._text(key) or ""
