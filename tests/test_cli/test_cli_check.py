@@ -153,6 +153,18 @@ def test_allow():
     assert (entry["allowed"], entry["verdict"], entry["accepted"]) == (False, "unknown", True)
 
 
+def test_a_failure_for_unknown_globals_alone_says_what_to_do(tmp_path):
+    last = fixtures.path("last.ckpt")
+    assert "pass --allow common." in cli.run("check", last).out
+    result = cli.run("check", last, "--allow", "common")
+    assert (result.status, "--allow" in result.out) == (0, False)
+    mine = cli.saved(tmp_path / "mine.pt", [forge.Name("mine.Net"), forge.Name("numpy.dtype")])
+    advice = cli.run("check", mine).out
+    assert all(words in advice for words in ("covers 1 of", "--allow NAME", "rewrite --plain"))
+    hostile = cli.saved(tmp_path / "bad.pt", [forge.Name("os.getcwd"), forge.Name("numpy.dtype")])
+    assert "--allow" not in cli.run("check", hostile).out
+
+
 @pytest.mark.parametrize("pack", [forge.zipped, forge.tarred])
 def test_a_member_confines_the_check(pack, tmp_path):
     path = tmp_path / "bundle"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pthrs
 
 from .._base.weights_only import TORCH_VERSION
+from .._inspect.check.common import COMMON, COMMON_GLOBALS
 from . import options
 from .messages import in_flags
 from .output import Report, Screen, counted
@@ -20,7 +21,7 @@ Examine every pickle in these files, folders and archives, whatever its name, an
 checksum and every tensor's bounds. Each global is allowed by torch.load(weights_only=True),
 dangerous or unknown. Exits with 1 for a global that is not allowed, for damage, or for a file
 that could not be examined. This does not show that a file is safe for other loaders."""
-EXAMPLES = ("model.pth", "last.ckpt --json", ". --allow 'argparse.*'")
+EXAMPLES = ("model.pth", "last.ckpt --json", ". --allow common")
 
 _COLOURS = {"dangerous": "red", "unknown": "yellow"}
 
@@ -33,7 +34,7 @@ def configure(parser: ArgumentParser) -> None:
         default=[],
         metavar="PATTERN",
         help="accept the unknown globals that match, or a dangerous one by its full name; "
-        "may be repeated",
+        "common accepts the data that NumPy and the usual trainers save; may be repeated",
     )
     options.add_opening(parser, root=False)
 
@@ -51,7 +52,7 @@ def run(args: Namespace, screen: Screen) -> Report:
     first = checked.results[0]
     if len(checked.results) == 1 and first.error and not first.refused:
         return Report(_data(checked), lines=(), error=f"{first.source}: {in_flags(first.error)}")
-    return Report(_data(checked), _lines(screen, checked), finding=not checked.ok)
+    return Report(_data(checked), _lines(screen, checked, args.allow), finding=not checked.ok)
 
 
 def _problem_texts(checked: pthrs.CheckResult) -> list[str]:
@@ -93,7 +94,7 @@ def _source_data(result: pthrs.CheckResult.Source) -> dict[str, Any]:
     }
 
 
-def _lines(screen: Screen, checked: pthrs.CheckResult) -> Iterator[str]:
+def _lines(screen: Screen, checked: pthrs.CheckResult, allow: Sequence[str]) -> Iterator[str]:
     results = checked.results
     if len(results) == 1:
         yield from _source_lines(screen, results[0])
@@ -105,7 +106,25 @@ def _lines(screen: Screen, checked: pthrs.CheckResult) -> Iterator[str]:
         failed = sum(not result.ok for result in results)
         text = f"Of {counted(len(results), 'source')}, {failed or 'none'} failed."
         yield screen.line(text, "red" if failed else "green")
+    if checked.refused and not checked.problems:
+        yield from _next_steps(screen, checked.refused, allow)
     yield from screen.paragraph("This does not show that it is safe for other loaders.", "dim")
+
+
+def _next_steps(
+    screen: Screen, refused: Sequence[pthrs.CheckResult.Global], allow: Sequence[str]
+) -> Iterator[str]:
+    """Yield what to do about a failure, if it is for unknown globals alone."""
+    if any(found.verdict != "unknown" for found in refused):
+        return
+    common = 0 if COMMON in allow else sum(found.name in COMMON_GLOBALS for found in refused)
+    if common == len(refused):
+        yield from screen.paragraph("The unknown globals are usual data: pass --allow common.")
+        return
+    if common:
+        yield from screen.paragraph(f"--allow common covers {common:,} of the unknown globals.")
+    yield from screen.paragraph("To accept a global whose code you trust, pass --allow NAME.")
+    yield from screen.paragraph("`pthrs rewrite --plain` writes a copy that needs none of them.")
 
 
 def _source_lines(screen: Screen, result: pthrs.CheckResult.Source) -> Iterator[str]:

@@ -224,6 +224,8 @@ class FileExaminer:
                 findings.add_globals(scan.globals, part.place)
             else:
                 findings.add_imports_in_text(scan.globals, part.place)
+            if is_pickle or part.is_trailing:
+                findings.add_callable_classes(scan.callable_classes())
         if is_pickle:
             findings.pickles += 1
             findings.opened |= scan.end is not None

@@ -49,6 +49,8 @@ class Findings:
         self.problem_count = 0
         self.modules: set[str] = set()
         self._places_by_global: dict[str, dict[str, None]] = {}
+        #: The classes that some pickle uses for more than making instances, or may.
+        self._may_be_called: set[str] = set()
         self._problems_by_place: dict[str, str] = {}
         #: For each module that text would import if it were unpickled, a global and its place.
         self._imports_in_text: dict[str, tuple[str, str]] = {}
@@ -61,7 +63,13 @@ class Findings:
 
     def add_new_globals(self, names: Iterable[str], place: str) -> None:
         """Add only the globals that have not been found in a more exact place."""
-        self.add_globals([name for name in names if not self.has_global(name)], place)
+        new_names = [name for name in names if not self.has_global(name)]
+        self.add_globals(new_names, place)
+        self.add_callable_classes(new_names)
+
+    def add_callable_classes(self, names: Iterable[str]) -> None:
+        """Note that these may be called, and not only given to `__new__`."""
+        self._may_be_called.update(names)
 
     def has_global(self, name: str) -> bool:
         return name in self._places_by_global
@@ -95,7 +103,7 @@ class Findings:
         """Count as found the globals in text that would import one of these modules."""
         for module, (name, place) in self._imports_in_text.items():
             if module in modules:
-                self.add_globals([name], place)
+                self.add_new_globals([name], place)
 
     def result(self, allow: Sequence[str]) -> CheckResult.Source:
         """Return the finished result, in which the globals that match `allow` are accepted."""
@@ -103,7 +111,7 @@ class Findings:
             CheckResult.Global(
                 name=name,
                 verdict=verdict(name),
-                accepted=accepts(name, allow),
+                accepted=accepts(name, allow, may_be_called=name in self._may_be_called),
                 places=tuple(places),
             )
             for name, places in sorted(self._places_by_global.items())

@@ -47,6 +47,7 @@ def check(
     Args:
         sources: As for `load`, or lists of those.
         allow: Patterns for the unknown globals to accept. A dangerous one needs its full name.
+            `"common"` stands for the data that NumPy and the usual trainers save.
         member: Confines the check to one file, subfolder or pattern.
         limits: Bounds on the work for each file.
         variant, backend, storage_options, threads, progress: As for `load`.

@@ -8,11 +8,13 @@ they take, so this reader notes a malformed one and reads on.
 import codecs
 import pickletools
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..._io import magic
+from .common import NEVER_CALLED
 from .containers import is_container, is_tar
 from .opcodes import (
     LONGEST_ARGUMENT,
@@ -38,7 +40,7 @@ _INTEGER = re.compile(rb"(?i)[\s+-]*([0-9][0-9a-fxo_]*L?\s*)?")
 _FLOAT = re.compile(rb"(?i)[\s\d_.e+-]*+(inf|infinity|nan)?\s*")
 _PLAUSIBLE_GLOBAL = re.compile(r"(?!copyreg\.extension_)[\w.<>-]+")
 
-# The stack holds text as it is, these three marks, and `None` for any other value.
+# The stack holds text as it is, these three marks, `_Class`, and `None` for any other value.
 #: A global, or a value that one may have made, which could be anything.
 _FOREIGN = object()
 #: A tuple, list, dict or set that the pickle built.
@@ -75,6 +77,12 @@ _EXTENSION_OPCODES = ("EXT1", "EXT2", "EXT4")
 #: The bytes that a pickle can start with: opcodes that need nothing on the stack, and `INST`, which
 #: imports before it looks.
 _FIRST_BYTES = bytes(ord(op.code) for op in pickletools.opcodes if not op.stack_before) + b"i"
+
+
+class _Class(NamedTuple):
+    """On the stack, a global in `NEVER_CALLED`. In all else it is as `_FOREIGN`."""
+
+    name: str
 
 
 class _StackEffect(NamedTuple):
@@ -144,6 +152,9 @@ class PickleScan:
         self._memo: dict[int | bytes, Any] = {}
         self._memo_is_ambiguous = False
         self._module = ""
+        #: For each class in `NEVER_CALLED`, the times that it was pushed and not taken by `NEWOBJ`.
+        self._other_uses: Counter[str] = Counter()
+        self._got_unknown_value = False
         # What has been done to foreign values, which tells a pickle from lines of text.
         self._called = False
         self._changed = False
@@ -184,6 +195,12 @@ class PickleScan:
         used = self._called or self._changed or ended
         return used and any(map(is_listed_as_dangerous, names))
 
+    def callable_classes(self) -> Collection[str]:
+        """Return the classes in `NEVER_CALLED` that it may call, or hand to something that does."""
+        if self._got_unknown_value:
+            return NEVER_CALLED
+        return [name for name, count in self._other_uses.items() if count]
+
     def _read(self) -> None:
         if self._head in _SKIMMED_PROTOCOLS:
             self._follow_stack(until=self._span.start + _SKIM_FROM)
@@ -213,6 +230,8 @@ class PickleScan:
                 break
             if name in ("GLOBAL", "INST"):
                 self._on_global("GLOBAL", argument)
+                if self._other_uses:
+                    return False
             elif name in _SKIMMED_OPCODES:
                 _HANDLERS[name](self, name, argument)
             self._stack.clear()
@@ -229,6 +248,12 @@ class PickleScan:
         if not self._stack:
             raise DamagedPickle("the stack is empty")
         return self._stack[-1]
+
+    def _push(self, value: Any) -> None:
+        """Push a value that may be a `_Class`."""
+        if type(value) is _Class:
+            self._other_uses[value.name] += 1
+        self._stack.append(value)
 
     def _pop(self, count: int) -> list[Any]:
         first = len(self._stack) - count
@@ -265,7 +290,7 @@ class PickleScan:
             self._pop_to_mark()
 
     def _on_duplicate(self, name: str, argument: Argument) -> None:
-        self._stack.append(self._top())
+        self._push(self._top())
 
     def _on_stop(self, name: str, argument: Argument) -> None:
         self._top()
@@ -275,15 +300,17 @@ class PickleScan:
         """Put items or a state into the value below them, which stays on the stack."""
         effect = _EFFECTS[name]
         given = self._pop_to_mark() if effect.pops_to_mark else self._pop(effect.pops - 1)
-        if self._top() is _FOREIGN:
+        if _is_foreign(self._top()):
             self._changed = True
             self._gave_arguments |= effect.pops_to_mark or _CONTAINER in given
 
     def _on_call(self, name: str, argument: Argument) -> None:
         effect = _EFFECTS[name]
         values = self._pop_to_mark() if effect.pops_to_mark else self._pop(effect.pops)
-        if not values or values[0] not in (_FOREIGN, _MALFORMED):
+        if not (values and (_is_foreign(values[0]) or values[0] is _MALFORMED)):
             raise DamagedPickle("something that is not a class or a function is called")
+        if name == "NEWOBJ" and type(values[0]) is _Class:
+            self._other_uses[values[0].name] -= 1
         self._called = True
         # To Python's own unpickler, empty text is an empty list of arguments.
         self._gave_arguments |= effect.pops_to_mark or values[1] in (_CONTAINER, "")
@@ -330,7 +357,11 @@ class PickleScan:
         key = self._memo_key(name, argument)
         if key not in self._memo and not self._follows_another:
             raise DamagedPickle("a memo entry was never stored")
-        self._stack.append(_FOREIGN if self._memo_is_ambiguous else self._memo.get(key, _FOREIGN))
+        if key in self._memo and not self._memo_is_ambiguous:
+            self._push(self._memo[key])
+        else:
+            self._got_unknown_value = True
+            self._stack.append(_FOREIGN)
 
     # Numbers, bytes and text
 
@@ -374,10 +405,12 @@ class PickleScan:
 
     # Globals
 
-    def _add_global(self, name: str) -> None:
+    def _add_global(self, name: str) -> Any:
+        """Record a global, and return what stands for it on the stack."""
         if name not in self.globals:
             self._budgets.spend_steps(_STEPS_PER_GLOBAL + len(name))
             self.globals[name] = None
+        return _Class(name) if name in NEVER_CALLED else _FOREIGN
 
     def _on_module(self, name: str, argument: Argument) -> None:
         self._module = head_of(argument).decode("utf-8", "replace")
@@ -386,24 +419,28 @@ class PickleScan:
             self._note_damage("a module's name is malformed")
 
     def _on_global(self, name: str, argument: Argument) -> None:
-        if self._module:
+        if not self._module:
+            self._stack.append(_FOREIGN)
+        else:
             attribute = head_of(argument).decode("utf-8", "replace")
-            self._add_global(_full_name(self._module, attribute))
-        if name == "INST":
+            self._push(self._add_global(_full_name(self._module, attribute)))
+        if name == "INST":  # which goes on to call it with the values above the mark
             self._pop_to_mark()
             self._called = True
             self._gave_arguments = True
-        self._stack.append(_FOREIGN)
+            self._stack.append(_FOREIGN)
 
     def _on_stack_global(self, name: str, argument: Argument) -> None:
         parts = self._pop(2)
         if None in parts or _CONTAINER in parts:
             raise DamagedPickle("a global's name is not text")
         # No unpickler that has this opcode makes text of a malformed argument.
-        if _MALFORMED not in parts:
-            module, attribute = parts
-            self._add_global(COMPUTED if _FOREIGN in parts else _full_name(module, attribute))
-        self._stack.append(_FOREIGN)
+        if _MALFORMED in parts:
+            self._stack.append(_FOREIGN)
+        elif any(map(_is_foreign, parts)):
+            self._push(self._add_global(COMPUTED))
+        else:
+            self._push(self._add_global(_full_name(module=parts[0], attribute=parts[1])))
 
     def _on_extension(self, name: str, argument: Argument) -> None:
         self._add_global(f"copyreg.extension_{int.from_bytes(head_of(argument), 'little')}")
@@ -430,6 +467,10 @@ _HANDLERS: dict[str, Callable[[PickleScan, str, Argument], None]] = {
 }
 #: Those whose handlers take nothing from the stack, and so can run while skimming.
 _SKIMMED_OPCODES = frozenset({*_BYTES_OPCODES, *_TEXT_OPCODES, *_EXTENSION_OPCODES, "MODULE"})
+
+
+def _is_foreign(value: Any) -> bool:
+    return value is _FOREIGN or type(value) is _Class
 
 
 def _full_name(module: str, attribute: str) -> str:

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Literal, TypeAlias
 
 from ..._base.weights_only import is_allowed
+from .common import COMMON, COMMON_GLOBALS, NEVER_CALLED
 
 Verdict: TypeAlias = Literal["allowed", "dangerous", "unknown"]
 
@@ -102,11 +103,16 @@ def _is_special_attribute(step: str) -> bool:
     return step.startswith("__") and step.endswith("__") and step not in _HARMLESS_DUNDERS
 
 
-def accepts(name: str, allow: Sequence[str]) -> bool:
-    """Return whether a global passes. A dangerous one must be given in full, not by a pattern."""
+def accepts(name: str, allow: Sequence[str], *, may_be_called: bool = True) -> bool:
+    """Return whether a global passes. A dangerous one must be given in full, not by a pattern.
+
+    Unless it `may_be_called`, it is known to be only the class of unpickled instances.
+    """
     kind = verdict(name)
     if kind == "allowed":
         return True
     if kind == "dangerous":
         return name in allow and name != COMPUTED
+    if COMMON in allow and name in COMMON_GLOBALS and not (may_be_called and name in NEVER_CALLED):
+        return True
     return name in allow or any(fnmatchcase(name, pattern) for pattern in allow)
