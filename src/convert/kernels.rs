@@ -1,11 +1,12 @@
-//! Widening to float32, with the best instructions that the processor has.
+//! Widening to float32 and narrowing from it, with the best instructions that the processor has.
 
 use std::sync::LazyLock;
 
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 
 use super::float8::Table;
-use super::map;
+use super::{CHUNK, map, to_bfloat16};
 
 /// Each function takes elements in native byte order, at any alignment, and fills the output.
 #[derive(Clone, Copy)]
@@ -14,6 +15,8 @@ pub(crate) struct Kernel {
     pub(super) float16: fn(&[u8], &mut [u8]),
     pub(super) bfloat16: fn(&[u8], &mut [u8]),
     pub(super) float8: fn(&Table, &[u8], &mut [u8]),
+    pub(super) to_float16: fn(&[u8], &mut [u8]),
+    pub(super) to_bfloat16: fn(&[u8], &mut [u8]),
 }
 
 pub(super) const SCALAR: Kernel = Kernel {
@@ -27,7 +30,32 @@ pub(super) const SCALAR: Kernel = Kernel {
     float8: |table, input, output| {
         map(input, output, |[code]| table[usize::from(code)].to_ne_bytes())
     },
+    to_float16: narrow_to_float16,
+    to_bfloat16: narrow_to_bfloat16,
 };
+
+/// Through aligned arrays, which `half` converts with vector instructions where there are any.
+fn narrow_to_float16(input: &[u8], output: &mut [u8]) {
+    let (mut singles, mut halves) = ([0.0; CHUNK], [f16::ZERO; CHUNK]);
+    let outputs = output.as_chunks_mut().0.chunks_mut(CHUNK);
+    for (input, output) in input.as_chunks().0.chunks(CHUNK).zip(outputs) {
+        for (single, bytes) in singles.iter_mut().zip(input) {
+            *single = f32::from_ne_bytes(*bytes);
+        }
+        halves[..input.len()].convert_from_f32_slice(&singles[..input.len()]);
+        for (bytes, half) in output.iter_mut().zip(&halves) {
+            *bytes = half.to_ne_bytes();
+        }
+    }
+}
+
+/// It is inlined, so that it is compiled for its caller's vector instructions.
+#[inline(always)]
+pub(super) fn narrow_to_bfloat16(input: &[u8], output: &mut [u8]) {
+    for (input, output) in input.as_chunks().0.iter().zip(output.as_chunks_mut().0) {
+        *output = to_bfloat16(f32::from_ne_bytes(*input)).to_ne_bytes();
+    }
+}
 
 impl Kernel {
     /// Those that this processor can run, the best first.

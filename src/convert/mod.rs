@@ -11,7 +11,6 @@ mod tests;
 mod x86;
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
 
 use crate::dtype::Kind;
 use crate::error::unsupported;
@@ -130,19 +129,8 @@ fn convert(from: DType, to: DType, input: &[u8], output: &mut [u8]) {
 fn from_float32(to: DType, input: &[u8], output: &mut [u8]) {
     match to {
         DType::Float64 => map(input, output, |b| f64::from(f32::from_ne_bytes(b)).to_ne_bytes()),
-        DType::BFloat16 => map(input, output, |b| to_bfloat16(f32::from_ne_bytes(b)).to_ne_bytes()),
-        _ => {
-            let (mut singles, mut halves) = ([0.0; CHUNK], [f16::ZERO; CHUNK]);
-            let outputs = output.as_chunks_mut().0.chunks_mut(CHUNK);
-            for (input, output) in input.as_chunks().0.chunks(CHUNK).zip(outputs) {
-                singles
-                    .iter_mut()
-                    .zip(input)
-                    .for_each(|(single, bytes)| *single = f32::from_ne_bytes(*bytes));
-                halves[..input.len()].convert_from_f32_slice(&singles[..input.len()]);
-                output.iter_mut().zip(halves).for_each(|(bytes, half)| *bytes = half.to_ne_bytes());
-            }
-        }
+        DType::BFloat16 => (Kernel::best().to_bfloat16)(input, output),
+        _ => (Kernel::best().to_float16)(input, output),
     }
 }
 

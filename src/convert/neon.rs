@@ -17,6 +17,7 @@ pub(super) fn neon() -> Option<Kernel> {
         bfloat16: |input, output| unsafe { bfloat16(input, output) },
         // SAFETY: as above.
         float8: |table, input, output| unsafe { float8(table, input, output) },
+        ..SCALAR
     })
 }
 

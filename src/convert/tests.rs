@@ -56,6 +56,45 @@ fn every_kernel_widens_every_input() {
     }
 }
 
+/// Singles at, and on either side of, every point halfway between two halves of either kind.
+fn singles_around_midpoints() -> impl Iterator<Item = f32> {
+    let midpoints = (0..1_u32 << 20).map(|high| high << 12);
+    midpoints.flat_map(|bits| [bits.wrapping_sub(1), bits, bits + 1]).map(f32::from_bits)
+}
+
+#[test]
+fn every_kernel_narrows_as_the_half_crate_does_without_vectors() {
+    let singles: Vec<f32> = singles_around_midpoints().collect();
+    let mut input = vec![0];
+    input.extend(singles.iter().flat_map(|single| single.to_ne_bytes()));
+    let expected = |narrow: fn(f32) -> [u8; 2]| singles.iter().flat_map(|&s| narrow(s)).collect();
+    let float16: Vec<u8> = expected(|single| f16::from_f32_const(single).to_ne_bytes());
+    let bfloat16: Vec<u8> = expected(|single| half::bf16::from_f32_const(single).to_ne_bytes());
+    for kernel in Kernel::available() {
+        for (narrow, wanted) in [(kernel.to_float16, &float16), (kernel.to_bfloat16, &bfloat16)] {
+            for count in (0..70).chain([singles.len()]) {
+                let mut output = vec![0xAA; 2 * count];
+                narrow(&input[1..][..4 * count], &mut output);
+                assert!(output == wanted[..2 * count], "{}: {count} elements", kernel.name);
+            }
+        }
+    }
+}
+
+#[test]
+fn only_finite_values_that_became_infinite_are_overflows() {
+    let mut singles = vec![65_504.0; 3 * CHUNK];
+    singles[1] = f32::INFINITY;
+    singles[2] = f32::NAN;
+    singles[CHUNK + 3] = -65_520.0;
+    let input: Vec<u8> = singles.iter().flat_map(|single| single.to_ne_bytes()).collect();
+    let conversion = Conversion::new(DType::Float32, DType::Float16, false).unwrap();
+    let (mut output, mut found) = (vec![0; input.len() / 2], Vec::new());
+    conversion.apply(&input, &mut output);
+    conversion.find_overflows(&input, &output, |position| found.push(position));
+    assert_eq!(found, [CHUNK + 3]);
+}
+
 #[test]
 #[cfg(target_arch = "aarch64")]
 fn neon_is_chosen_on_arm() {

@@ -5,7 +5,7 @@
 use std::arch::x86_64::*;
 
 use super::float8::Table;
-use super::kernels::{Kernel, SCALAR, blocks};
+use super::kernels::{Kernel, SCALAR, blocks, narrow_to_bfloat16};
 
 pub(super) fn avx512() -> Option<Kernel> {
     is_x86_feature_detected!("avx512f").then_some(Kernel {
@@ -16,6 +16,7 @@ pub(super) fn avx512() -> Option<Kernel> {
         bfloat16: |input, output| unsafe { bfloat16_avx512(input, output) },
         // SAFETY: as above.
         float8: |table, input, output| unsafe { float8_avx512(table, input, output) },
+        ..avx2()?
     })
 }
 
@@ -28,6 +29,10 @@ pub(super) fn avx2() -> Option<Kernel> {
         bfloat16: |input, output| unsafe { bfloat16_avx2(input, output) },
         // SAFETY: as above.
         float8: |table, input, output| unsafe { float8_avx2(table, input, output) },
+        // SAFETY: as above.
+        to_float16: |input, output| unsafe { to_float16_avx2(input, output) },
+        // SAFETY: as above.
+        to_bfloat16: |input, output| unsafe { to_bfloat16_avx2(input, output) },
     })
 }
 
@@ -35,6 +40,12 @@ pub(super) fn avx2() -> Option<Kernel> {
 fn load16(bytes: &[u8; 16]) -> __m128i {
     // SAFETY: the array is as long as the vector, and the load needs no alignment.
     unsafe { _mm_loadu_si128(bytes.as_ptr().cast()) }
+}
+
+#[inline]
+fn store16(bytes: &mut [u8; 16], vector: __m128i) {
+    // SAFETY: the array is as long as the vector, and the store needs no alignment.
+    unsafe { _mm_storeu_si128(bytes.as_mut_ptr().cast(), vector) }
 }
 
 #[inline]
@@ -104,6 +115,22 @@ fn float16_avx2(input: &[u8], output: &mut [u8]) {
 fn bfloat16_avx2(input: &[u8], output: &mut [u8]) {
     let widen = |halves| _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves));
     blocks(input, output, |from, to| store32(to, widen(load16(from))), SCALAR.bfloat16);
+}
+
+#[target_feature(enable = "avx2,f16c")]
+fn to_float16_avx2(input: &[u8], output: &mut [u8]) {
+    let narrow = |bits| _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_castsi256_ps(bits));
+    let rest = |from: &[u8], to: &mut [u8]| {
+        if !from.is_empty() {
+            (SCALAR.to_float16)(from, to);
+        }
+    };
+    blocks(input, output, |from, to| store16(to, narrow(load32(from))), rest);
+}
+
+#[target_feature(enable = "avx2")]
+fn to_bfloat16_avx2(input: &[u8], output: &mut [u8]) {
+    narrow_to_bfloat16(input, output);
 }
 
 #[target_feature(enable = "avx2")]

@@ -14,6 +14,8 @@ use crate::tensor::{elements, row_major};
 
 /// The side of the squares in which a transposition moves elements.
 const SQUARE: usize = 16;
+/// This many rows, each shorter than a square's, fit the L1 cache.
+const SHORT_ROWS: usize = 128;
 
 #[derive(Clone, Copy)]
 pub(super) struct Axis {
@@ -214,6 +216,19 @@ unsafe fn plane<const N: usize>(values: &[[u8; N]], out: *mut u8, across: Axis, 
             let run = &values[from(row, 0)..][..along.len];
             // SAFETY: the row's elements are adjacent, and the input is no part of any output.
             unsafe { to(row, 0).copy_from_nonoverlapping(run.as_ptr(), run.len()) }
+        }
+        return;
+    }
+    if across.from == 1 && along.len < SQUARE {
+        // As in a channels-last kernel, no square would be full. Each column is a run of the input.
+        for top in (0..across.len).step_by(SHORT_ROWS) {
+            let height = SHORT_ROWS.min(across.len - top);
+            for column in 0..along.len {
+                for (row, value) in (top..).zip(&values[from(top, column)..][..height]) {
+                    // SAFETY: this element is within the plane, and needs no alignment.
+                    unsafe { to(row, column).write(*value) }
+                }
+            }
         }
         return;
     }
