@@ -18,13 +18,10 @@ from ._base.threads import default_threads
 from ._catalogue import Catalogue
 from ._dtype_policy import for_dtype, reading_dtypes, require_dtype_matches
 from ._notices import (
-    flat_part,
-    oddities,
+    is_quiet,
     warn_of_attributes,
-    warn_of_file,
-    warn_of_notes,
-    warn_of_parts,
     warn_of_setters,
+    warn_of_tensors,
 )
 from ._read.buffers import ABSENT, Buffers, as_array, tie_equal_tensors
 from ._read.checks import Scope, least_checked_slice
@@ -140,7 +137,7 @@ def _load(
 ) -> _Loaded:
     """Read the tensors with exactly these names in one request, and issue the call's warnings."""
     context = catalogue.context
-    tensors, slots, partial = catalogue.columns(names)
+    tensors, slots, _ = catalogue.columns(names)
     require_dtype_matches(catalogue, options)
     dtypes = reading_dtypes(catalogue, options, names)
     buffers = _as_buffers(catalogue, options, out) if out else None
@@ -166,9 +163,7 @@ def _load(
         )
         results = request.load()
         is_complete = not (request.omissions.valueless or request.omissions.skipped)
-        warn_of_file(catalogue)
-        warn_of_parts(catalogue, names, partial)
-        warn_of_notes(catalogue, names, lookup=is_lookup)
+        warn_of_tensors(catalogue, names, lookup=is_lookup)
         request.omissions.warn(catalogue.label)
     if out:
         # The caller gets back its own objects, and not the arrays that stood for them.
@@ -232,7 +227,7 @@ class _PlainTensors:
         if not options.raw:
             # A dtype that NumPy lacks needs an extra, which only its own tensors may ask for.
             is_plain &= IN_NUMPY[codes]
-        if _has_notices(catalogue) or any(source.remote for source in chosen.sources):
+        if not is_quiet(catalogue) or any(source.remote for source in chosen.sources):
             is_plain[:] = False
         entries = zip(slots[is_plain].tolist(), codes[is_plain].tolist(), strict=True)
         #: The slot of each, and the code of its result's dtype.
@@ -274,13 +269,6 @@ def _plain_tensors(catalogue: Catalogue, options: ReadOptions) -> _PlainTensors:
     return plain
 
 
-def _has_notices(catalogue: Catalogue) -> bool:
-    """Return whether reading one tensor of this checkpoint may come with a warning."""
-    if oddities(catalogue.table) or flat_part(catalogue):
-        return True
-    return any(note.kind != "bytes" for note in catalogue.table.notes())
-
-
 # Streams
 
 
@@ -311,7 +299,7 @@ def _stream(
     keys: list[str],
     in_file_order: bool,
 ) -> Iterator[tuple[str, Any]]:
-    tensors, slots, partial = catalogue.columns(names)
+    tensors, slots, _ = catalogue.columns(names)
     require_dtype_matches(catalogue, options)
     dtypes = reading_dtypes(catalogue, options, names)
     order = _file_order(tensors, slots) if in_file_order else np.arange(len(names))
@@ -327,10 +315,8 @@ def _stream(
         scope=_scope(catalogue, options, names, sliced=False),
         deliveries=lambda plan: in_rounds(plan.nbytes()),
     )
-    warn_of_parts(catalogue, names, partial)
-    warn_of_notes(catalogue, names)
+    warn_of_tensors(catalogue, names)
     request.omissions.warn(catalogue.label, skipped=False)
-    warn_of_file(catalogue)
     return _pairs(catalogue.label, options, request, list(map(keys.__getitem__, order.tolist())))
 
 

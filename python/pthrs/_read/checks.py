@@ -17,7 +17,7 @@ from .._table.columns import Tensors
 from .._table.plan import UNCHECKED, Parts
 from .._table.records import DEFLATED, INT64_MAX
 from .._table.slices import intersect
-from .._table.vectors import are_distinct, distinct, firsts, grouped, spread
+from .._table.vectors import any_set, are_distinct, distinct, firsts, grouped, spread
 
 #: What a call is to the checkpoint, which decides what `verify="auto"` may leave unchecked.
 #:
@@ -156,12 +156,12 @@ def due_by_default(
         anchored: Which hold their storage's anchor, in the scopes that have those.
     """
     has_crc = copies.crc != 0
-    if not has_crc.any() or (scope == "whole" and mapped is None and not verified):
+    if not any_set(has_crc) or (scope == "whole" and mapped is None and not verified):
         return np.asarray(has_crc)
     bytes_read = _bytes_read(copies, mapped)
     # A deflated record is inflated to its end, whatever is wanted of it.
     is_free = (bytes_read >= copies.size) | (copies.method == DEFLATED)
-    if is_free.all():
+    if not any_set(~is_free):
         return np.asarray(has_crc)
 
     if scope == "whole":

@@ -115,7 +115,8 @@ def scheme_of(step: Step, arrays: list[Array], earlier: Scheme | None) -> Scheme
     scheme = step.tensor.quantization
     if isinstance(scheme, PerTensor):
         return Scheme(scheme.scale, scheme.zero_point, step.axis)
-    scales, zero_points = arrays
+    # Copies, since the ingredients' memory is used again.
+    scales, zero_points = (array.copy() for array in arrays)
     if earlier and step.follows:
         scales = np.append(earlier.scale, scales)
         zero_points = np.append(earlier.zero_point, zero_points)
@@ -270,8 +271,12 @@ def _dequantize(
         if isinstance(scheme, PerChannel):
             shape = (-1,) + (1,) * (integers.ndim - scheme.axis - 1)
             scales, zero_points = factors
+            # torch multiplies in float64, but that rounds alike where the scales fit a float32.
+            narrow_scales = scales.astype(np.float32)
+            if np.array_equal(narrow_scales, scales):
+                scales = narrow_scales
             out[...] = integers
-            np.subtract(out, zero_points.reshape(shape), out=out, dtype=np.float32)
+            out -= zero_points.astype(np.float32).reshape(shape)
             out *= scales.reshape(shape)
             return
         if integers.itemsize == 1 and abs(scheme.zero_point) < _EXACT_IN_FLOAT32:

@@ -15,7 +15,7 @@ from .._table.columns import Tensors
 from .._table.plan import UNCHECKED, Parts, Plan
 from .._table.records import DEFLATED, INT64_MAX, NUMPY_AXES, STORED
 from .._table.slices import Boxes
-from .._table.vectors import firsts, grouped, rises, vector
+from .._table.vectors import any_set, firsts, grouped, rises, vector
 from . import checks
 from .checks import Scope, VerifiedRecords
 from .context import Context
@@ -136,14 +136,14 @@ def plan_outputs(
     anchored = None
     has_anchors = scope in ("chunk", "rank") and options.verify is None
     is_computed = needs_compute(chosen, target)
-    if boxes or faults or has_anchors or chosen.piece_count.any() or is_computed.any():
+    if boxes or faults or has_anchors or any_set(chosen.piece_count) or any_set(is_computed):
         parts = _parts(outputs, chosen, list(faults))
         if has_anchors:
             anchored = checks.holds_anchor(tensors, slots, parts)
         if parts.tensors is not chosen:
             parts = parts._replace(tensors=parts.tensors.parsed(options.side_by_side))
             is_computed = needs_compute(parts.tensors, target[parts.output])
-        if is_computed.any():
+        if any_set(is_computed):
             if options.side_by_side:
                 parts.tensors.prepare(np.flatnonzero(is_computed))
             split = plan_steps(parts, is_computed, target[parts.output], faults)
@@ -232,7 +232,7 @@ def _add_checks(
         )
     else:
         due = (copies.crc != 0) & options.verify
-    if due.any():
+    if any_set(due):
         delivery = np.searchsorted(deliveries(plan), owners, "right") if deliveries else None
         check = checks.schedule(copies, due, delivery)
         plan.check[:] = check[:count]
@@ -260,7 +260,7 @@ def _charge_for_inputs(budget: Budget, work: Work, copies: Tensors) -> None:
         is_empty = ~work.plan.outputs[2:, work.staging.owners()].all(axis=0)
         charge(budget, work.staging.plan.nbytes()[is_empty])
     deflated = copies.method == DEFLATED
-    if deflated.any():
+    if any_set(deflated):
         _, once = np.unique(copies.record[deflated], return_index=True)
         charge(budget, copies.size[deflated][once])
 

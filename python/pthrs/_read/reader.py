@@ -1,12 +1,13 @@
 """Doing planned work: all at once, or a round at a time with the next under way meanwhile."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from threading import Event
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,17 +15,18 @@ from .._backends.protocol import Backend, Outcome, PartialCrcs
 from .._base.dtypes import Array
 from .._base.errors import FAULTS, CheckpointError, UnsupportedError, prefixed, quote
 from .._base.progress import Progress
-from .._base.threads import Worker
+from .._base.threads import Worker, parallel_map
 from .._io.sources import BufferSource, Source, detached, spool
 from .._table.columns import Tensors
 from .._table.plan import UNCHECKED, Plan
 from .._table.records import BARE, DEFLATED, STORED
-from .._table.vectors import distinct, grouped, rounds
+from .._table.vectors import any_set, distinct, grouped, rounds, unpadded
 from . import computed
 from .computed import Scheme, Step
 from .context import Context
 from .options import read_options
 from .planner import Given, Outputs, Work, plan_outputs
+from .staging import Staging
 
 T = TypeVar("T")
 
@@ -32,11 +34,25 @@ T = TypeVar("T")
 ROUND_BYTES = 16 << 20
 # An array takes about this much beyond its elements.
 _ARRAY_BYTES = 256
+_ALIGNMENT = 64
+# Smaller steps spend their time in the interpreter, for which threads would only compete.
+_LEAST_PARALLEL_STEP = 1 << 15
+# Computing this many takes several times as long as starting a thread.
+_ELEMENTS_PER_THREAD = 1 << 19
 
 
 def in_rounds(sizes: Array) -> list[int]:
     """Return the bounds of the rounds in which to produce arrays of these sizes."""
     return rounds(sizes + _ARRAY_BYTES, ROUND_BYTES)
+
+
+class _ReadyStep(NamedTuple):
+    """A step whose ingredients have been read, with its output's position and array."""
+
+    step: Step
+    ingredients: list[Array]
+    output: int
+    array: Array
 
 
 class Reader:
@@ -61,7 +77,9 @@ class Reader:
         self._partial_crcs: PartialCrcs = {}
         plans = [work.plan, work.staging.plan] if work.staging else [work.plan]
         self._is_remote = any(map(_reads_remotely, plans))
-        self._inflater = _SharedInflater(backend, plans)
+        self._inflater = None
+        if any(map(_inflates, plans)):
+            self._inflater = _SharedInflater(backend, plans)
 
     def run(
         self, first: int, last: int, progress: Progress, share: int, given: Given | None = None
@@ -78,37 +96,64 @@ class Reader:
         steps_share = min(share, int(staging.plan.nbytes().sum())) if staging else 0
         outcome = self._execute(self.plan, first, last, given, progress, share - steps_share)
         self.overflowed.update(outcome.overflowed)
-        if not staging:
-            return outcome.arrays
-
-        bounds = staging.bounds.tolist()
-        outputs = staging.output.tolist()
-        step_sizes = np.diff(np.append(0, staging.plan.nbytes().cumsum())[staging.bounds])
-        for low, high in pairwise(in_rounds(step_sizes)):
-            round_share = steps_share * (high - low) // len(staging.steps)
-            start = bounds[low]
-            read = self._execute(staging.plan, start, bounds[high], None, progress, round_share)
-            for at in range(low, high):
-                ingredients = read.arrays[bounds[at] - start : bounds[at + 1] - start]
-                array = outcome.arrays[outputs[at]]
-                self._take_step(staging.steps[at], ingredients, first + outputs[at], array)
+        if staging:
+            self._run_steps(staging, first, outcome.arrays, progress, steps_share)
         return outcome.arrays
 
-    def _take_step(self, step: Step, ingredients: list[Array], output: int, array: Array) -> None:
-        if step.place is None:
-            self.schemes[output] = computed.scheme_of(step, ingredients, self.schemes.get(output))
-        elif output not in self.faults:
+    def _run_steps(
+        self, staging: Staging, first: int, arrays: list[Array], progress: Progress, share: int
+    ) -> None:
+        """Compute what is missing from the outputs from `first` on, in rounds of a few steps."""
+        bounds = staging.bounds.tolist()
+        outputs = staging.output.tolist()
+        room = -(-staging.plan.nbytes() // _ALIGNMENT) * _ALIGNMENT
+        offsets = np.append(0, room.cumsum())
+        round_bounds = in_rounds(np.diff(offsets[staging.bounds]))
+        # Fresh memory costs more than the copy that fills it, so the rounds share one buffer.
+        largest_round = np.diff(offsets[staging.bounds[round_bounds]]).max(initial=0)
+        scratch = self.backend.empty((int(largest_round),), np.dtype(np.uint8))
+        for low, high in pairwise(round_bounds):
+            start = bounds[low]
+            end = bounds[high]
+            given = _arrays_in(scratch, staging.plan, start, offsets[start:end] - offsets[start])
+            round_share = share * (high - low) // len(staging.steps)
+            read = self._execute(staging.plan, start, end, given, progress, round_share).arrays
+            ready = []
+            for at in range(low, high):
+                step = staging.steps[at]
+                output = first + outputs[at]
+                ingredients = read[bounds[at] - start : bounds[at + 1] - start]
+                if step.place is None:
+                    earlier = self.schemes.get(output)
+                    self.schemes[output] = computed.scheme_of(step, ingredients, earlier)
+                elif output not in self.faults:
+                    ready.append(_ReadyStep(step, ingredients, output, arrays[outputs[at]]))
+            self._compute_in_parallel(ready)
+
+    def _compute_in_parallel(self, steps: list[_ReadyStep]) -> None:
+        """Give each thread a stretch of the steps, so that each touches pages of its own."""
+        elements = sum(math.prod(map(len, ready.step.box)) for ready in steps)
+        if elements < len(steps) * _LEAST_PARALLEL_STEP:
+            self._compute(steps)
+            return
+        threads = max(1, min(self.threads, elements // _ELEMENTS_PER_THREAD))
+        cuts = [len(steps) * thread // threads for thread in range(threads + 1)]
+        stretches = [steps[low:high] for low, high in pairwise(cuts)]
+        parallel_map(self._compute, stretches, threads, "pthrs-compute")
+
+    def _compute(self, steps: list[_ReadyStep]) -> None:
+        for step, ingredients, output, array in steps:
             try:
                 if computed.compute(self.backend, step, ingredients, array):
                     self.overflowed.add(output)
             except UnsupportedError as error:
-                self.faults[output] = detached(error)
+                self.faults.setdefault(output, detached(error))
 
     def _execute(
         self, plan: Plan, first: int, last: int, given: Given | None, progress: Progress, share: int
     ) -> Outcome:
         """Have the engine run a range of a plan, and note what it found out about the records."""
-        if self._inflater.is_needed or self._is_remote:
+        if self._is_remote or (self._inflater and self._inflater.is_needed):
             outcome = self._execute_redirected(plan.part(first, last), given, progress, share)
             outcome = outcome._replace(overflowed=[first + at for at in outcome.overflowed])
         else:
@@ -131,7 +176,7 @@ class Reader:
         sources = list(plan.copies.sources)
         report = progress.partial(share)
         crcs = self._partial_crcs
-        if self._inflater.is_needed:
+        if self._inflater and self._inflater.is_needed:
             self.blame(self._inflater.redirect(plan, progress))
         if self._is_remote:
             from . import fetching
@@ -176,9 +221,22 @@ class Reader:
                 self.faults.setdefault(int(outputs[at]), error)
 
 
+def _arrays_in(buffer: Array, plan: Plan, first: int, offsets: Array) -> Given:
+    """Return arrays for a plan's outputs from `first` on, at these offsets in a buffer of bytes."""
+    outputs = plan.outputs[:, first : first + len(offsets)]
+    fields = zip(
+        outputs[0].tolist(), unpadded(outputs[2:], outputs[1]), offsets.tolist(), strict=True
+    )
+    return [np.ndarray(shape, plan.dtypes[code], buffer, offset) for code, shape, offset in fields]
+
+
 def _reads_remotely(plan: Plan) -> bool:
     sources = plan.copies.sources
     return any(sources[number].remote for number in distinct(plan.copies.source).tolist())
+
+
+def _inflates(plan: Plan) -> bool:
+    return any_set(plan.copies.method == DEFLATED)
 
 
 class _SharedInflater:
@@ -197,9 +255,8 @@ class _SharedInflater:
         for plan in plans:
             records = plan.copies.record
             deflated = plan.copies.method == DEFLATED
-            if deflated.any():
-                self._copies_left.update(records[deflated].tolist())
-                self._crc_due.update(records[deflated & (plan.check != UNCHECKED)].tolist())
+            self._copies_left.update(records[deflated].tolist())
+            self._crc_due.update(records[deflated & (plan.check != UNCHECKED)].tolist())
         self.is_needed = max(self._copies_left.values(), default=0) > 1
 
     def redirect(self, plan: Plan, progress: Progress) -> dict[int, CheckpointError]:

@@ -10,7 +10,7 @@ import numpy as np
 from .._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, NAMES, WIDTHS, Array
 from .columns import Tensors
 from .slices import Boxes, intersect
-from .vectors import rounds, spread
+from .vectors import any_set, rounds, spread
 
 #: In `Plan.check`: no part of the CRC is due.
 UNCHECKED = -1
@@ -122,7 +122,7 @@ class Parts(NamedTuple):
 
         `table` has the tensors at `slots`, and their pieces.
         """
-        if not self.tensors.piece_count.any():
+        if not any_set(self.tensors.piece_count):
             return self
         part, slots = self._pieces_met(table)
         pieces = table.take(slots)

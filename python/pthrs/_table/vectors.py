@@ -45,6 +45,11 @@ def spread(counts: Array) -> tuple[Array, Array]:
     return groups, np.arange(len(groups)) - group_starts[groups]
 
 
+def any_set(numbers: Array) -> bool:
+    """Return whether any is not zero. On a few, `ndarray.any` takes several times as long."""
+    return np.count_nonzero(numbers) > 0
+
+
 def rises(numbers: Array) -> bool:
     """Return whether each number is greater than the one before."""
     return len(numbers) < 2 or not np.count_nonzero(numbers[1:] <= numbers[:-1])

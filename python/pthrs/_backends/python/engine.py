@@ -15,7 +15,7 @@ import numpy as np
 
 from ..._base.dtypes import DTYPES, NAMES, NUMBERS, Array, carrier, component_width
 from ..._base.errors import FAULTS, CheckpointError, CorruptCheckpointError
-from ..._base.threads import Worker
+from ..._base.threads import run_on_threads
 from ..._io.sources import Source, Tuning, detached
 from ..._table.columns import Tensors
 from ..._table.plan import UNCHECKED, Plan
@@ -27,7 +27,6 @@ from .convert import convert, overflowed
 from .record import Read, check_crc, content_start, inflate_record
 from .slices import resolve_index
 
-_REPORT_SECONDS = 0.05
 # A block of an expanded or overlapping view holds many more elements than it reads.
 _MOST_ELEMENTS = 1 << 22
 
@@ -281,31 +280,23 @@ class _TaskQueue:
         self._done_bytes = 0
         self._progress = progress
         self._caller = threading.get_ident()
-        self._stopped = False
+        self._stop = threading.Event()
 
     def run(self, threads: int) -> None:
         """Do all the tasks. No thread outlives this call."""
-        helpers: list[Worker] = []
-        try:
-            for _ in range(min(threads, len(self._tasks)) - 1):
-                helpers.append(Worker(self._drain, "pthrs-read"))
-                helpers[-1].start()
-            self._drain()
-            for helper in helpers:
-                while not helper.wait(_REPORT_SECONDS):
-                    with suppress(_Stopped):
-                        self._advance(0)
-        finally:
-            self._stopped = True
-            for helper in helpers:
-                helper.join()
+        threads = min(threads, len(self._tasks))
+        run_on_threads(self._drain, threads, "pthrs-read", self._stop, self._report)
+
+    def _report(self) -> None:
+        if self._progress and not self._stop.is_set():
+            self._progress(self._done_bytes / self._total_bytes)
 
     def _advance(self, nbytes: int) -> None:
         self._done_bytes += nbytes
-        if self._stopped:
+        if self._stop.is_set():
             raise _Stopped
-        if self._progress and threading.get_ident() == self._caller:
-            self._progress(self._done_bytes / self._total_bytes)
+        if threading.get_ident() == self._caller:
+            self._report()
 
     def _next_task(self) -> _Task | None:
         try:
@@ -314,18 +305,13 @@ class _TaskQueue:
             return None
 
     def _drain(self) -> None:
-        try:
+        with suppress(_Stopped):
             while task := self._next_task():
                 source = task[0][0].record.source
                 # A serial source may keep its position in a handle, which all its runs then share.
                 handle = source.handle() if source.tuning.serial else source
                 for run in task:
                     _read_run(handle if isinstance(handle, Source) else source, run, self._advance)
-        except _Stopped:
-            pass
-        except BaseException:
-            self._stopped = True
-            raise
 
 
 def _read_records(works: list[_RecordWork], threads: int, progress: Report | None) -> list[Source]:
@@ -422,7 +408,10 @@ def read_tensor(
     threads: int,
     /,
 ) -> tuple[Array, bool] | None:
-    """Read one plain tensor or a slice of it, as `Backend.read_tensor` describes."""
+    """Read one plain tensor or a slice of it, as `Backend.read_tensor` describes.
+
+    A record is read on one thread, so `threads` changes nothing.
+    """
     code, dtype = target
     stored = tensors.tensor(slot).view
     assert stored is not None
@@ -442,6 +431,6 @@ def read_tensor(
     is_checked = view.record.crc != 0 and work.bytes_wanted >= check_from
     if is_checked:
         work.crc_goal = view.record.size
-    _read_records([work], threads, None)
+    _read_run(view.record.source, [work], lambda _: None)
     view.record.source.check_unchanged()
     return None if work.error or work.overflowed else (array, is_checked)
