@@ -11,7 +11,7 @@ _MODULES = {"rust": ".rust", "python": ".python"}
 
 
 def choose(name: str | None) -> Backend:
-    """The named backend, else that of `PTHRS_BACKEND`, else the fastest one installed."""
+    """Return the named backend, else that of `PTHRS_BACKEND`, else the fastest one installed."""
     setting = "backend" if name is not None else "PTHRS_BACKEND"
     if name is None:
         name = os.environ.get("PTHRS_BACKEND") or None

@@ -37,22 +37,22 @@ class Archive(Protocol):
     """Named records: those of a ZIP, of a TAR or of a folder."""
 
     def records(self) -> Tensors:
-        """The files, in the order listed."""
+        """Return the files, in the order listed."""
 
     def find(self, name: bytes) -> Record | None:
-        """A record by name, whatever its case and its slashes."""
+        """Return a record by name, whatever its case and its slashes."""
 
     def roots(self) -> list[bytes]:
-        """The folders that hold a `data.pkl`, each empty or ending in a slash."""
+        """Return the folders that hold a `data.pkl`, each empty or ending in a slash."""
 
     def parse(self, root: bytes, parsing: Parsing) -> Table:
-        """The torch ZIP or TorchScript archive under `root`."""
+        """Parse the torch ZIP or TorchScript archive under `root`."""
 
     def parse_package(self, root: bytes, pickle: bytes, parsing: Parsing) -> Table:
-        """One pickle of the torch.package under `root`."""
+        """Parse one pickle of the torch.package under `root`."""
 
     def parse_tar(self, parsing: Parsing) -> Table:
-        """torch's oldest format."""
+        """Parse these records as a TAR in torch's oldest format."""
 
 
 class Backend(Protocol):
@@ -61,36 +61,46 @@ class Backend(Protocol):
     NAME: str
 
     def simd(self) -> str:
-        """The vector instructions that widen floats."""
+        """Return the name of the vector instructions that widen floats."""
 
-    def zip_archive(self, source: Source, start: int, end: int, parsing: Parsing) -> Archive: ...
+    def zip_archive(self, source: Source, start: int, end: int, parsing: Parsing) -> Archive:
+        """Read the directory of the ZIP that lies in a range of a source."""
 
-    def tar_archive(self, source: Source, start: int, end: int, parsing: Parsing) -> Archive: ...
+    def tar_archive(self, source: Source, start: int, end: int, parsing: Parsing) -> Archive:
+        """List the members of the TAR that lies in a range of a source."""
 
     def archive(self, records: Tensors) -> Archive:
-        """An archive of bare records, which may lie in different sources."""
+        """Return an archive of bare records, which may lie in different sources."""
 
     def parse_stream(self, source: Source, start: int, end: int, parsing: Parsing) -> Table:
-        """A legacy stream or a plain pickle."""
+        """Parse a legacy stream or a plain pickle."""
 
-    def parse_safetensors(
-        self, source: Source, start: int, end: int, parsing: Parsing
-    ) -> Table: ...
+    def parse_safetensors(self, source: Source, start: int, end: int, parsing: Parsing) -> Table:
+        """Parse the header of a safetensors file."""
 
     def content_start(self, record: Record) -> int:
-        """Check a record's header, and give the offset of what follows it."""
+        """Check a record's header, and return the offset of what follows it."""
 
     def chunks(self, record: Record, pulse: Report | None = None) -> Iterator[bytes]:
-        """A record's content in blocks, and then its CRC's error if it has one."""
+        """Yield a record's content in blocks, and then raise if its CRC is wrong."""
 
     def boxes(self, indices: list[Index], shape: Array, ndim: Array, name: Namer) -> Boxes:
-        """What each index takes of the tensor with that shape. A bare `None` takes it all."""
+        """Return what each index takes of the tensor with that shape. `None` takes it all."""
 
     def map_views(
-        self, plan: Plan, copies: Array, source: Source, mapping: Array, start: int, whole: bool, /
+        self,
+        plan: Plan,
+        copies: Array,
+        source: Source,
+        mapping: Array,
+        start: int,
+        for_torch: bool,
+        /,
     ) -> list[Array | None]:
-        """Some copies as views of their source's mapping from `start` on, if they are sound and
-        aligned: complex numbers by their parts, or as a `whole`.
+        """Return the plan's copies at some positions as views of their source's mapping.
+
+        The mapping begins at the offset `start`. A copy that is damaged or misaligned gives `None`.
+        NumPy aligns a complex number by its parts, and torch as a whole.
         """
 
     def execute(
@@ -133,13 +143,17 @@ class Backend(Protocol):
         """
 
     def layouts(self, arrays: list[Array]) -> Array:
-        """For each: its address, whether it is writable, its number of axes, sizes and strides."""
+        """Return a matrix with a column for each array.
+
+        Its rows are the address, whether it is writable, the number of axes, the sizes padded with
+        ones, and as many strides in bytes.
+        """
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        """An uninitialized array that is quick to fill."""
+        """Return an uninitialized array that is quick to fill."""
 
     def map_file(self, descriptor: Descriptor, start: int, length: int, private: bool) -> Array:
-        """Bytes of a file: read-only, or copy-on-write if `private`."""
+        """Return bytes of a file: read-only, or copy-on-write if `private`."""
 
     def crc32(self, data: Array | bytes | memoryview, value: int = 0, /) -> int:
-        """As `zlib.crc32`, of contiguous data."""
+        """Return what `zlib.crc32` does, for contiguous data."""

@@ -65,7 +65,8 @@ class TensorInfo:
         if self.dtype not in DTYPES:
             return 0
         dtype = DTYPES[self.dtype]
-        return -(-self.numel * dtype.width // (dtype.packing if self.quantization else 1))
+        packing = dtype.packing if self.quantization else 1
+        return (self.numel * dtype.width + packing - 1) // packing
 
     def __repr__(self) -> str:
         notes = [(name, getattr(self, name)) for name in ("alias_of", "quantization", "problem")]
@@ -76,15 +77,19 @@ class TensorInfo:
 # So that pickles can name these by a public path.
 for _kind in (PieceInfo, Quantization):
     setattr(TensorInfo, _kind.__name__, _kind)
-    _kind.__module__, _kind.__qualname__ = "pthrs", f"TensorInfo.{_kind.__name__}"
+    _kind.__module__ = "pthrs"
+    _kind.__qualname__ = f"TensorInfo.{_kind.__name__}"
 
 
 def describe(name: str, tensor: Tensor, alias_of: str | None = None) -> TensorInfo:
-    """The public description of a tensor."""
-    record = tensor.view.record if tensor.view else None
+    """Return the public description of a tensor."""
+    entry = None
+    if tensor.view and tensor.view.record.header != INLINE:
+        entry = tensor.view.record.name.decode("utf-8", "replace")
     quantization = None
     if isinstance(tensor.quantization, PerTensor):
-        quantization = Quantization("per_tensor_affine", *tensor.quantization)
+        scale, zero_point = tensor.quantization
+        quantization = Quantization("per_tensor_affine", scale, zero_point)
     elif tensor.quantization:
         quantization = Quantization("per_channel_affine", axis=tensor.quantization.axis)
     return TensorInfo(
@@ -93,9 +98,7 @@ def describe(name: str, tensor: Tensor, alias_of: str | None = None) -> TensorIn
         dtype=tensor.dtype,
         strides=tensor.strides,
         device=tensor.device,
-        entry=record.name.decode("utf-8", "replace")
-        if record and record.header != INLINE
-        else None,
+        entry=entry,
         alias_of=alias_of,
         pieces=tuple(PieceInfo(p.offsets, p.shape, p.file, p.rank) for p in tensor.pieces),
         quantization=quantization,

@@ -18,6 +18,7 @@ ZIP_HEADER = 1  # a ZIP local header, which must repeat the record's name
 COUNT_HEADER = 2  # eight bytes, which must equal the record's `elements`
 INLINE = 3  # nothing: the content is part of a pickle, and the name only tells records apart
 
+# How a record's content is kept. The first two are ZIP's own numbers.
 STORED = 0
 DEFLATED = 8
 ENCRYPTED = 0xFFFF
@@ -45,11 +46,12 @@ class Record(NamedTuple):
     method: int = STORED
     #: 0 means that there is none.
     crc: int = 0
+    #: What a `COUNT_HEADER` must say.
     elements: int = 0
 
 
 def bare_record(source: Source, name: bytes, start: int, size: int) -> Record:
-    """A record with no header, compression or checksum."""
+    """Return a record with no header, compression or checksum."""
     return Record(source, name, start, start + size, size, size)
 
 
@@ -64,35 +66,38 @@ class View(NamedTuple):
     big_endian: bool = False
 
     def crop(self, box: Sequence[range]) -> "View":
-        """The view of a range along each axis."""
-        skipped = sum(span.start * stride for span, stride in zip(box, self.strides, strict=True))
+        """Return the view of a range along each axis. A stride that is never taken becomes 0."""
         shape = tuple(map(len, box))
-        return self._replace(
-            offset=self.offset + skipped * DTYPES[self.dtype].width if all(shape) else 0,
-            shape=shape,
-            strides=tuple(
-                span.step * stride if len(span) > 1 and 0 not in shape else 0
-                for span, stride in zip(box, self.strides, strict=True)
-            ),
-        )
+        if 0 in shape:
+            return View(self.record, self.dtype, 0, shape, (0,) * len(shape), self.big_endian)
+        skipped = 0
+        strides = []
+        for span, stride in zip(box, self.strides, strict=True):
+            skipped += span.start * stride
+            strides.append(span.step * stride if len(span) > 1 else 0)
+        offset = self.offset + skipped * DTYPES[self.dtype].width
+        return View(self.record, self.dtype, offset, shape, tuple(strides), self.big_endian)
 
     def extent(self) -> int:
-        """The bytes from the first element to the end of the last."""
+        """Return the bytes from the first element to the end of the last."""
         return reach(self.shape, self.strides) * DTYPES[self.dtype].width
 
 
 class Problem(NamedTuple):
-    """Why a tensor cannot be read. `"valueless"` marks meta and uninitialized tensors."""
+    """Why a tensor cannot be read. `"valueless"` marks one that was saved without values."""
 
     kind: Literal["corrupt", "unsupported", "valueless"]
     text: str
 
     @classmethod
     def of(cls, error: CheckpointError) -> "Problem":
+        """Return the problem that keeps an error, for when the tensor is asked for."""
         return cls("unsupported" if isinstance(error, UnsupportedError) else "corrupt", str(error))
 
     def error(self) -> CheckpointError:
-        return (CorruptCheckpointError if self.kind == "corrupt" else UnsupportedError)(self.text)
+        """Return the error to raise when the tensor is asked for."""
+        kind = CorruptCheckpointError if self.kind == "corrupt" else UnsupportedError
+        return kind(self.text)
 
 
 class PerTensor(NamedTuple):
@@ -178,31 +183,34 @@ class Tensor(NamedTuple):
     device: str = "cpu"
     view: View | None = None
     problem: Problem | None = None
+    #: torch's flags for a view whose values are conjugated or negated only as they are read.
     conjugate: bool = False
     negative: bool = False
     #: It is one rank's part of a DTensor.
     partial: bool = False
     quantization: PerTensor | PerChannel | None = None
+    #: For a nested tensor, how its buffer divides into components.
     ragged: Nested | Jagged | None = None
     pieces: tuple[StoredPiece, ...] = ()
     #: With one, `view` has only the stored codes, in their own shape and dtype.
     recipe: Recipe | None = None
 
     def value_dtype(self) -> str:
-        """Its dtype, except that a quantized storage with no scale is only integers."""
+        """Return its dtype, except that a quantized storage with no scale is only integers."""
         dtype = DTYPES[self.dtype]
-        bare = dtype.kind == "quantized" and not (self.quantization or self.pieces)
-        return dtype.carrier if bare else dtype.name
+        lacks_scale = dtype.kind == "quantized" and not (self.quantization or self.pieces)
+        return dtype.carrier if lacks_scale else dtype.name
 
 
 def broken(identity: Hashable, problem: Problem) -> Tensor:
-    """A tensor of which nothing is known but its problem."""
+    """Return a tensor of which nothing is known but its problem."""
     return Tensor(identity, UNKNOWN, (), (), problem=problem)
 
 
 def row_major(shape: Sequence[int]) -> Shape:
-    """The strides of a C-contiguous tensor."""
-    strides, step = [], 1
+    """Return the strides of a C-contiguous tensor."""
+    strides = []
+    step = 1
     for length in reversed(shape):
         strides.append(step)
         step = min(step * max(length, 1), INT64_MAX)
@@ -210,7 +218,7 @@ def row_major(shape: Sequence[int]) -> Shape:
 
 
 def reach(shape: Shape, strides: Shape) -> int:
-    """The elements from a view's first to its last, inclusive."""
+    """Return how many elements lie from a view's first to its last, inclusive."""
     if 0 in shape:
         return 0
     return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
@@ -229,15 +237,16 @@ def check_shape(shape: Shape, strides: Shape) -> None:
 
 
 def checked_view(storage: View, dtype: str, offset: int, shape: Shape, strides: Shape) -> View:
-    """A view `offset` elements into a flat storage, if it lies wholly inside."""
-    dtype = DTYPES[dtype].carrier if DTYPES[dtype].kind == "quantized" else dtype
+    """Return a view `offset` elements into a flat storage, or raise unless it lies inside."""
+    if DTYPES[dtype].kind == "quantized":
+        dtype = DTYPES[dtype].carrier
     if 0 in shape:
         return View(storage.record, dtype, 0, shape, strides, storage.big_endian)
     if offset < 0 or any(s < 0 and n > 1 for n, s in zip(shape, strides, strict=True)):
         raise CorruptCheckpointError("it has a negative offset or stride")
     width = DTYPES[dtype].width
-    needed, held = (offset + reach(shape, strides)) * width, storage.extent()
-    if needed > held:
+    held = storage.extent()
+    if (offset + reach(shape, strides)) * width > held:
         raise CorruptCheckpointError(
             f"its view reaches past the end of its storage, which has {held} bytes"
         )
@@ -246,5 +255,5 @@ def checked_view(storage: View, dtype: str, offset: int, shape: Shape, strides: 
 
 
 def flat_view(record: Record, *, big_endian: bool = False) -> View:
-    """A whole record, as bytes."""
+    """Return the view of a whole record, as bytes."""
     return View(record, "uint8", 0, (record.size,), (1,), big_endian)

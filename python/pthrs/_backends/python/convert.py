@@ -23,7 +23,7 @@ _FLOAT8 = {
 
 
 def convert(values: Array, stored: str, target: str) -> Array:
-    """Values in the carrier of one dtype, in that of another, rounded once to nearest even."""
+    """Return values in another dtype, rounded once to nearest even. Arrays are of `carrier`s."""
     if stored == target:
         return values
     if stored == "complex32":
@@ -58,59 +58,75 @@ def overflowed(values: Array, stored: str, converted: Array, target: str) -> boo
 
 @cache
 def _float16_table() -> Array:
-    """Widening quiets signalling NaNs, as F16C and torch do. NumPy does not."""
-    bits = np.arange(1 << 16, dtype=np.uint32)
+    """Return the float32 for each code. Signalling NaNs become quiet, as in F16C and torch."""
+    codes = np.arange(1 << 16, dtype=np.uint32)
     with np.errstate(invalid="ignore"):
-        wide = bits.astype(np.uint16).view(np.float16).astype(np.float32).view(np.uint32)
-    nans = (bits & 0x8000) << 16 | _QUIET_NAN | (bits & 0x3FF) << 13
-    return np.where(bits & 0x7FFF > 0x7C00, nans, wide).astype(np.uint32).view(np.float32)
+        widened = codes.astype(np.uint16).view(np.float16).astype(np.float32).view(np.uint32)
+    is_nan = codes & 0x7FFF > _INFINITY_BITS["float16"]
+    sign = (codes & 0x8000) << 16
+    payload = (codes & 0x3FF) << 13
+    return np.where(is_nan, sign | _QUIET_NAN | payload, widened).astype(np.uint32).view(np.float32)
 
 
 @cache
 def _float8_table(name: str) -> Array:
-    if name == "float8_e5m2":
+    """Return the float32 for each code of a float8 dtype."""
+    if name == "float8_e5m2":  # It is the high byte of a float16.
         return _float16_table()[::256].copy()
     exponent_bits, bias = _FLOAT8[name]
     if name == "float8_e8m0fnu":
         values = [math.ldexp(1, code - bias) for code in range(255)] + [0.0]
         nans = {0xFF: _QUIET_NAN}
     else:
-        scale = 1 << (7 - exponent_bits)
-        values = [
-            math.ldexp(fraction / scale + (exponent > 0), max(exponent, 1) - bias)
-            for exponent, fraction in (divmod(code, scale) for code in range(128))
-        ]
+        fractions = 1 << (7 - exponent_bits)
+        values = []
+        for code in range(128):
+            exponent, fraction = divmod(code, fractions)
+            leading_one = 1 if exponent else 0
+            values.append(math.ldexp(leading_one + fraction / fractions, max(exponent, 1) - bias))
         values += [-value for value in values]
-        unsigned_zero = name.endswith("uz")
-        nans = {0x80: _QUIET_NAN} if unsigned_zero else {0x7F: 0x7FF00000, 0xFF: 0xFFF00000}
+        # Where zero has no sign, the code of negative zero is the only NaN.
+        nans = {0x80: _QUIET_NAN} if name.endswith("uz") else {0x7F: 0x7FF00000, 0xFF: 0xFFF00000}
     table = np.array(values, np.float32)
     table.view(np.uint32)[list(nans)] = list(nans.values())
     return table
 
 
 def _round_to_odd(values: Array) -> Array:
-    """To float32, setting the last bit where inexact, so that a second rounding is as the first."""
-    if values.dtype.kind in "iu" and values.dtype.itemsize == 8:
-        size = np.abs(values).astype(np.uint64)
-        low = np.uint64(0x7FF)
-        sticky = (size & ~low) | ((size & low) + low) & np.uint64(0x800)
-        magnitude = np.where(size >> np.uint64(53) != 0, sticky, size).astype(np.float64)
-        values = np.where(values < 0, -magnitude, magnitude)
-    exact = values.astype(np.float64)
+    """Return float32s whose last bit is set where inexact, so that rounding again is as once."""
+    is_wide_integer = values.dtype.kind in "iu" and values.dtype.itemsize == 8
+    exact = _with_sticky_bit(values) if is_wide_integer else values.astype(np.float64)
     rounded = exact.astype(np.float32)
     bits = rounded.view(np.uint32)
-    odd = (bits - (np.abs(rounded) > np.abs(exact)).astype(np.uint32)) | 1
-    return np.where((rounded != exact) & ~np.isnan(exact), odd, bits).view(np.float32)
+    truncated = bits - (np.abs(rounded) > np.abs(exact)).astype(np.uint32)
+    is_inexact = (rounded != exact) & ~np.isnan(exact)
+    return np.where(is_inexact, truncated | 1, bits).view(np.float32)
+
+
+def _with_sticky_bit(integers: Array) -> Array:
+    """Return float64s that narrow as these integers do: low bits that do not fit leave one set."""
+    magnitude = np.abs(integers).astype(np.uint64)
+    low_bits = np.uint64(0x7FF)
+    sticky_bit = ((magnitude & low_bits) + low_bits) & np.uint64(0x800)
+    is_too_long = magnitude >> np.uint64(53) != 0
+    size = np.where(is_too_long, (magnitude & ~low_bits) | sticky_bit, magnitude).astype(np.float64)
+    return np.where(integers < 0, -size, size)
 
 
 def _to_float16(single: Array) -> Array:
+    """Return float32s as float16s. A NaN becomes quiet, and keeps its sign."""
     bits = single.view(np.uint32)
-    nans = (bits >> 16 & 0x8000 | 0x7E00 | bits >> 13 & 0x3FF).astype(np.uint16)
+    sign = (bits >> 16) & 0x8000
+    payload = (bits >> 13) & 0x3FF
+    nans = (sign | 0x7E00 | payload).astype(np.uint16)
     narrow = single.astype(np.float16).view(np.uint16)
     return np.where(np.isnan(single), nans, narrow).view(np.float16)
 
 
 def _to_bfloat16(single: Array) -> Array:
+    """Return float32s as the bits of bfloat16s. A NaN becomes quiet, and keeps its sign."""
     bits = single.view(np.uint32)
-    rounded = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16
-    return np.where(np.isnan(single), bits >> 16 | 0x40, rounded).astype(np.uint16)
+    high = bits >> 16
+    # Just under a half is added, and the rest of it to an odd number, so ties go to even.
+    rounded = (bits + (0x7FFF + (high & 1))) >> 16
+    return np.where(np.isnan(single), high | 0x40, rounded).astype(np.uint16)
