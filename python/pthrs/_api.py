@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from . import _backends, _loading
+from . import _backends
 from ._base.dtypes import Array
 from ._base.errors import Within
 from ._base.limits import Limits
@@ -15,7 +15,8 @@ from ._base.progress import ProgressOption
 from ._base.version import VERSION
 from ._catalogue import new_context
 from ._checkpoint import AnySource, BaseCheckpoint, Checkpoint, T, opened, opening
-from ._formats import locations
+from ._formats.opening import list_members
+from ._loading import load_tensors
 from ._notices import warn_of_file
 from ._read.options import Cast, Errors, OpenOptions, Verify, flag, read_options
 
@@ -60,10 +61,13 @@ def load(
         dtype: `None` keeps dtypes that NumPy has and widens the rest; `"float32"`, `"float64"`,
             `"float16"` or `"bfloat16"` converts floating tensors; `"stored"` converts nothing.
             In a mapping from patterns to those, the first that matches a name decides.
+            A floating dtype gives the true weights of an FP8, INT4 or MXFP4 model, without
+            their scales. It is an error if a finite value would become infinite, unless a pattern
+            ends in the tensor's own last step, as `*.running_var` does.
         cast: `"all"` applies `dtype` to integers and booleans too.
         mmap: Give read-only views of the file where the stored bytes are the result.
-        verify: `"auto"` checks the CRC of each storage copied in full, `True` also of those
-            sliced or mapped, `False` of none.
+        verify: `"auto"` checks the CRC of each storage that is read from, but for a mapping or a
+            small part of a large storage. `True` checks those too, and `False` none.
         errors: `"skip"` leaves out damaged or unsupported tensors, with a warning.
         threads: By default, the usable cores.
         progress: `True` for a bar, or a callable `(bytes_done, bytes_total)`.
@@ -92,9 +96,7 @@ def load(
         progress=progress,
     )
     with opened(source, open_options) as catalogue:
-        return _loading.load_tensors(
-            catalogue, options, names=names, exclude=exclude, rename=rename
-        )
+        return load_tensors(catalogue, options, names=names, exclude=exclude, rename=rename)
 
 
 def load_object(
@@ -117,8 +119,11 @@ def load_object(
     """Read the whole saved structure, with arrays for tensors and inert values for objects.
 
     Takes the keywords of `load`, except `root` and those that select by name. With `plain`, dicts,
-    lists and text stand for the objects, and one warning lists the types changed.
+    lists and text stand for the objects, and one warning lists the types changed. `dtype`
+    converts only weights: not scalars, an optimizer's state or the parts of a quantized weight.
     """
+    from ._saved_object import load_saved_object
+
     open_options = OpenOptions(
         member=member,
         variant=variant,
@@ -138,7 +143,7 @@ def load_object(
     )
     plain = flag("plain", plain)
     with opened(source, open_options) as catalogue, Within(catalogue.label):
-        saved = _loading.structure(catalogue, options, plain)
+        saved = load_saved_object(catalogue, options, plain=plain)
         warn_of_file(catalogue, tensors_expected=False)
         return saved
 
@@ -183,14 +188,14 @@ def members(
     backend: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
-    """List the checkpoints in a bundle, as `member=` names them. A plain checkpoint has none."""
+    """List the checkpoints in a folder or a bundle, as `member=` names them. A file has none."""
     options = OpenOptions(limits=limits, backend=backend, storage_options=storage_options)
     if isinstance(source, BaseCheckpoint):
         with opened(source, options):
             return []  # What is open is one checkpoint.
     context = new_context(source, options)
     with closing(context), Within(context.label):
-        return list(locations.examine(context, source, storage_options).members)
+        return list_members(context, source, storage_options)
 
 
 def build_info() -> dict[str, str]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import os
 import pickle
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import count, filterfalse
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _backends
 from ._base import patterns
@@ -24,15 +24,20 @@ from ._base.errors import (
 )
 from ._base.limits import Limits
 from ._base.patterns import Names, Rename
-from ._formats import locations
-from ._formats.locations import Location
+from ._formats import resolve
+from ._formats.opening import Opened, open_set, open_source
 from ._formats.ranks.parts import RankPart, rank_part
+from ._formats.resolve import Location, Resolved
+from ._io.folders import Folder, LocalFolder
 from ._read.context import Context
 from ._read.options import OpenOptions
 from ._table.info import TensorInfo, describe
 from ._table.records import INLINE, Tensor
 from ._table.table import Columns, Note, Table, settle
 from ._table.vectors import vector
+
+if TYPE_CHECKING:
+    from ._formats.weight_sets import WeightSet
 
 #: The keys that `root="auto"` enters, in order of preference.
 AUTO_ROOTS = (
@@ -64,6 +69,7 @@ class Catalogue(Mapping[str, TensorInfo]):
         table: All its tensors, those outside a root that was given by name included.
         options: The keywords that it was opened with.
         location: The absolute path or the URL that it was opened from, if any.
+        opened: The file, folder and set of weights that it came from. `None` for values in memory.
         unpacked: The sources that opening it made, in the order in which every opening does.
         root: The path to the value whose tensors it lists, or `None` for the whole.
         is_auto: Whether `root="auto"` chose the root, and so took out the wrappers' steps.
@@ -81,12 +87,14 @@ class Catalogue(Mapping[str, TensorInfo]):
         *,
         options: OpenOptions = _NO_OPTIONS,
         location: str | None = None,
+        opened: Opened | None = None,
     ) -> None:
         self.context = context
         self.label = context.label
         self.table = table
         self.options = options
         self.location = location
+        self.opened = opened
         self.unpacked = tuple(context.unpacked)
         self.root: str | None = None
         self.is_auto = False
@@ -126,6 +134,18 @@ class Catalogue(Mapping[str, TensorInfo]):
         inner._enter(root)
         inner.subroot = _joined(self.subroot, root)
         return inner
+
+    def with_weights(self, table: Table, rows: dict[str, int], names: frozenset[str]) -> Catalogue:
+        """Return this catalogue over another table, where the weights `names` are dequantized."""
+        other = copy.copy(self)
+        other._forget_derived()
+        other.table = table
+        other._rows = rows
+        other.dequantized = names
+        # A copy, since this one's cache will hold the result, and a cycle would keep files open.
+        other.quantized = copy.copy(self)
+        other.quantized._forget_derived()
+        return other
 
     def _enter(self, root: str) -> None:
         prefix = f"{root}."
@@ -255,13 +275,18 @@ class Catalogue(Mapping[str, TensorInfo]):
         return part if part.concerns(table_names[self.rows[name]] for name in names) else None
 
     def config(self) -> Mapping[str, Any]:
-        """Return the `config.json` beside the weights of a folder. It is empty if there is none."""
-        return {}
+        """Return the `config.json` beside the weights. It is empty if there is none."""
+        if "config" not in self.cache:
+            self.cache["config"] = _config_beside(self.opened) if self.opened else {}
+        config: Mapping[str, Any] = self.cache["config"]
+        return config
 
     # Other processes
 
     def reference(self) -> Reference:
         """Return a small, picklable value by which another process opens this checkpoint."""
+        if self.quantized is not None:
+            return self.quantized.reference()
         if self.location is None:
             raise TypeError("only a checkpoint opened from a path or a URL can be pickled")
         if self._fingerprint is None:
@@ -292,6 +317,16 @@ class Catalogue(Mapping[str, TensorInfo]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors: {listing(self.rows)}>"
+
+
+def _config_beside(opened: Opened) -> Mapping[str, Any]:
+    origin = opened.origin
+    if opened.resolved.root is None and origin and origin.by_path and origin.path:
+        from ._formats.inventory import read_config
+
+        # One shard of a model may be opened by itself.
+        return read_config(LocalFolder(os.path.dirname(origin.path)))
+    return opened.config()
 
 
 def _joined(outer: str | None, inner: str) -> str:
@@ -327,7 +362,7 @@ def new_context(source: Location, options: OpenOptions) -> Context:
     """Return a context for opening a source with these keywords. It holds no file yet."""
     options.check()
     backend = _backends.choose(options.backend)
-    context = Context(locations.label(source), backend, options.limits or _DEFAULT_LIMITS)
+    context = Context(resolve.label(source), backend, options.limits or _DEFAULT_LIMITS)
     context.member = options.member
     context.variant = options.variant or None
     context.salvage = options.salvage
@@ -336,13 +371,44 @@ def new_context(source: Location, options: OpenOptions) -> Context:
 
 def open_catalogue(source: Location, options: OpenOptions) -> Catalogue:
     """Parse a source, reading only its metadata. The caller closes the result's `context`."""
+
+    def parse(context: Context, roots: Sequence[str]) -> Opened:
+        return open_source(context, source, options.storage_options, roots)
+
+    return _catalogue_from(parse, source, options)
+
+
+def catalogue_of_set(
+    folder: Folder, weight_set: WeightSet, source: Location, options: OpenOptions
+) -> Catalogue:
+    """Open one set of weights in a folder that has been listed already.
+
+    Another process reaches the same set by `source` and `options.member`.
+    """
+
+    def parse(context: Context, roots: Sequence[str]) -> Opened:
+        table = open_set(context, folder, weight_set, roots)
+        resolved = Resolved(root=folder, origin=resolve.origin_of(source))
+        return Opened(table, resolved, weight_set)
+
+    return _catalogue_from(parse, source, options)
+
+
+def _catalogue_from(
+    parse: Callable[[Context, Sequence[str]], Opened], source: Location, options: OpenOptions
+) -> Catalogue:
     context = new_context(source, options)
     try:
         with Within(context.label):
-            roots = AUTO_ROOTS if options.root == "auto" else ()
-            table = locations.parse(context, source, options.storage_options, roots)
-        location = locations.reference(source)
-        return Catalogue(context, table, options.root, options=options, location=location)
+            opened = parse(context, AUTO_ROOTS if options.root == "auto" else ())
+        return Catalogue(
+            context,
+            opened.table,
+            options.root,
+            options=options,
+            location=resolve.reference(source),
+            opened=opened,
+        )
     except BaseException:
         context.close()
         raise

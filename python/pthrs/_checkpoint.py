@@ -13,7 +13,7 @@ from ._base.limits import Limits
 from ._base.patterns import Names, Rename
 from ._base.progress import ProgressOption
 from ._catalogue import Catalogue, open_catalogue
-from ._formats.locations import Location
+from ._formats.resolve import Location
 from ._loading import load_tensors as load_tensors  # FORWARD
 from ._read.context import Context
 from ._read.options import Cast, Errors, OpenOptions, ReadOptions, Verify, read_options
@@ -145,8 +145,10 @@ class BaseCheckpoint(Mapping[str, T]):
 
     def structure(self) -> Any:
         """The whole saved object, as `load_object` gives it but with `TensorInfo` for tensors."""
+        from ._saved_object import describe_saved_object
+
         with Within(self.source):
-            return _loading.structure(self._catalogue, None)
+            return describe_saved_object(self._catalogue)
 
     # Reading
 

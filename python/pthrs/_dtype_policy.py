@@ -109,13 +109,13 @@ def require_dtype_matches(catalogue: Catalogue, options: ReadOptions) -> None:
 
 
 def _rules_of_names(
-    catalogue: Catalogue, options: ReadOptions, names: list[str]
+    catalogue: Catalogue, patterns: tuple[str, ...], names: list[str]
 ) -> tuple[Array, Array]:
     """Return the rule of each name, and whether its pattern spells out its last step."""
-    if not options.patterns:
+    if not patterns:
         return np.zeros(len(names), np.int64), np.zeros(len(names), bool)
-    rules = _rules(catalogue, options.patterns)
-    numbers = vector(map(rules.by_name.get, names, repeat(len(options.patterns))))
+    rules = _rules(catalogue, patterns)
+    numbers = vector(map(rules.by_name.get, names, repeat(len(patterns))))
     return numbers, np.fromiter(map(rules.explicit.__contains__, names), bool, len(names))
 
 
@@ -158,7 +158,8 @@ def reading_dtypes(catalogue: Catalogue, options: ReadOptions, names: list[str])
     """Return the dtypes in which `load`, `read` and `stream` give these tensors."""
     tensors, slots, _ = catalogue.columns(names)
     stored = tensors.dtype[slots]
-    asked = _as_asked(options, stored, *_rules_of_names(catalogue, options, names))
+    rules, explicit = _rules_of_names(catalogue, options.patterns, names)
+    asked = _as_asked(options, stored, rules, explicit)
     if not options.float_targets() or not scaled_codes(catalogue):
         return asked
     # Codes that stay codes are of no use with scales that have been rounded.
@@ -170,10 +171,12 @@ def weight_dtypes(catalogue: Catalogue, options: ReadOptions, names: list[str]) 
     """Return the dtypes in which a flat file gets these tensors."""
     tensors, slots, _ = catalogue.columns(names)
     stored = tensors.dtype[slots]
-    asked = _as_asked(options, stored, *_rules_of_names(catalogue, options, names))
+    rules, explicit = _rules_of_names(catalogue, options.patterns, names)
+    asked = _as_asked(options, stored, rules, explicit)
     if not options.float_targets():
         return asked
-    others, moments = _not_weights(catalogue, tensors, ())
+    others, moments = _not_weights(catalogue)
+    others |= _arrays_beside_torch(catalogue, tensors, numpy_slots=())
     is_scalar = tensors.ndim[slots] == 0
     spared = is_scalar | others[slots] | (moments[slots] & (asked.codes != CODES["bfloat16"]))
     return _sparing(asked, options, stored, spared)
@@ -194,31 +197,55 @@ def weight_dtypes_by_slot(
         tensors: By default the table's. A graph's have the table's first, and may have more.
         numpy_slots: The slots that hold NumPy arrays, if the tensors are in memory and not a file.
     """
-    names = catalogue.names()
-    table_tensors, slots, _ = catalogue.columns(names)
     if tensors is None:
-        tensors = table_tensors
-
-    rules = np.zeros(len(tensors), np.int64)
-    explicit = np.zeros(len(tensors), bool)
-    if options.patterns:
-        name_rules, name_explicit = _rules_of_names(catalogue, options, names)
-        rules[:] = _rule_without_name(options.patterns)
-        rules[slots] = len(options.patterns)
-        np.minimum.at(rules, slots, name_rules)
-        explicit[slots[name_explicit & (name_rules == rules[slots])]] = True
-        for nested, components in catalogue.table.components.items():
-            # A nested tensor goes by the names of its components.
-            if components and max(components) < len(tensors):
-                rules[nested] = rules[list(components)].min()
-
+        tensors = catalogue.table.columns().tensors
+    rules, explicit = _rules_of_slots(catalogue, options.patterns)
+    unnamed = _rule_without_name(options.patterns)
     stored, is_scalar = _declared(tensors)
-    asked = _as_asked(options, stored, rules, explicit)
+    asked = _as_asked(
+        options,
+        stored,
+        _for_graph(rules, catalogue, tensors, fill=unnamed),
+        _for_graph(explicit, catalogue, tensors, fill=False),
+    )
     if not options.float_targets():
         return asked
-    others, moments = _not_weights(catalogue, tensors, numpy_slots)
-    spared = is_scalar | others | (moments & (asked.codes != CODES["bfloat16"]))
+    others, moments = _not_weights(catalogue)
+    spared = is_scalar | _arrays_beside_torch(catalogue, tensors, numpy_slots)
+    spared |= _for_graph(others, catalogue, tensors, fill=False)
+    moments = _for_graph(moments, catalogue, tensors, fill=False)
+    spared |= moments & (asked.codes != CODES["bfloat16"])
     return _sparing(asked, options, stored, spared)
+
+
+def _rules_of_slots(catalogue: Catalogue, patterns: tuple[str, ...]) -> tuple[Array, Array]:
+    """Return the rule of each of the table's slots, and whether it spells out the last step."""
+    count = len(catalogue.table.columns().tensors)
+    rules = np.full(count, _rule_without_name(patterns))
+    explicit = np.zeros(count, bool)
+    if not patterns:
+        return rules, explicit
+    names = catalogue.names()
+    slots = catalogue.columns(names).slots
+    name_rules, name_explicit = _rules_of_names(catalogue, patterns, names)
+    rules[slots] = len(patterns)
+    np.minimum.at(rules, slots, name_rules)
+    explicit[slots[name_explicit & (name_rules == rules[slots])]] = True
+    for nested, components in catalogue.table.components.items():
+        if components:  # A nested tensor goes by their names.
+            rules[nested] = rules[list(components)].min()
+    return rules, explicit
+
+
+def _for_graph(column: Array, catalogue: Catalogue, tensors: Tensors, fill: int) -> Array:
+    """Return a column over the table's slots as one over a graph's, whose others get `fill`."""
+    table = catalogue.table
+    if tensors is table.columns().tensors:
+        return column
+    # The components of nested tensors come last in the table, and a graph has none of them.
+    firsts = (components[0] for components in table.components.values() if components)
+    shared = min(len(tensors), len(column), *firsts)
+    return np.append(column[:shared], np.full(len(tensors) - shared, fill, column.dtype))
 
 
 def _declared(tensors: Tensors) -> tuple[Array, Array]:
@@ -244,18 +271,13 @@ def is_optimizer_state(catalogue: Catalogue) -> Array:
     return by_row[vector(catalogue.rows.values())]
 
 
-def _not_weights(
-    catalogue: Catalogue, tensors: Tensors, numpy_slots: Collection[int]
-) -> tuple[Array, Array]:
-    """Return, by slot, what stays as stored besides scalars, and an optimizer's usual moments."""
-    others = _arrays_beside_torch(catalogue, tensors, numpy_slots)
-    parts = np.flatnonzero(_quantized_parts(catalogue))
-    others[parts[parts < len(tensors)]] = True
-
+def _not_weights(catalogue: Catalogue) -> tuple[Array, Array]:
+    """Return, by slot, what its name says must stay as stored, and an optimizer's usual moments."""
+    others = _quantized_parts(catalogue).copy()
     # The table's names, since those under a root may have lost the steps that tell.
     names = catalogue.table.names()
     state = find_optimizer_state(names)
-    moments = np.zeros(len(tensors), bool)
+    moments = np.zeros(len(others), bool)
     if state:
         slot_of = dict(zip(names, catalogue.table.columns().slots.tolist(), strict=True))
         for name in state:
@@ -300,12 +322,10 @@ def _in_torch_storages(catalogue: Catalogue, tensors: Tensors) -> Array:
     """Return, by slot, which tensors view one of torch's storages."""
     from ._table.lossless import lossless
 
+    # The slots that only a graph or only the table has are storages and nested tensors' components.
     graph = lossless(catalogue.table)
     in_storage = np.isin(graph.tensors.record, graph.tensors.record[graph.storages])
-    found = np.zeros(len(tensors), bool)
-    shared = min(len(tensors), len(in_storage))
-    found[:shared] = in_storage[:shared]
-    return found
+    return np.append(in_storage[: graph.named], np.ones(len(tensors) - graph.named, bool))
 
 
 # Codes never pass for weights

@@ -14,7 +14,7 @@ import numpy as np
 from ._base.dtypes import Array
 from ._base.errors import CheckpointError, LimitError, abridge, listing, quote, warn
 from ._catalogue import Catalogue
-from ._formats import single
+from ._formats import file
 from ._formats.ranks import parts
 from ._graph.nodes import called_name
 from ._io.sources import BufferSource
@@ -214,7 +214,9 @@ def _holds_tensors(context: Context, data: bytes | bytearray | memoryview, depth
     try:
         context.parsing().memory.spend(_COST_OF_A_LOOK)
         source = BufferSource(data)
-        contents = single.examine(context, source, 0, source.size)
+        contents = file.examine(context, source, 0, source.size)
+        if contents.packed and file.holds_torch_file(context, [*contents.packed.records.values()]):
+            return True
         if contents.members or depth >= _DEEPEST_NESTING_OF_BYTES:
             return True
         table = contents.open(context.label, None, ())

@@ -11,7 +11,7 @@ import pytest
 
 import pthrs
 from pthrs._base import threads as _threads
-from pthrs._formats import locations
+from pthrs._formats import resolve
 from pthrs._io.sources import Source, Tuning
 from support import fixtures, forge, serving
 
@@ -74,7 +74,7 @@ class Meeting(Source):
 def threads_in_a_load(monkeypatch, **keywords):
     """A file object would not do: whatever is asked for, it is read by one thread."""
     source = Meeting(DATA)
-    monkeypatch.setattr(locations, "from_file_object", lambda _: (source, 0))
+    monkeypatch.setattr(resolve, "from_file_object", lambda _: (source, 0))
     with pthrs.open(serving.WatchedFile(b"")) as checkpoint:
         source.threads = set()
         fixtures.assert_same(checkpoint.load(**keywords), WEIGHTS)

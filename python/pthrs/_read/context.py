@@ -1,6 +1,5 @@
 """What one open checkpoint holds on to: its backend, its limits and its sources."""
 
-import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -145,9 +144,9 @@ class Context:
 
     def decompressed(self, kind: str, source: Source, start: int, end: int) -> Iterable[bytes]:
         """A compressed range's content. What looks like a bomb is measured before any is given."""
-        from .._io.compressed import Compressed
+        from .._io.decompress import Streams
 
-        content = Compressed(kind, source, start, end, self._memory.limit)
+        content = Streams(kind, source, start, end, self._memory.limit)
         if not content.may_exceed(self.max_bytes - self._inflated):
             return self.charged(content)
         for _ in self.charged(content):
@@ -164,12 +163,14 @@ class Context:
 
     def head(self, record: Record, length: int) -> bytes:
         """A record's first bytes, or none if they cannot be had."""
-        with suppress(UnsupportedError, zlib.error):
+        with suppress(UnsupportedError):
             start = self.backend.content_start(record)
             if record.method != DEFLATED:
                 return record.source.read(start, min(record.packed, length))
-            data = record.source.read(start, min(record.packed, 4 * length))
-            return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, length)
+            from .._io.decompress import inflate_head
+
+            # Deflating makes no data this many times longer.
+            return inflate_head(record.source.read(start, min(record.packed, 4 * length)), length)
         return b""
 
     def content(self, record: Record) -> bytes:
