@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ._base.dtypes import CODES, DTYPES, NUMBERS, Array
+from ._base.dtypes import DTYPES, NAMES, NUMBERS, Array
 from ._base.errors import listing, warn
 from ._base.limits import Budget
 from ._catalogue import Catalogue
@@ -24,18 +24,14 @@ from ._read.request import Request
 from ._table.info import TensorInfo, describe
 from ._table.lossless import Lossless, lossless
 from ._table.records import Problem
-from ._table.vectors import distinct, vector
+from ._table.vectors import distinct, grouped, vector
 from ._values.builder import Builder, graph_for_values
-from ._values.forms import CYCLIC, Form, SavedList, form_of, remember
+from ._values.forms import CYCLIC, Form, SavedList, form_of, remember, remember_all
 from ._values.traits import ORDINARY, Traits, traits
 
 UNNAMED = "<unnamed>"
 
-#: By code, the form of a tensor that loads in another dtype, and `None` for those that do not.
-_DTYPE_FORMS = [
-    None if dtype.carrier == name else Form("tensor", dtype=name) for name, dtype in DTYPES.items()
-]
-_LOADS_AS_ANOTHER = np.array([form is not None for form in _DTYPE_FORMS])
+_NUMPY_LACKS = np.array([dtype.carrier != dtype.name for dtype in DTYPES.values()])
 
 
 def load_saved_object(catalogue: Catalogue, options: ReadOptions, *, plain: bool) -> Any:
@@ -166,10 +162,7 @@ class _Arrays:
             is_converted[overflowed] = False
             warn_of_unconverted(self.catalogue.label, map(self._name, slots[overflowed]))
 
-        stored = self._tensors.dtype[slots]
-        widened = np.flatnonzero(_LOADS_AS_ANOTHER[stored] & ~is_converted)
-        for at, code in zip(widened.tolist(), stored[widened].tolist(), strict=True):
-            _remember_dtype(arrays[at], code)
+        _remember_dtypes(arrays, self._tensors.dtype[slots], ~is_converted)
         return arrays
 
     def _request(self, options: ReadOptions, slots: Array, dtype: Array | None) -> Request:
@@ -206,14 +199,15 @@ class _Arrays:
         if array is None:
             ((_, error),) = request.omissions.skipped
             return describe("", tensor._replace(problem=Problem.of(error)))
-        _remember_dtype(array, CODES[tensor.value_dtype()])
+        _remember_dtypes([array], tensors.dtype[[slot]], np.ones(1, bool))
         return array
 
 
-def _remember_dtype(array: Array | None, stored: int) -> None:
-    form = _DTYPE_FORMS[stored]
-    if array is not None and form is not None:
-        remember(array, form)
+def _remember_dtypes(arrays: list[Any], stored: Array, is_wanted: Array) -> None:
+    """Have the wanted arrays remember the dtypes that they were stored in, if NumPy lacks those."""
+    for code, positions in grouped(stored, np.flatnonzero(_NUMPY_LACKS[stored] & is_wanted)):
+        chosen = [arrays[at] for at in positions.tolist() if arrays[at] is not None]
+        remember_all(chosen, Form("tensor", dtype=NAMES[code]))
 
 
 class _ArrayBuilder(Builder):

@@ -10,9 +10,9 @@ use super::calls::call;
 use super::columns::malformed;
 use super::{bytes, list, text};
 use crate::Error;
-use crate::memory::{Growing, Watch, filled, probe};
+use crate::memory::{Growing, Watch, append, collected, copied, filled, probe};
 use crate::pickle::{Call, Item, Value};
-use crate::torch::{Graph, Meaning};
+use crate::torch::{Graph, Meaning, Reached};
 
 /// PyO3 panics if it cannot make a small object. So there must be room for this many more of them.
 const BATCH: usize = 1024;
@@ -31,12 +31,12 @@ pub(super) enum Detail {
 }
 
 impl Detail {
-    pub fn whole_if(kept: bool) -> Self {
+    fn whole_if(kept: bool) -> Self {
         if kept { Self::Whole } else { Self::Meaning }
     }
 
     /// The least from which a call's value can be built, and later saved as it was.
-    pub fn for_values(graph: &Graph, index: u32) -> Self {
+    fn for_values(graph: &Graph, index: u32) -> Self {
         let saved = &graph.arena.calls[index as usize];
         match graph.meaning(Value::Call(index)) {
             Meaning::Tensor(_) if is_ordinary_tensor(graph, saved) => Self::Meaning,
@@ -49,10 +49,66 @@ impl Detail {
     }
 }
 
-/// Whether it is a view of a storage, followed by a `requires_grad` that is off.
+/// What an export is to hold: the detail of each call, and whether each tensor needs a leaf.
+pub(super) struct Selection {
+    pub details: Vec<Detail>,
+    pub tensors: Vec<bool>,
+}
+
+impl Selection {
+    /// Every call that was reached, whole.
+    pub fn whole(Reached { calls, tensors }: Reached) -> crate::Result<Self> {
+        Ok(Self { details: collected(calls.into_iter().map(Detail::whole_if))?, tensors })
+    }
+
+    /// What is needed to build the values of these roots.
+    pub fn for_values(graph: &Graph, roots: &[Value]) -> crate::Result<Self> {
+        let (arena, watch) = (&graph.arena, Watch::new());
+        let mut details = filled(arena.calls.len(), Detail::Meaning)?;
+        let mut tensors = filled(graph.tensors.len(), false)?;
+        let mut seen_nodes = filled(arena.nodes.len(), false)?;
+        let mut seen_calls = filled(arena.calls.len(), false)?;
+        let mut pending = copied(roots)?;
+        while let Some(value) = pending.pop() {
+            let seen = match value {
+                Value::Node(index) => &mut seen_nodes[index as usize],
+                Value::Call(index) => &mut seen_calls[index as usize],
+                _ => continue,
+            };
+            if std::mem::replace(seen, true) {
+                continue;
+            }
+            watch.check()?;
+            match (value, arena.get(value)) {
+                (Value::Call(index), Item::Call(saved)) => {
+                    let detail = Detail::for_values(graph, index);
+                    details[index as usize] = detail;
+                    if detail == Detail::Whole {
+                        append(&mut pending, &[saved.function, saved.args])?;
+                        for part in [saved.items(), saved.entries(), saved.states()] {
+                            append(&mut pending, part)?;
+                        }
+                    }
+                    match graph.meaning(value) {
+                        Meaning::Value(meant) => pending.try_push(meant)?,
+                        Meaning::Tensor(index) => tensors[index as usize] = true,
+                        // Its parts are among its arguments.
+                        Meaning::Sparse(_) => {}
+                    }
+                }
+                (_, Item::Tuple(items) | Item::List(items) | Item::Dict(items))
+                | (_, Item::Set { items, .. }) => append(&mut pending, items)?,
+                _ => {}
+            }
+        }
+        Ok(Self { details, tensors })
+    }
+}
+
+/// Whether it is a view of a storage outside the pickle, with a `requires_grad` that is off.
 fn is_ordinary_tensor(graph: &Graph, saved: &Call) -> bool {
     let &[storage, _, _, _, Value::False, ..] = graph.arena.items(saved.args) else { return false };
-    matches!(graph.meaning(storage), Meaning::Tensor(index) if graph.tensor(index).is_storage)
+    matches!(graph.arena.get(storage), Item::Call(id) if id.function == Value::None)
 }
 
 /// Whether it makes an array or a storage from bytes that are in the pickle.
@@ -282,6 +338,9 @@ impl<'a, 'py> Exporter<'a, 'py> {
     }
 
     fn node(&mut self, wanted: Meaning) -> PyResult<Object<'py>> {
+        if let Some(made) = self.made(wanted) {
+            return Ok(made.clone());
+        }
         let graph = self.graph;
         // A tuple is made after its items. It can hold only older tuples, so this ends.
         let mut pending = SmallVec::<[_; 4]>::from_slice(&[(wanted, 0)]);

@@ -11,7 +11,7 @@ use pyo3::types::{PyBytes, PyList, PyTuple};
 
 use super::arrays::{self, Array};
 use super::calls::call;
-use super::graph::Detail;
+use super::graph::Selection;
 use super::sources::Handle;
 use super::{bytes, columns, graph, list, text};
 use crate::limits::Parsing;
@@ -318,7 +318,7 @@ impl Table {
             "objects" => Reached::from_objects(graph)?,
             _ => Reached::default(),
         };
-        let details = collected(kept.calls.into_iter().map(Detail::whole_if))?;
+        let details = Selection::whole(kept)?.details;
         graph::export(leaves.py(), graph, &roots, &self.by_index(leaves)?, &details)
     }
 
@@ -347,7 +347,12 @@ enum Export {
 impl Table {
     fn lossless_fields<'py>(&self, py: Python<'py>, export: Export) -> Object<'py> {
         let graph = &self.0.graph;
-        let Reached { calls, mut tensors } = self.0.reached()?;
+        let effects = graph.arena.effects.iter().copied();
+        let roots = collected([self.0.root, self.0.constants].into_iter().chain(effects))?;
+        let Selection { details, mut tensors } = match export {
+            Export::Values => Selection::for_values(graph, &roots)?,
+            _ => Selection::whole(self.0.reached()?)?,
+        };
 
         // The table's tensors keep their slots, and any others that the calls reach follow them.
         let named = &self.saved(py)?.0;
@@ -368,12 +373,6 @@ impl Table {
             }
         })?;
 
-        let details = collected((0..).zip(calls).map(|(index, reached)| match export {
-            Export::Values if reached => Detail::for_values(graph, index),
-            _ => Detail::whole_if(reached),
-        }))?;
-        let effects = graph.arena.effects.iter().copied();
-        let roots = collected([self.0.root, self.0.constants].into_iter().chain(effects))?;
         let roots = match export {
             Export::Lossless => graph::export(py, graph, &roots, &by_index, &details)?,
             _ => graph::export_compact(py, graph, &roots, &by_index, &details)?,

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import compress, count
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -175,9 +177,9 @@ class Builder:
         if _LITERALS.issuperset(map(type, items)):
             return list(items)
         values = list(map(self.built.get, map(id, items), items))
-        for at, item in enumerate(items):
-            if values[at] is item and type(item) not in _LITERALS:
-                values[at] = self.value(item)
+        for at in list(compress(count(), map(is_, values, items))):
+            if type(items[at]) not in _LITERALS:
+                values[at] = self.value(items[at])
         return values
 
     def entries(self, entries: list[Node]) -> Iterator[tuple[Any, Any]]:

@@ -5,8 +5,10 @@ so that `save_object` can write it as it was. A value that the caller puts in it
 """
 
 import weakref
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple, Self, SupportsIndex
 
 
@@ -100,8 +102,15 @@ _forms: dict[int, tuple[Form, weakref.ref[Any]]] = {}
 
 def remember(value: Any, form: Form) -> None:
     """Give an array, a sparse tensor or a `TensorInfo` a form, for as long as it lives."""
-    key = id(value)
-    _forms[key] = (form, weakref.ref(value, partial(_forms.pop, key)))
+    remember_all([value], form)
+
+
+def remember_all(values: Sequence[Any], form: Form) -> None:
+    """Give each of these the same form, with no Python call for each."""
+    keys = list(map(id, values))
+    removers = map(partial, repeat(_forms.pop), keys)
+    references = map(weakref.ref, values, removers)
+    _forms.update(zip(keys, zip(repeat(form), references), strict=True))
 
 
 def form_of(value: Any) -> Form | None:
