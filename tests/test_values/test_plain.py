@@ -206,3 +206,13 @@ def test_what_sharing_multiplies_is_limited(saved):
 def test_plain_is_on_or_off():
     with pytest.raises(ValueError, match="plain"):
         pthrs.load_object(forge.checkpoint([]), plain="no")
+
+
+def test_records_that_sharing_multiplies_are_limited():
+    dtype = Call("numpy.dtype", ("u1", False, True), (3, "|", None, None, None, -1, -1, 0))
+    names = tuple("abcdefghijkl")
+    for _ in range(7):
+        state = (3, "|", None, names, dict.fromkeys(names, (dtype, 0)), 1, 1, 16)
+        dtype = Call("numpy.dtype", ("V1", False, True), state)
+    with pytest.raises(pthrs.LimitError, match="max_memory"):
+        forged(dtype, limits=pthrs.Limits(max_memory=4 << 20))

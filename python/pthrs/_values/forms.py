@@ -55,7 +55,8 @@ class SavedDict(dict[Any, Any]):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         copy = memo[id(self)] = type(self)()
         copy.update(deepcopy(dict(self), memo))
-        return _with_form_of(self, copy, memo)
+        _copy_form(self, copy, memo)
+        return copy
 
 
 class SavedList(list[Any]):
@@ -70,7 +71,8 @@ class SavedList(list[Any]):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         copy = memo[id(self)] = type(self)()
         copy.extend(deepcopy(list(self), memo))
-        return _with_form_of(self, copy, memo)
+        _copy_form(self, copy, memo)
+        return copy
 
 
 class SavedSize(tuple[int, ...]):
@@ -89,10 +91,9 @@ class SavedSize(tuple[int, ...]):
 SAVED_CONTAINERS = (SavedDict, SavedList, SavedSize)
 
 
-def _with_form_of(original: Any, copy: Any, memo: dict[int, Any]) -> Any:
+def _copy_form(original: Any, copy: Any, memo: dict[int, Any]) -> None:
     if (form := form_of(original)) is not None:
         copy.form = deepcopy(form, memo)
-    return copy
 
 
 # Arrays take no attributes, and a subclass would spread to all that is computed from them. So

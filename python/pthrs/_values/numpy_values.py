@@ -12,6 +12,7 @@ import numpy as np
 
 from .. import _backends
 from .._base.dtypes import Array
+from .._base.errors import CheckpointError
 from .._base.limits import Budget, Cost
 from .._graph.nodes import Call, Dict, Node, called_name, meaning, pairs
 
@@ -156,23 +157,24 @@ def _array(data: Node, kind: Node, shape: Node, *, fortran: bool, budget: Budget
     count = math.prod(shape)
     if not isinstance(data, bytes | bytearray) or len(data) != count * element.itemsize:
         return None
-    if not data:
-        return np.zeros(shape, element) if count < 2 else None
+    if not data and count > 1:
+        return None
     # One long payload can be given to any number of calls.
     budget.spend(len(data))
-    flat = np.frombuffer(bytearray(data), element)
-    if not _has_valid_text(flat, budget):
+    try:
+        flat = np.frombuffer(bytearray(data), element) if data else np.zeros(count, element)
+        array = flat.reshape(shape, order="F" if fortran else "C")
+        return array if _has_valid_text(array, budget) else None
+    except CheckpointError:
+        raise
+    except ValueError:  # With those of its fields, it has more or longer axes than NumPy allows.
         return None
-    return flat.reshape(shape, order="F" if fortran else "C")
 
 
 def _has_valid_text(array: Array, budget: Budget) -> bool:
     """Return whether all its text is code points, since NumPy would make strings of any numbers."""
     if array.dtype.names is not None:
-        try:
-            return all(_has_valid_text(array[name], budget) for name in array.dtype.names)
-        except ValueError:  # Its fields' axes add up to more than NumPy allows.
-            return False
+        return all(_has_valid_text(array[name], budget) for name in array.dtype.names)
     if array.dtype.kind != "U" or not array.nbytes:
         return True
     budget.spend(array.nbytes)

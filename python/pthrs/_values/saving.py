@@ -535,7 +535,7 @@ def _forms_known_to(obj: Object) -> list[tuple[Any, Form]]:
     saved = saved_call(obj)
     attributes = attributes_of(obj) or {}
     parameters = attributes.get("_parameters")
-    found = []
+    found: list[tuple[Any, Form]] = []
     if isinstance(parameters, dict) and "_modules" in attributes:
         # An array that was put among a module's parameters is one.
         for value in parameters.values():

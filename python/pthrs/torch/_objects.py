@@ -233,7 +233,7 @@ class _TorchBuilder(Builder):
             return self._masked_array(call)
         if found := numpy_values.object_array(call):
             return self.defer(self._fill_object_array, np.empty(found.shape, object), found.items)
-        return numpy_values.value(call, self.output)
+        return numpy_values.value(call, self._memory)
 
     def _masked_array(self, call: Call) -> Any:
         data, mask = map(self._numpy_array, call.meaning.entries[1::2])

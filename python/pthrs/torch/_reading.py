@@ -157,7 +157,7 @@ class StorageReads:
             tensor = checked(tensor.to, placed.device)
         elif placed is not storage:
             tensor = view_of(placed, tensor.dtype, 0, tensor.shape, tensor.stride())
-        return tensor  # type: ignore[no-any-return]
+        return tensor
 
     def small_arrays(self, views: list[View]) -> list[Array | CheckpointError]:
         """Return such views as scales and offsets, as arrays that NumPy can compute with."""
@@ -221,8 +221,10 @@ class StorageReads:
         first_slots = dict(zip(outputs[::-1], slots[::-1].tolist(), strict=True))
         placed: dict[int, Result] = {}
         for output, read in _outputs(request, bounds, progress):
-            is_read = isinstance(read, HostArray)
-            placed[output] = place(first_slots[output], read) if is_read else read  # type: ignore[arg-type]
+            if isinstance(read, HostArray):
+                placed[output] = place(first_slots[output], read)
+            else:
+                placed[output] = read
             del read  # or it would be held while the next round is read
         self._results.update(zip(slots.tolist(), map(placed.__getitem__, outputs), strict=True))
 

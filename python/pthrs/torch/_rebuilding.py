@@ -122,7 +122,7 @@ class Rebuilder:
             if id(copy) not in self._placed_arrays:
                 self._placed_arrays[id(copy)] = self._reads.placed_copy(slot, copy)
             copy = self._placed_arrays[id(copy)]
-        return copy.detach()  # type: ignore[no-any-return]
+        return copy.detach()
 
     @cached_property
     def _auxiliary(self) -> dict[View, torch.Tensor | CheckpointError]:
