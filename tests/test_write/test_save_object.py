@@ -196,6 +196,12 @@ def test_arrays_of_any_layout_become_tensors(backend, out, monkeypatch, dtype):
         assert not any("numpy" in name for name in checkpoint.globals)
 
 
+def test_tensors_that_are_alike_keep_their_own_values(backend, out):
+    value = {f"{at}": np.full((2, 1 + at % 2), at, ["f4", "u2", "i4"][at % 3]) for at in range(30)}
+    pthrs.save_object(value, out)
+    assert_same(pthrs.load(out), value)
+
+
 def test_dtype_by_pattern_and_overflow(backend, out):
     value = {"model": {"w": np.array([1e9, 0.1], "f4")}, "step": np.array(1001, "f4")}
     pthrs.save_object(value, out, dtype={"model.*": "bf16"})

@@ -144,6 +144,8 @@ class _Output:
         #: By where a value ends, the GET that refers to it. Their order is that of their numbers.
         self._gets: dict[int, bytes] = {}
         self._data: list[tuple[int, Data]] = []
+        #: For each kind of tensor written, its opcodes before and after its storage's key.
+        self._templates: dict[Hashable, tuple[bytearray, bytearray]] = {}
 
     def refer(self, key: Hashable) -> bool:
         """Write a reference to a value, if that has been written. Return whether it has."""
@@ -177,7 +179,8 @@ class _Output:
             self._protocol = 4
             self.define(key, _text(module) + _text(name) + pickle.STACK_GLOBAL)
 
-    def storage(self, storage: SavedStorage) -> None:
+    def storage(self, storage: SavedStorage) -> slice:
+        """Write a storage's persistent id, and return where in the opcodes its key is."""
         dtype, key, count, device = storage
         self.opcodes += pickle.MARK
         self.text("storage")
@@ -186,16 +189,34 @@ class _Output:
             count //= DTYPES[dtype].width
         else:
             self.symbol("torch.storage", "UntypedStorage")
+        key_start = len(self.opcodes)
         self.opcodes += _text(str(key))
+        key_place = slice(key_start, len(self.opcodes))
         self.text(device)
         self.opcodes += _integer(count) + pickle.TUPLE + pickle.BINPERSID
+        return key_place
 
     def tensor(self, tensor: SavedTensor) -> None:
+        """Write a tensor. Most in a model differ from an earlier one only in their key."""
+        storage = tensor.storage
+        likeness = (storage.dtype, storage.nbytes, storage.device, tensor[1:])
+        if template := self._templates.get(likeness):
+            before_key, after_key = template
+            self.opcodes += before_key + _text(str(storage.key)) + after_key
+            return
+        start = len(self.opcodes)
+        defined = len(self.ends)
+        key = self._spell_tensor(tensor)
+        # A template may refer to globals and text, but not define them.
+        if len(self.ends) == defined:
+            self._templates[likeness] = (self.opcodes[start : key.start], self.opcodes[key.stop :])
+
+    def _spell_tensor(self, tensor: SavedTensor) -> slice:
         storage, dtype, offset, shape, strides, requires_grad = tensor
         is_typed = dtype in _STORAGE_CLASSES
         self.symbol("torch._utils", "_rebuild_tensor_v2" if is_typed else "_rebuild_tensor_v3")
         self.opcodes += pickle.MARK
-        self.storage(storage)
+        key_place = self.storage(storage)
         self.opcodes += _integer(offset) + _integers(shape) + _integers(strides)
         self.opcodes += _CONSTANTS[requires_grad]
         # Each tensor needs its own dict of hooks, or a hook on one would be on all.
@@ -204,6 +225,7 @@ class _Output:
         if not is_typed:
             self.symbol("torch", dtype)
         self.opcodes += pickle.TUPLE + pickle.REDUCE
+        return key_place
 
     def data(self, node: Data) -> None:
         self._data.append((len(self.opcodes), node))
