@@ -119,16 +119,32 @@ def examine(
 def _parse_safetensors(
     context: Context, source: Source, start: int, end: int, roots: Sequence[str]
 ) -> Table:
-    return context.backend.parse_safetensors(source, start, end, context.parsing())
+    def parse(source: Source, end: int) -> Table:
+        return context.backend.parse_safetensors(source, start, end, context.parsing())
+
+    try:
+        return parse(source, end)
+    except CorruptCheckpointError as error:
+        from .salvage import Damaged, recover_by_header
+
+        return recover_by_header(Damaged(context, source, start, end, error), parse)
 
 
 def _parse_stream(
     context: Context, source: Source, start: int, end: int, head: bytes, roots: Sequence[str]
 ) -> Table:
     """Parse a legacy stream or a plain pickle."""
+
+    def parse(source: Source, end: int) -> Table:
+        return context.backend.parse_stream(source, start, end, context.parsing(roots))
+
     try:
-        table = context.backend.parse_stream(source, start, end, context.parsing(roots))
-    except FAULTS:
+        table = parse(source, end)
+    except FAULTS as error:
+        if isinstance(error, CorruptCheckpointError) and magic.is_legacy(head):
+            from .salvage import Damaged, recover_by_header
+
+            return recover_by_header(Damaged(context, source, start, end, error), parse)
         if foreign.names_joblib(source.read(start, min(end - start, _SEARCHED_BYTES))):
             raise foreign.joblib() from None
         if head.startswith(magic.EARLY_PICKLE_OPCODES) and not magic.has_pickle_memo(head):
@@ -143,7 +159,12 @@ def _parse_stream(
 def _examine_zip(
     context: Context, source: Source, start: int, end: int, head: bytes, *, bundles: bool
 ) -> Contents:
-    archive = context.backend.zip_archive(source, start, end, context.parsing())
+    try:
+        archive = context.backend.zip_archive(source, start, end, context.parsing())
+    except CorruptCheckpointError as error:
+        from .salvage import Damaged, recover_zip
+
+        return Contents(recover_zip(Damaged(context, source, start, end, error)))
     by_torch = magic.is_written_by_torch(head)
     return _examine_archive(context, archive, "ZIP", bundles=bundles, by_torch=by_torch)
 
@@ -223,7 +244,14 @@ def _has_version(archive: Archive, root: bytes) -> bool:
 
 def holds_torch_file(context: Context, records: Sequence[Record]) -> bool:
     """Return whether any of these records starts as a torch ZIP or a legacy stream does."""
-    return any(magic.is_torch(context.head(record, magic.SNIFF_BYTES)) for record in records)
+    from .weight_names import is_hidden
+
+    for record in records:
+        if is_hidden(_decoded(record.name).rpartition("/")[2]):
+            continue
+        if magic.is_torch(context.head(record, magic.SNIFF_BYTES)):
+            return True
+    return False
 
 
 def _layout_without_data_pkl(context: Context, archive: Archive) -> Contents | None:
