@@ -90,10 +90,10 @@ def zero(stage, ranks, groups, frozen=None, buffers=None, cuts=()):
 
     def model(rank):
         parts = {n: share(array, rank) if stage == 3 else array for n, array in frozen.items()}
-        stale = {n: 0 * a[:0] if stage == 3 else 0 * a for n, a in trained.items() if a.ndim}
+        copies = {n: a[:0] if stage == 3 else a * 1.01 for n, a in trained.items() if a.ndim}
         kept = {n: array[:0] if stage == 3 else array for n, array in frozen.items()}
         return {
-            "module": _tensors(stale | kept | buffers),
+            "module": _tensors(copies | kept | buffers),
             "buffer_names": list(buffers),
             "param_shapes": list(map(_shapes, groups)),
             "frozen_param_shapes": _shapes(frozen) if stage > 1 else None,

@@ -73,6 +73,6 @@ def test_a_rank_of_a_new_job_reads_only_its_slice(watched, rank):
     pthrs.load(source, names="a")
     with pthrs.open(source) as checkpoint:
         start = count()
-        own = checkpoint.load(index=index)
+        own = checkpoint.load(index=index, verify=False)
         assert abs(count() - start - size) < slack
     assert_same(own, {name: MODEL[name][rows] for name, rows in index.items()})

@@ -2,11 +2,14 @@
 
 import pickle
 import random
+import warnings
 
 import numpy as np
 import pytest
 
 import pthrs
+from pthrs._formats import dcp
+from pthrs._formats.shards import Shards
 from support import folders, forge
 from support.fixtures import assert_identical, assert_same
 from support.folders import Distributed, assert_is_model
@@ -230,3 +233,76 @@ def test_damaged_metadata_raises_only_checkpoint_errors(tmp_path):
         except pthrs.CheckpointError:
             refused += 1
     assert refused > 50
+
+
+def in_rows(count=8, **zip_options):
+    """A tensor, and a folder in which its rows are archives that differ only in their data."""
+    whole = np.arange(count * 4, dtype="float32").reshape(count, 4) + 0.5
+    rows = [((row, 0), whole[row : row + 1]) for row in range(count)]
+    return whole, Distributed().tensor("w", whole.shape, rows, **zip_options)
+
+
+@pytest.mark.parametrize("crc", [True, False])
+def test_pieces_that_are_alike_are_parsed_once(tmp_path, monkeypatch, crc):
+    whole, folder = in_rows(50, crc=crc)
+    parsed, parse = [], Shards.parse
+    monkeypatch.setattr(Shards, "parse", lambda *args: parsed.append(args[1]) or parse(*args))
+    with pthrs.open(folder.write(tmp_path)) as checkpoint:
+        assert_identical(checkpoint.read("w", index=np.s_[7:9]), whole[7:9])
+        assert_identical(checkpoint["w"], whole)
+        checkpoint.verify()
+    assert parsed == [".metadata", "__0_0.distcp"]
+
+
+def test_damage_to_a_piece_is_judged_as_if_it_were_alone(tmp_path):
+    whole, folder = in_rows(2)
+    sound, length = folder.data, len(folder.data) // 2
+
+    def outcome(source, index):
+        try:
+            with pthrs.open(source) as checkpoint:
+                return next(iter(checkpoint.load().values()))[index].tolist()
+        except (pthrs.CheckpointError, StopIteration):
+            return None
+
+    refused = 0
+    for at in range(length, 2 * length, 3):
+        folder.data = forge.flipped(sound, at, at % 8)
+        found = outcome(folder.write(tmp_path), 1)
+        assert found in (None, whole[1].tolist()), at
+        with warnings.catch_warnings(action="ignore"):
+            assert found == outcome(folder.data[length:], 0), at
+        refused += found is None
+    assert refused > 50
+
+
+def test_two_tensors_may_share_their_pieces(tmp_path):
+    whole, folder = in_rows(3)
+    folder.items["tied"] = folder.items["w"]
+    folder.places += [(index | {"fqn": "tied"}, place) for index, place in folder.places]
+    assert_same(pthrs.load(folder.write(tmp_path)), {"w": whole, "tied": whole})
+
+
+def test_a_tensor_with_no_elements_needs_no_piece(tmp_path):
+    Distributed().tensor("none", (0, 4), []).write(tmp_path)
+    assert_same(pthrs.load(tmp_path), {"none": W[:0]})
+
+
+def test_the_default_limit_grows_with_the_metadata(tmp_path, monkeypatch):
+    whole, folder = in_rows(40)
+    limits = pthrs.Limits(max_objects=1000)
+    with pytest.raises(pthrs.LimitError, match="max_objects"):
+        pthrs.open(folder.write(tmp_path), limits=limits)
+    monkeypatch.setattr(dcp, "_DEFAULT_MAX_OBJECTS", limits.max_objects)
+    assert_same(pthrs.load(tmp_path, limits=limits), {"w": whole})
+
+
+def test_megatrons_common_state_is_in_the_structure(everywhere, tmp_path_factory):
+    folder = Distributed().tensor("w", (6, 4), HALVES).value("optimizer.m", 1, "optimizer", "m")
+    files = folder.write(tmp_path_factory.mktemp("megatron")).iterdir()
+    common = {"iteration": 5, "optimizer": {"lr": 0.5, "scale": forge.tensor(W[0])}}
+    entries = {file.name: file.read_bytes() for file in files}
+    expected = {"w": W, "optimizer": {"m": 1, "lr": 0.5, "scale": W[0]}, "iteration": 5}
+    for source in everywhere(entries | {"common.pt": forge.checkpoint(common)}, unlisted=True):
+        np.testing.assert_equal(pthrs.load_object(source), expected)
+        assert_same(pthrs.load(source), {"w": W, "optimizer.scale": W[0]})

@@ -152,22 +152,6 @@ def test_a_rank_of_another_run_is_named(tmp_path, name, value, cause):
     refuses(tmp_path, files, f"{verl_file(2, 1)}.*another run.*{cause}")
 
 
-def test_copies_that_differ_are_warned_of(tmp_path):
-    files = ranks.dtensors(MODEL, (2,), (None,), PLAIN)
-    other = ranks.dtensors({"w": -W, "v": MODEL["v"]}, (2,), (None,), {"steps": np.array([5, 6])})
-    files[verl_file(2, 1)] = other[verl_file(2, 1)]
-    arrays, (warned,) = ranks.loaded(ranks.write(tmp_path, files))
-    assert_same(arrays, PLAIN | MODEL)
-    assert "values of 'w', 'steps'," in warned
-    assert verl_file(2, 1) in warned
-
-
-def test_plain_files_that_cannot_be_compared_are_warned_of(tmp_path):
-    files = {f"part{rank}.pt": forge.legacy({"w": forge.tensor(W + rank)}) for rank in range(2)}
-    (warned,) = ranks.loaded(ranks.write(tmp_path, files), member="part*")[1]
-    assert "says how tensors were cut" in warned
-
-
 def test_a_damaged_rank_is_named(tmp_path):
     files = ranks.contents(ranks.dtensors(MODEL, (4,)))
     for rank in (2, 3):

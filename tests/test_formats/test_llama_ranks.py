@@ -61,15 +61,6 @@ def test_a_rank_of_another_cut_is_named(tmp_path, rank):
     refuses(tmp_path, files, f"{file(rank)}.*another run")
 
 
-def test_norms_that_differ_are_warned_of(tmp_path):
-    model, files = ranks.llama(2)
-    files[file(1)]["norm.weight"] = forge.tensor(-model["norm.weight"])
-    arrays, (warned,) = ranks.loaded(ranks.write(tmp_path, files))
-    assert_same(arrays, model)
-    assert "'norm.weight'" in warned
-    assert file(1) in warned
-
-
 @pytest.mark.parametrize(
     ("name", "shape"), [("vision.proj", (2, 2)), ("output.bias", (6,)), ("output.scale", (6,))]
 )
@@ -104,9 +95,8 @@ def test_a_rank_saved_again_under_anothers_name_does_not_load(tmp_path):
         pthrs.load(ranks.write(tmp_path, files | {file(1): files[file(0)]}))
 
 
-def test_the_structure_warns_of_values_that_are_no_tensors(tmp_path):
+def test_the_structure_has_the_values_that_are_no_tensors(tmp_path):
     model, files = ranks.llama(2)
     files[file(0)]["step"] = 5
     assert_same(pthrs.load(ranks.write(tmp_path, files)), model)
-    with pytest.warns(pthrs.CheckpointWarning, match="not a tensor, under 'step'"):
-        assert_same(pthrs.load_object(tmp_path), model)
+    np.testing.assert_equal(pthrs.load_object(tmp_path), model | {"step": 5})

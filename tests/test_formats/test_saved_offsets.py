@@ -6,7 +6,7 @@ import safetensors.numpy
 
 import pthrs
 from support import folders
-from support.fixtures import assert_identical
+from support.fixtures import assert_identical, assert_same
 from support.folders import write_pieces
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -45,6 +45,7 @@ def test_files_may_have_any_names_and_order(tmp_path):
         ([0, 0], W[:2], "overlap"),
         ([2, 0], W[2:].astype("int32"), "differ in dtype"),
         ([2], W[2:], "offsets in 'b.safetensors'"),
+        ([2], W[2], "differ in number of axes"),
         ([-2, 0], W[2:], "b.safetensors.*saved_offsets"),
         ([2**62, 2**62], W[2:], "impossibly large"),
     ],
@@ -65,7 +66,7 @@ def test_a_stale_file_does_not_replace_values(tmp_path):
 
 def test_notices_the_absences_that_names_show(tmp_path):
     write_pieces(tmp_path / "shard-00002-model.safetensors", w=([0, 0], W))
-    with pytest.warns(pthrs.CheckpointWarning, match="shard-00001"):
+    with pytest.raises(pthrs.CorruptCheckpointError, match=r"rank 0 is missing.*shard-00001"):
         pthrs.load(tmp_path)
     (tmp_path / "shard-00002-model.safetensors").rename(tmp_path / "m-00001-of-00002.safetensors")
     with pytest.raises(pthrs.CorruptCheckpointError, match=r"00002-of-00002.* is missing"):
@@ -76,3 +77,18 @@ def test_an_index_does_not_pass_off_a_piece_as_the_tensor(tmp_path):
     write_pieces(tmp_path / "part.safetensors", w=([2, 0], W[2:]))
     with pytest.raises(pthrs.CorruptCheckpointError, match="only one piece"):
         pthrs.load(folders.write_index(tmp_path, {"w": "part.safetensors"}))
+
+
+def test_a_rank_that_shares_no_tensor_with_the_others_is_missed(tmp_path):
+    for rank in (0, 2):
+        write_pieces(tmp_path / f"shard-{rank + 1:05}-m.safetensors", **{f"w{rank}": ([0, 0], W)})
+    with pytest.raises(pthrs.CorruptCheckpointError, match="rank 1 is missing"):
+        pthrs.open(tmp_path)
+
+
+def test_scalars_and_empty_tensors_are_whole(tmp_path):
+    step = np.array(3)
+    safetensors.numpy.save_file({"step": step}, tmp_path / "a.safetensors")
+    write_pieces(tmp_path / "b.safetensors", w=([0, 0], W), none=([0, 0], W[:0]))
+    write_pieces(tmp_path / "c.safetensors", w=([6, 0], W[6:]))
+    assert_same(dict(sorted(pthrs.load(tmp_path).items())), {"none": W[:0], "step": step, "w": W})

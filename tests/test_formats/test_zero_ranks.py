@@ -237,8 +237,53 @@ def test_a_parameter_that_a_hook_renamed_is_warned_of(tmp_path):
     assert "'renamed'" in warned
 
 
-def test_a_rewrite_warns_of_the_extra_state_that_it_leaves_out(tmp_path):
-    files = with_state_dict(3, GROUPS[0], lambda own: own | {"_extra_state": {"k": 3}})
-    assert_same(pthrs.load(folder := ranks.write(tmp_path / "in", files)), GROUPS[0])
-    with pytest.warns(pthrs.CheckpointWarning, match="not a tensor, under '_extra_state'"):
-        pthrs.rewrite(folder, tmp_path / "out.pt")
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_structure_has_the_extra_state(tmp_path, stage):
+    extra = {"_extra_state": {"k": 3, "scale": forge.tensor(MODEL["c"])}}
+    folder = ranks.write(
+        tmp_path / "in", with_state_dict(stage, GROUPS[0], lambda own: extra | own)
+    )
+    assert_same(pthrs.load(folder), {"_extra_state.scale": MODEL["c"]} | GROUPS[0])
+    pthrs.rewrite(folder, tmp_path / "out.pt")
+    for source in (folder, tmp_path / "out.pt"):
+        expected = {"_extra_state": {"k": 3, "scale": MODEL["c"]}} | GROUPS[0]
+        np.testing.assert_equal(whole := pthrs.load_object(source), expected)
+        assert list(whole) == list(expected)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_parameter_frozen_during_training_is_its_master_weight(tmp_path, stage):
+    files = ranks.zero(stage, 3, GROUPS, FROZEN | {"a": MODEL["a"] * 1.01})
+    assert_same(pthrs.load(ranks.write(tmp_path, files)), MODEL)
+
+
+def test_the_second_name_of_an_excluded_frozen_weight_is_left_out_too(tmp_path):
+    files = ranks.zero(3, 2, GROUPS[:1])
+    for rank in range(2):
+        files[model_file(rank)]["module"]["head"] = forge.tensor(np.zeros(0, np.float32))
+        files[model_file(rank)]["shared_params"] = {"head": "embed"}
+    pthrs.convert(ranks.write(tmp_path / "in", files), tmp_path / "out.safetensors")
+    assert_same(pthrs.load(tmp_path / "out.safetensors"), GROUPS[0])
+
+
+def with_ulysses(stage, count):
+    """Pairs of ranks share a sequence, and are numbered as tensor parallelism would be."""
+    files = {}
+    for name, content in saved(stage, count).items():
+        content = content | {"mp_world_size": 2} if "module" in content else content
+        if name == STATES:
+            files |= dict.fromkeys([STATES, STATES.replace("_00_", "_01_")], content)
+        else:
+            files[name.replace("_00_", f"_0{int(name.split('_')[3]) % 2}_")] = content
+    return files
+
+
+@pytest.mark.parametrize(("stage", "count"), [(2, 2), (3, 2), (3, 4)])
+def test_sequence_parallel_ranks_are_merged(tmp_path, stage, count):
+    assert_same(pthrs.load(ranks.write(tmp_path, with_ulysses(stage, count))), MODEL | BUFFERS)
+
+
+def test_a_missing_sequence_parallel_rank_is_noticed(tmp_path):
+    files = with_ulysses(3, 4)
+    del files[optimizer_file(2)]
+    refuses(tmp_path, files, "rank 2 is missing")

@@ -4,7 +4,8 @@ import random
 
 import numpy as np
 
-from pthrs._table.tiling import find_flaw
+from pthrs._table.tiling import find_flaw, untiled
+from pthrs._table.vectors import padded
 
 
 def cut_up(rng, shape):
@@ -67,3 +68,20 @@ def test_copes_with_many_pieces_and_many_axes():
     assert find_flaw((30_000, 7), strips) is None
     stairs = [((1,) * n + (0,) * (60 - n), (1,) * (n + 1) + (2,) * (59 - n)) for n in range(60)]
     assert find_flaw((2,) * 60, stairs).text.endswith(f"gap at element {[1] * 60}")
+
+
+def test_many_tensors_at_once_get_the_verdict_of_each():
+    rng, shapes, pieces, flawed = random.Random(1), [], [], []
+    for whole in range(500):
+        shape = tuple(rng.randrange(1, 6) for _ in range(rng.randrange(5)))
+        boxes = cut_up(rng, shape)[rng.random() < 0.3 :]
+        if rng.random() < 0.3:
+            boxes.append(rng.choice(cut_up(rng, tuple(n + rng.randrange(2) for n in shape))))
+        boxes = [box for box in boxes if 0 not in box[1]]
+        shapes.append(shape)
+        pieces += [(whole, *box) for box in boxes]
+        flawed.append(find_flaw(shape, boxes) is not None)
+    wholes, corners, sizes = zip(*pieces, strict=True)
+    matrices = padded(corners, 0, 4)[0], padded(sizes, 1, 4)[0]
+    assert untiled(padded(shapes, 1, 4)[0], np.array(wholes), *matrices).tolist() == flawed
+    assert 100 < sum(flawed) < 400

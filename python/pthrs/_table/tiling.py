@@ -3,7 +3,7 @@
 Comparing pieces in pairs takes quadratic time, and counting corners takes time exponential in the
 axes. So each boundary along each axis gets a random number, and a box stands for the product, over
 its axes, of the differences between its two ends. These products add up as the boxes do: the
-pieces' sum equals the whole's if they tile it, and otherwise only with a chance under 2**-120.
+pieces' sum equals the whole's if they tile it, and otherwise only with a chance under 2**-100.
 """
 
 import os
@@ -11,9 +11,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from .._base.dtypes import Array
 from .records import Shape
 
 _PRIME = (1 << 127) - 1
+# For columns, a product of two numbers must fit 64 bits. Several trials make up for that.
+_SMALL_PRIME = (1 << 31) - 1
+_TRIALS = 4
 
 
 class Flaw(NamedTuple):
@@ -32,14 +38,54 @@ class _Box(NamedTuple):
     weights: list[int]
 
 
+def untiled(shapes: Array, whole: Array, corner: Array, sizes: Array) -> Array:
+    """Return, for many tensors at once, whether `find_flaw` would find anything.
+
+    Args:
+        shapes: A column for each tensor.
+        whole, corner, sizes: For each piece, its tensor's position and its box there.
+    """
+    flawed = np.zeros(shapes.shape[1], bool)
+    flawed[whole[(corner > shapes[:, whole] - sizes).any(axis=0)]] = True
+
+    # The wholes come first, and count negatively.
+    owner = np.append(np.arange(len(flawed)), whole)
+    products = np.ones((_TRIALS, len(owner)), np.int64)
+    products[:, : len(flawed)] = np.where(shapes.all(axis=0), -1, 0)
+    for lengths, starts, extents in zip(shapes, corner, sizes, strict=True):
+        if (extents == lengths[whole]).all():
+            continue
+        boundaries = np.concatenate([np.zeros_like(lengths), starts, lengths, starts + extents])
+        positions = np.unique(boundaries, return_inverse=True)[1]
+        low, high = positions.reshape(2, -1)
+        for product in products:
+            numbers = np.frombuffer(os.urandom(8 * (positions.max() + 1)), np.int64) % _SMALL_PRIME
+            product *= numbers[high] - numbers[low]
+            product %= _SMALL_PRIME
+    for product in products:
+        sums = np.zeros(len(flawed), np.int64)
+        np.add.at(sums, owner, product)
+        flawed |= sums % _SMALL_PRIME != 0
+    return flawed
+
+
+def lies_outside(shape: Shape, offsets: Shape, sizes: Shape) -> str:
+    """Return the words for a piece that is not within its tensor."""
+    return f"a piece of shape {list(sizes)} at {list(offsets)} lies outside {list(shape)}"
+
+
+def _is_inside(shape: Shape, offsets: Shape, sizes: Shape) -> bool:
+    if not len(offsets) == len(sizes) == len(shape):
+        return False
+    axes = zip(offsets, sizes, shape, strict=True)
+    return all(0 <= start <= start + size <= length for start, size, length in axes)
+
+
 def find_flaw(shape: Shape, pieces: Sequence[tuple[Shape, Shape]]) -> Flaw | None:
-    """The first fault of these `(offsets, shape)` pieces: a stray one, a gap or an overlap."""
+    """Return the first fault of `(offsets, shape)` pieces: a stray one, a gap or an overlap."""
     for position, (offsets, sizes) in enumerate(pieces):
-        if not len(offsets) == len(sizes) == len(shape) or not all(
-            0 <= at <= at + n <= whole for at, n, whole in zip(offsets, sizes, shape, strict=True)
-        ):
-            text = f"a piece of shape {list(sizes)} at {list(offsets)} lies outside {list(shape)}"
-            return Flaw(text, (position,))
+        if not _is_inside(shape, offsets, sizes):
+            return Flaw(lies_outside(shape, offsets, sizes), (position,))
     if 0 in shape or (len(pieces) == 1 and tuple(pieces[0][1]) == tuple(shape)):
         return None
 
@@ -68,7 +114,7 @@ def find_flaw(shape: Shape, pieces: Sequence[tuple[Shape, Shape]]) -> Flaw | Non
 
 
 def _first_imbalance(boxes: list[_Box], axis: int) -> int | None:
-    """The first position along an axis where the boxes' cross-sections do not cancel."""
+    """Return the first position along an axis where the boxes' cross-sections do not cancel."""
     changes: defaultdict[int, int] = defaultdict(int)
     for box in boxes:
         changes[box.offsets[axis]] += box.weights[axis]

@@ -17,7 +17,7 @@ from ..._table.table import SHARDING_INFO, Table
 #: The weight of a Llama whose shape shows on how many ranks the model was cut.
 QUERIES = "layers.0.attention.wq.weight"
 
-_MERGED_FORMATS = ("zero", "ranks", "llama", "dcp")
+_MERGED_FORMATS = ("zero", "ranks", "llama")
 _MASTER_WEIGHTS = (
     "optimizer_state_dict.fp32_flat_groups.",
     "optimizer_state_dict.single_partition_of_fp32_groups.",
