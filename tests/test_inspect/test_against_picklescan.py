@@ -17,19 +17,24 @@ GROUPS = {
 #: Why picklescan passes a file that `check` does not, or the reverse.
 DIFFERENCES = {
     "it opens no TAR": """torch_tar.pth bundle.tar odd_kind.tar cut_short.tar second_of_two.tar
-        storages_only.pth""",
+        storages_only.pth link_out.tar absolute_link.tar""",
     "it unpacks no compressed file": """bundle.tar.gz model.pkl.gz bad_crc.pkl.gz two_members.pkl.gz
-        model.pkl.bz2 model.pkl.xz zlib.joblib lzma.joblib layers.xz model.pkl.zst""",
+        model.pkl.bz2 model.pkl.xz zlib.joblib lzma.joblib layers.xz model.pkl.zst
+        skippable_frame.dat old_lz4.dat no_signature.pkl.br raw_deflate.zlib noise_after.gz""",
     "it opens no ZIP in a ZIP": "bundle.zip zip_in_zip.zip",
     "it reads one save, or one entry of a name": """duplicate.pth first_of_two_zips.pth
         pickle_after_zip.pth second_legacy.pth pickle_after_legacy.pth second_array.npy""",
+    "it reads only a ZIP's listed files": """unlisted_member.zip unlisted_record.pth
+        folder_with_data.zip""",
+    "it ignores what follows a file's end": """after_tensors.safetensors after_empty_zip.npz
+        padded.safetensors noise_after.pkl noise_after.npy""",
     "it looks into no bytes": """in_bytes.pkl in_text.pkl in_bytes.pth in_long_line.pkl
         in_long_pickle.pkl""",
     "it passes what it cannot parse or see": "hexadecimal.pkl nul_in_number.pkl pointer.bin",
     "it ignores frames": "misframed.pkl",
     "it only suspects a name that leads through another module": "dotted.pkl",
     "it takes tensors or text for pickles": """tensor_of_a_pickle.pth vocab.txt labels.txt
-        requirements.txt scores.csv .gitignore""",
+        requirements.txt scores.csv .gitignore classes.txt foods.names""",
     "it fails on an empty file": "empty",
 }
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _loading
 from .._base.errors import Within
 from .._base.limits import Budget, Cost, Memory
 from .._catalogue import Catalogue
 from .._graph.nodes import Global, meaning
 from .._graph.steps import key_step
 from .._graph.walk import walk_steps
+from .._saved_object import describe_saved_object
 from .._table.info import TensorInfo
 from .._table.table import Columns, settle
 from .._table.vectors import vector
@@ -41,7 +41,7 @@ def saved_values(catalogue: Catalogue, *, header: bool) -> SavedValues:
     """
     flattener = _Flattener(catalogue)
     with Within(catalogue.label):
-        flattener.add(_loading.structure(catalogue, None))
+        flattener.add(describe_saved_object(catalogue))
         if header and catalogue.table.metadata:
             flattener.add({"__metadata__": dict(catalogue.table.metadata)})
     return SavedValues(flattener.values, flattener.met_unnamed_tensor)
