@@ -41,6 +41,20 @@ def test_check_takes_sources_one_by_one_or_together(backend, tmp_path):
     assert pthrs.check(io.BytesIO(fixtures.data("model.pth")))
 
 
+@pytest.mark.parametrize("source", [LAST, fixtures.data("last.ckpt")], ids=["path", "bytes"])
+def test_check_takes_an_open_checkpoint_and_leaves_it_open(source):
+    with pthrs.open(source, root="auto") as checkpoint:
+        assert pthrs.check(checkpoint) == pthrs.check(source)
+        assert checkpoint.load().keys() == VALUES.keys()
+
+
+def test_check_sees_all_of_the_folder_that_a_checkpoint_was_opened_from(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(fixtures.data("model.safetensors"))
+    (tmp_path / "extra.pkl").write_bytes(uploads.PAYLOAD)
+    with pthrs.open(tmp_path) as checkpoint:
+        assert [found.name for found in pthrs.check(checkpoint).refused] == ["os.system"]
+
+
 def test_one_pattern_is_not_taken_for_its_characters():
     assert pthrs.check(LAST, allow="argparse.*").ok
     assert not pthrs.check(LAST, allow="other.*").ok

@@ -12,7 +12,7 @@ from ..._base.errors import CheckpointError, CorruptCheckpointError, quote
 from ..._base.limits import Limits
 from ..._base.progress import ProgressOption
 from ..._catalogue import new_context
-from ..._checkpoint import AnySource
+from ..._checkpoint import AnySource, catalogue_of, opened
 from ..._formats.resolve import Resolved, resolve
 from ..._io.folders import Folder
 from ..._read.context import Context
@@ -45,7 +45,8 @@ def check(
     must hold a checkpoint or a pickle. Among several, as in a folder, a README is no finding.
 
     Args:
-        sources: As for `load`, or lists of those.
+        sources: As for `load`, or lists of those. An open `Checkpoint` stands for all of the
+            source that it was opened from, or for its `member`.
         allow: Patterns for the unknown globals to accept. A dangerous one needs its full name.
             `"common"` stands for the data that NumPy and the usual trainers save.
         member: Confines the check to one file, subfolder or pattern.
@@ -78,11 +79,22 @@ def check(
 def _check_source(
     source: Any, open_options: OpenOptions, options: ReadOptions, *, is_lone: bool
 ) -> Findings:
-    context = new_context(source, open_options)
+    resolved = None
+    if catalogue_of(source) is not None:
+        with opened(source, open_options) as catalogue:
+            assert catalogue.opened is not None  # Only values in memory lack it.
+            resolved = catalogue.opened.resolved
+            context = new_context(source, catalogue.options)
+            context.label = catalogue.label
+    else:
+        context = new_context(source, open_options)
+
     findings = Findings(context.label)
     with closing(context):
         try:
-            resolved = resolve(context, source, open_options.storage_options, enter_archives=False)
+            if resolved is None:
+                storage_options = open_options.storage_options
+                resolved = resolve(context, source, storage_options, enter_archives=False)
             _SourceCheck(context, options, findings, is_lone=is_lone).run(resolved)
         except _FAILURES as error:
             findings.fail(cause_of(error).removeprefix(f"{context.label}: "))
