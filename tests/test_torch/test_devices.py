@@ -2,11 +2,13 @@
 
 import importlib
 import random
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 import pthrs
-from pthrs._read import relay
+from pthrs._read import device_reader
 from support import fixtures, serving
 
 pytestmark = pytest.mark.filterwarnings(
@@ -18,8 +20,8 @@ SAMPLES = ["model.pth", "legacy.pth", "dtypes.pth", "views.pth", "conj_neg.pth"]
 
 @pytest.fixture
 def pt(torch, backend, monkeypatch):
-    monkeypatch.setattr(relay, "FEWEST_BYTES", 1024)
-    monkeypatch.setattr(relay, "MOST_BYTES", 1024)
+    monkeypatch.setattr(device_reader, "FEWEST_BYTES", 1024)
+    monkeypatch.setattr(device_reader, "MOST_BYTES", 1024)
     return importlib.import_module("pthrs.torch")
 
 
@@ -140,6 +142,36 @@ def test_a_model_is_filled(torch, pt, device, tmp_path, built_on):
     for name, tensor in model.state_dict().items():
         assert tensor.device.type == device
         assert torch.equal(tensor.cpu(), wanted[name]), name
+
+
+def test_a_thread_makes_the_device_current_before_it_uses_a_stream(torch, monkeypatch):
+    """A stream's context puts back a stream of the thread's device, which sets that one up."""
+    current, used = [0], set()
+
+    @contextmanager
+    def switch_device(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    def touch(*_):
+        used.add(current[-1])
+        return nullcontext()
+
+    stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=touch))
+    stand_ins = {"device": switch_device, "stream": touch, "synchronize": touch}
+    for name, stand_in in (stand_ins | {"current_stream": lambda _: stream}).items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    made = SimpleNamespace(device=torch.device("cuda:3"), numpy=list)
+    module = importlib.import_module("pthrs.torch._devices")
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: made)
+
+    devices = module.TorchDevices("cuda:3")
+    devices.empty((2,), "float32")
+    devices.stage(64)
+    devices.synchronize()
+    devices.mark()()
+    assert used == {3}
 
 
 def test_a_device_that_torch_lacks_is_refused_before_reading(pt):

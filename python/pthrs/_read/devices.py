@@ -12,7 +12,7 @@ from .._table.records import Shape
 Wait: TypeAlias = Callable[[], None]
 
 
-class Elsewhere(np.ndarray[Any, np.dtype[Any]]):
+class DeviceBuffer(np.ndarray[Any, np.dtype[Any]]):
     """Stands for a `target` on a device while it is checked as a buffer.
 
     It has the target's shape, strides and dtype, and an address that is only to be compared.
@@ -26,7 +26,7 @@ class Elsewhere(np.ndarray[Any, np.dtype[Any]]):
     __str__ = __repr__
 
 
-class Stage(Protocol):
+class StagingBuffer(Protocol):
     """Bytes in the host's memory from which devices can copy by themselves."""
 
     array: Array
@@ -39,20 +39,28 @@ class Devices(Protocol):
     """One call's way to its devices.
 
     Attributes:
-        takes_all: The results that have no buffer are to be made on a device.
-        in_use: That, or some buffer is on one.
+        takes_all: Whether the results that have no buffer are to be made on a device.
+        in_use: Whether they are, or some buffer is on one.
     """
 
     takes_all: bool
     in_use: bool
 
     def as_array(self, out: Any) -> tuple[Array, str | None]:
-        """A caller's buffer as an array or an `Elsewhere`, and the dtype that it holds."""
+        """Return a caller's buffer as an array or a `DeviceBuffer`, and the dtype that it holds."""
 
     def empty(self, shape: Shape, dtype: str) -> Any:
-        """A target for a result that has no buffer."""
+        """Return a target for a result that has no buffer."""
 
-    def stage(self, nbytes: int) -> Stage: ...
+    def synchronize(self) -> None:
+        """Wait for all the work on the device where `empty` makes its targets."""
+
+    def stage(self, nbytes: int) -> StagingBuffer:
+        """Return a new staging buffer."""
 
     def mark(self) -> Wait:
-        """A way to wait for all the copies begun so far."""
+        """Return a function that waits for all the copies begun so far."""
+
+
+Elsewhere = DeviceBuffer  # FORWARD
+Stage = StagingBuffer  # FORWARD

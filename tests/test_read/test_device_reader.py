@@ -2,15 +2,18 @@
 
 import random
 import threading
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 import pthrs
 from pthrs._base.dtypes import carrier
-from pthrs._read import relay
+from pthrs._checkpoint import catalogue_of
+from pthrs._loading import load_tensors, stream_tensors
+from pthrs._read import device_reader
 from pthrs._read.buffers import as_array
-from pthrs._read.devices import Elsewhere
+from pthrs._read.devices import DeviceBuffer
 from pthrs._read.options import read_options
 from support import fixtures, forge, serving
 from support.fixtures import assert_identical
@@ -28,18 +31,31 @@ class Slow:
 
     def __init__(self, takes_all=True):
         self.takes_all = self.in_use = takes_all
-        self.queue, self.done, self.sizes, self.deepest = [], 0, [], 0
+        self.queue = []
+        self.done = 0
+        self.sizes = []
+        #: The most buffers that were being copied from at once.
+        self.deepest = 0
+        #: The targets made since it last finished all its work, and whether any was then written.
+        self.fresh = set()
+        self.wrote_too_soon = False
         self._lock = threading.Lock()
 
     def as_array(self, out):
         if not isinstance(out, OnDevice):
             return as_array(out)
-        self.in_use, ghost = True, out.array.view(Elsewhere)
-        ghost.target = out
-        return ghost, None
+        self.in_use = True
+        buffer = out.array.view(DeviceBuffer)
+        buffer.target = out
+        return buffer, None
 
     def empty(self, shape, dtype):
-        return OnDevice(np.full(shape, 77, carrier(dtype)))
+        target = OnDevice(np.full(shape, 77, carrier(dtype)))
+        self.fresh.add(target)
+        return target
+
+    def synchronize(self):
+        self.fresh.clear()
 
     def stage(self, nbytes):
         device = self
@@ -49,6 +65,7 @@ class Slow:
             array = np.empty(nbytes, np.uint8)
 
             def send(self, start, target, place):
+                device.wrote_too_soon |= target in device.fresh
                 box = target.array[(*place, ...)]
                 device.queue.append(
                     (self, box, np.ndarray(box.shape, box.dtype, self.array, start))
@@ -72,18 +89,34 @@ class Slow:
 
 @pytest.fixture
 def device(backend, monkeypatch):
-    monkeypatch.setattr(relay, "FEWEST_BYTES", ROUND)
-    monkeypatch.setattr(relay, "MOST_BYTES", ROUND)
+    monkeypatch.setattr(device_reader, "FEWEST_BYTES", ROUND)
+    monkeypatch.setattr(device_reader, "MOST_BYTES", ROUND)
     return Slow()
 
 
-def opened(source, device):
-    class Checkpoint(pthrs.Checkpoint):
-        @staticmethod
-        def _options(**arguments):
-            return read_options(**arguments)._replace(devices=device, raw=True)
+class Opened:
+    """A checkpoint whose `load` and `stream` use a simulated device."""
 
-    return Checkpoint(source)
+    def __init__(self, checkpoint, device):
+        self._catalogue = catalogue_of(checkpoint)
+        self._device = device
+
+    def load(self, **keywords):
+        return self._call(load_tensors, **keywords)
+
+    def stream(self, **keywords):
+        return self._call(stream_tensors, **keywords)
+
+    def _call(self, function, **keywords):
+        choices = {key: keywords.pop(key) for key in ("names", "index", "out") if key in keywords}
+        options = read_options(**keywords)._replace(devices=self._device, raw=True)
+        return function(self._catalogue, options, **choices)
+
+
+@contextmanager
+def opened(source, device):
+    with pthrs.open(source) as checkpoint:
+        yield Opened(checkpoint, device)
 
 
 @pytest.mark.parametrize("container", serving.CONTAINERS)
@@ -129,7 +162,7 @@ def test_a_few_buffers_carry_everything_with_copies_in_flight(device):
     wanted = serving.weights(6, (300, 100))
     with opened(serving.saved(wanted), device) as checkpoint:
         found = checkpoint.load()
-    assert device.sizes == [ROUND] * relay.RING
+    assert device.sizes == [ROUND] * device_reader.RING_BUFFERS
     assert device.deepest > 1
     for name, array in wanted.items():
         assert_identical(found[name].array, array, name)
@@ -141,6 +174,8 @@ def test_a_streamed_tensor_has_arrived_when_it_is_handed_over(device, monkeypatc
     with opened(serving.saved(wanted), device) as checkpoint:
         found = {name: target.array.copy() for name, target in checkpoint.stream()}
     assert list(found) == list(wanted)
+    # A target may have the memory of a dropped tensor that the caller's kernels still use.
+    assert not device.wrote_too_soon
     for name, array in wanted.items():
         assert_identical(found[name], array, name)
 
