@@ -2,10 +2,7 @@
 
 import importlib
 import inspect
-import subprocess
-import sys
 from functools import wraps
-from pathlib import Path
 
 import pytest
 
@@ -95,7 +92,7 @@ def test_a_state_dict_with_tied_weights_serves_as_out(pt, build, saved, assert_s
 def test_tied_weights_with_two_values_are_refused(pt, build, saved, device):
     state = build().state_dict()
     state["2.weight"] = state["2.weight"] + 1
-    with pytest.raises(ValueError, match=r"'0\.weight' overlaps out for '2\.weight'.*differ"):
+    with pytest.raises(ValueError, match=r"'0\.weight'.*'2\.weight'.*untie them"):
         pt.load_into(build(device), saved(state))
 
 
@@ -332,23 +329,6 @@ def test_a_models_only_code_for_loading_is_run(nn, pt, saved, monkeypatch, how):
     assert len(calls) == 1
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_extra_state_that_is_a_modules_own_buffer_is_set(torch, nn, pt, saved, device):
-    class Scaled(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("scale", torch.ones(1, device=device), persistent=False)
-
-        def get_extra_state(self):
-            return self.scale
-
-        def set_extra_state(self, scale):
-            self.inverse = 1 / scale
-
-    pt.load_into(model := Scaled(), saved({"_extra_state": torch.tensor([4.0])}))
-    assert (model.scale.item(), model.inverse.item()) == (4, 0.25)
-
-
 def test_a_parameters_own_way_of_copying_is_taken(torch, nn, pt, saved, assert_same):
     class Clamped(nn.Parameter):
         def copy_(self, other):
@@ -447,11 +427,58 @@ def test_wrapped_and_lazy_modules_are_filled(torch, nn, pt, saved):
         assert torch.equal(model(given), wanted(given))
 
 
-def test_a_state_dict_of_more_than_tensors_is_refused(nn, pt, saved):
-    model = nn.Linear(2, 2)
-    model.register_state_dict_post_hook(lambda _, state, *rest: state.update(kind="int8"))
-    with pytest.raises(TypeError, match=r"'kind' is not a tensor.*load_object"):
-        pt.load_into(model, saved(model.state_dict()))
+def test_an_open_checkpoint_is_a_source_and_stays_open(pt, build, saved, assert_same):
+    wanted, model = build(), build()
+    with pthrs.open(saved({"net": wanted.state_dict()})) as checkpoint:
+        pt.load_into(model, checkpoint, root="net")
+        assert checkpoint["net.2.bias"].tolist() == wanted[2].bias.tolist()
+    assert_same(model, wanted)
+
+
+@pytest.mark.parametrize(
+    ("name_of", "keywords", "advice"),
+    [
+        ("state_dict.net.{}".format, {}, "root='state_dict.net'"),
+        ("net.{}".format, {"root": "auto"}, "root='model.net'"),
+        ("net.{}".format, {"rename": str.upper}, "root='model.net'"),
+        (lambda key: key.removeprefix("body."), {}, "rename=lambda name: 'body.' + name"),
+        (lambda key: key.replace("body.", "old."), {}, "rename={'old.': 'body.'}"),
+        (lambda key: key.replace("body.1", "norm"), {}, "rename={'norm.': 'body.1.'}"),
+        (lambda key: key.replace(".1.", ".1._orig_mod."), {}, "root='auto'"),
+    ],
+)
+def test_a_misfit_names_the_argument_that_fits(
+    nn, pt, build, saved, assert_same, name_of, keywords, advice
+):
+    wanted, model = (nn.ModuleDict({"body": build()}) for _ in range(2))
+    state = {name_of(key): value for key, value in wanted.state_dict().items()}
+    path = saved({"model": state} if keywords else state)
+    with pytest.raises(RuntimeError) as error:
+        pt.load_into(model, path, **keywords)
+    assert str(error.value).endswith(f" pass {advice}")
+    assert len(str(error.value)) < len(str(path)) + 400
+    pt.load_into(model, path, **eval(f"dict({advice})"))
+    assert_same(model, wanted)
+
+
+def test_a_size_mismatch_is_not_blamed_on_strict(nn, pt, saved):
+    with pytest.raises(RuntimeError, match=r"size mismatch.* with exclude=$"):
+        pt.load_into(nn.Linear(2, 2), saved(nn.Linear(2, 3).state_dict()), strict=False)
+
+
+def test_float8_codes_become_weights_unless_the_model_has_their_scale(torch, nn, pt, saved):
+    codes, scale = torch.tensor([[1.0, -3.0]]).to(torch.float8_e4m3fn), torch.tensor(0.25)
+    path = saved({"weight": codes, "weight_scale": scale}, "model.safetensors")
+    model = nn.Linear(2, 1, bias=False)
+    assert pt.load_into(model, path) == ([], [])
+    assert model.weight.tolist() == [[0.25, -0.75]]
+
+    model = nn.Module()
+    model.register_buffer("weight", codes.to("meta"))
+    model.register_buffer("weight_scale", scale.to("meta"))
+    pt.load_into(model, path, dtype="bfloat16")
+    assert (model.weight.dtype, model.weight_scale.dtype) == (codes.dtype, scale.dtype)
+    assert model.weight.float().tolist() == [[1.0, -3.0]]
 
 
 def test_damage_leaves_a_meta_model_alone_or_is_reported_as_missing(pt, build, saved):
@@ -468,15 +495,3 @@ def test_damage_leaves_a_meta_model_alone_or_is_reported_as_missing(pt, build, s
         pt.load_into(model, data, errors="skip")
     assert model[2].bias.tolist() == before
     assert model[2].weight.tolist() == state["2.weight"].tolist()
-
-
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.opt_in)])
-def test_each_rank_of_a_distributed_model_reads_its_part(torch, tmp_path, ranks):
-    script = Path(__file__).with_name("fill_ranks.py")
-    commands = ([sys.executable, script, tmp_path, str(rank), str(ranks)] for rank in range(ranks))
-    workers = [subprocess.Popen(command) for command in commands]
-    try:
-        assert [worker.wait(200) for worker in workers] == [0] * ranks
-    finally:
-        for worker in workers:
-            worker.kill()

@@ -141,7 +141,7 @@ def test_tensors_lie_in_the_memory_that_was_read_into(torch, pt, backend, monkey
     for sample, name in [("model.pth", "layers.0.weight"), ("quantized.pth", "channels")]:
         arrays.clear()
         with pt.open(fixtures.path(sample)) as checkpoint:
-            tensor = checkpoint.read(name, index=...)
+            tensor = checkpoint.load(names=name)[name]
         assert tensor.data_ptr() == arrays[0].ctypes.data
 
 

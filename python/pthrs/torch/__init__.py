@@ -2,38 +2,52 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.modules.module import _IncompatibleKeys
 
-from .._api import load_as
 from .._base.errors import Within
 from .._base.limits import Limits
+from .._base.patterns import Names, Rename
 from .._base.progress import ProgressOption
-from .._checkpoint import BaseCheckpoint, opening
-from .._formats.locations import Location
+from .._checkpoint import AnySource, BaseCheckpoint, opened
+from .._loading import load_tensors, read_tensor, stream_tensors
 from .._notices import warn_of_file
-from .._read.options import Cast, Errors, ReadOptions, Verify, flag, read_options
-from .._selection import Names, Rename, renamed
+from .._read.options import Cast, Errors, OpenOptions, Verify, flag, read_options
 from .._table.slices import AnyIndex
-from ._devices import Device, Link
+from ._devices import Device, for_torch
 from ._placing import MapLocation, Placer
 
-__all__ = ["Checkpoint", "load", "load_into", "load_object", "open", "save", "save_object"]
+__all__ = [
+    "Checkpoint",
+    "StorageReader",
+    "from_pretrained",
+    "load",
+    "load_into",
+    "load_object",
+    "open",
+    "save",
+    "save_object",
+]
+
+# These are imported when first used, so that a program that only reads starts sooner.
+_LAZY_MODULES = {"StorageReader": "._storage_reader", "save": "._saving", "save_object": "._saving"}
 
 if TYPE_CHECKING:
     from ._saving import save, save_object
+    from ._storage_reader import StorageReader
 else:
-    # Imported when first used, so that a program that only reads starts sooner.
-    def __getattr__(name: str) -> object:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import _saving
 
-        (function := getattr(_saving, name)).__module__ = __name__
-        return globals().setdefault(name, function)
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        member = getattr(importlib.import_module(_LAZY_MODULES[name], __name__), name)
+        member.__module__ = __name__
+        return globals().setdefault(name, member)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
@@ -42,10 +56,12 @@ else:
 class Checkpoint(BaseCheckpoint[torch.Tensor]):
     """As `pthrs.Checkpoint`, giving torch tensors and taking them as `out`, on any device."""
 
-    @staticmethod
-    def _options(*, device: Device = None, **arguments: Any) -> ReadOptions:
-        link = Link(device)
-        return read_options(**arguments)._replace(raw=True, wrap=link.wrap, devices=link)
+    def __getitem__(self, name: str) -> torch.Tensor:
+        # Making the options would be much of a small tensor's time.
+        cache = self._catalogue.cache
+        if Checkpoint not in cache:
+            cache[Checkpoint] = for_torch(read_options())
+        return read_tensor(self._catalogue, cache[Checkpoint], name)
 
     def read(
         self,
@@ -63,7 +79,16 @@ class Checkpoint(BaseCheckpoint[torch.Tensor]):
         progress: ProgressOption = None,
     ) -> torch.Tensor:
         """As `pthrs.Checkpoint.read`. Without `out`, the tensor is made on `device`."""
-        return self._read(name, index, out, self._options(**locals()))
+        options = read_options(
+            dtype=dtype,
+            cast=cast,
+            mmap=mmap,
+            verify=verify,
+            errors=errors,
+            threads=threads,
+            progress=progress,
+        )
+        return read_tensor(self._catalogue, for_torch(options, device), name, index, out)
 
     def load(
         self,
@@ -83,7 +108,24 @@ class Checkpoint(BaseCheckpoint[torch.Tensor]):
         progress: ProgressOption = None,
     ) -> dict[str, torch.Tensor]:
         """As `pthrs.Checkpoint.load`. The tensors that have no `out` are made on `device`."""
-        return self._load_many(names, exclude, rename, index, out, self._options(**locals()))
+        options = read_options(
+            dtype=dtype,
+            cast=cast,
+            mmap=mmap,
+            verify=verify,
+            errors=errors,
+            threads=threads,
+            progress=progress,
+        )
+        return load_tensors(
+            self._catalogue,
+            for_torch(options, device),
+            names=names,
+            exclude=exclude,
+            rename=rename,
+            index=index,
+            out=out,
+        )
 
     def stream(
         self,
@@ -101,11 +143,22 @@ class Checkpoint(BaseCheckpoint[torch.Tensor]):
         progress: ProgressOption = None,
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """As `pthrs.Checkpoint.stream`, with the tensors made on `device`."""
-        return self._stream(names, exclude, rename, self._options(**locals()))
+        options = read_options(
+            dtype=dtype,
+            cast=cast,
+            mmap=mmap,
+            verify=verify,
+            errors=errors,
+            threads=threads,
+            progress=progress,
+        )
+        return stream_tensors(
+            self._catalogue, for_torch(options, device), names=names, exclude=exclude, rename=rename
+        )
 
 
 def load(
-    source: Location,
+    source: AnySource,
     *,
     names: Names | None = None,
     exclude: Names | None = None,
@@ -131,12 +184,32 @@ def load(
     `torch.dtype`. With `mmap=True` the tensors are copy-on-write: writable, leaving the file alone.
     They are made on `device`, by default the CPU, through a few buffers of pinned memory.
     """
-    return load_as(Checkpoint, locals())
+    open_options = OpenOptions(
+        root=root,
+        member=member,
+        variant=variant,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+        salvage=errors == "skip",
+    )
+    options = read_options(
+        dtype=dtype,
+        cast=cast,
+        mmap=mmap,
+        verify=verify,
+        errors=errors,
+        threads=threads,
+        progress=progress,
+    )
+    options = for_torch(options, device)
+    with opened(source, open_options) as catalogue:
+        return load_tensors(catalogue, options, names=names, exclude=exclude, rename=rename)
 
 
 def load_into(
     model: torch.nn.Module,
-    source: Location,
+    source: AnySource,
     *,
     strict: bool = True,
     device: Device = None,
@@ -160,7 +233,9 @@ def load_into(
     """Fill a module's parameters and buffers in place, and return what `load_state_dict` does.
 
     Names and shapes are checked before anything is written. Tied weights stay tied, and need only
-    one of their names in the checkpoint. A DTensor reads only this rank's part.
+    one of their names in the checkpoint. A DTensor reads only this rank's part. A module that has
+    loading code of its own is loaded by `load_state_dict`, through a temporary copy, and so decides
+    for itself which names and shapes fit.
 
     Args:
         strict: Raise unless the names, once selected and renamed, are those of the state dict.
@@ -173,19 +248,79 @@ def load_into(
     Raises:
         RuntimeError: The names or shapes do not fit.
     """
-    from ._modules import Filling
+    from ._matching import Selection
+    from ._modules import ModuleLoader
 
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    options, strict = Checkpoint._options(**locals() | {"device": None}), flag("strict", strict)
-    with Checkpoint(source, **opening(locals())) as checkpoint:
-        chosen = checkpoint._select(names, exclude)
-        stored = dict(zip(renamed(chosen, rename), chosen, strict=True))
-        return Filling(model, checkpoint, stored, strict).run(options, device)
+    strict = flag("strict", strict)
+    selection = Selection(names=names, exclude=exclude, rename=rename)
+    open_options = OpenOptions(
+        root=root,
+        member=member,
+        variant=variant,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+        salvage=errors == "skip",
+    )
+    options = read_options(
+        dtype=dtype,
+        cast=cast,
+        mmap=mmap,
+        verify=verify,
+        errors=errors,
+        threads=threads,
+        progress=progress,
+    )
+    with opened(source, open_options) as catalogue:
+        return ModuleLoader(model, catalogue, selection, for_torch(options), device, strict).run()
+
+
+def from_pretrained(
+    cls: type[Any],
+    source: AnySource,
+    *,
+    like: str | os.PathLike[str] | None = None,
+    strict: bool = True,
+    root: str | None = "auto",
+    member: str | None = None,
+    variant: str | None = None,
+    limits: Limits | None = None,
+    backend: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **keywords: Any,
+) -> Any:
+    """Load a transformers model from any source, with transformers' own renaming, fusing and tying.
+
+    Args:
+        cls: A model class, or an `Auto` class.
+        like: A folder, a URL or a name on the Hub, whose config and generation config are used. By
+            default they are the source's, or those that lie beside it.
+        strict: Raise if a weight is missing, where transformers would initialize it at random.
+        root, member, variant, limits, backend, storage_options: As for `open`. An open checkpoint
+            keeps its own root unless another is named.
+        keywords: Passed to `cls.from_pretrained`, as `dtype` and `device_map` are.
+    """
+    from ._pretrained import load_pretrained
+
+    strict = flag("strict", strict)
+    if root == "auto" and isinstance(source, BaseCheckpoint):
+        root = None
+    open_options = OpenOptions(
+        root=root,
+        member=member,
+        variant=variant,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+    )
+    with opened(source, open_options) as catalogue:
+        return load_pretrained(cls, catalogue, for_torch(read_options()), like, strict, keywords)
 
 
 def load_object(
-    source: Location,
+    source: AnySource,
     map_location: MapLocation = None,
     *,
     plain: bool = False,
@@ -215,16 +350,33 @@ def load_object(
     """
     from ._objects import structure
 
-    options, keywords = Checkpoint._options(**locals()), opening(locals())
-    placer, plain = Placer(map_location), flag("plain", plain)
-    with Checkpoint(source, **keywords) as checkpoint, Within(checkpoint.source):
-        saved = structure(checkpoint._catalogue, options, placer, plain)
-        warn_of_file(checkpoint._catalogue, tensors_expected=False)
+    open_options = OpenOptions(
+        member=member,
+        variant=variant,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+        salvage=errors == "skip",
+    )
+    options = read_options(
+        dtype=dtype,
+        cast=cast,
+        mmap=mmap,
+        verify=verify,
+        errors=errors,
+        threads=threads,
+        progress=progress,
+    )
+    placer = Placer(map_location)
+    plain = flag("plain", plain)
+    with opened(source, open_options) as catalogue, Within(catalogue.label):
+        saved = structure(catalogue, for_torch(options), placer, plain)
+        warn_of_file(catalogue, tensors_expected=False)
         return saved
 
 
 def open(
-    source: Location,
+    source: AnySource,
     *,
     root: str | None = None,
     member: str | None = None,
@@ -234,4 +386,12 @@ def open(
     storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
     """As `pthrs.open`, giving a checkpoint whose values are torch tensors."""
-    return Checkpoint(**locals())
+    return Checkpoint(
+        source,
+        root=root,
+        member=member,
+        variant=variant,
+        limits=limits,
+        backend=backend,
+        storage_options=storage_options,
+    )

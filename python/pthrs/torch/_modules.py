@@ -1,228 +1,350 @@
-"""Filling a module from a checkpoint, with no second copy of it."""
+"""Loading a checkpoint into a module, as `load_state_dict` would, but with no second copy.
+
+An ordinary tensor is read straight into its place. Whatever needs more than that, because the
+model has code that looks at it or because it is no plain array, is read as `torch.load` would give
+it, and handed to `load_state_dict`.
+"""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parameter import is_lazy
 
-from .._base.dtypes import NAMES
-from .._base.errors import abridge, listing, quote, warn
+from .._base.errors import UnsupportedError, listing, quote, warn
 from .._catalogue import Catalogue
-from .._checkpoint import BaseCheckpoint
-from .._read.buffers import converts
+from .._dtype_policy import reading_dtypes, require_dtype_matches
+from .._loading import load_tensors
 from .._read.options import ReadOptions
 from .._table.slices import AnyIndex
-from .._table.vectors import unpadded
-from . import _hooks
-from ._devices import Device, unlike_an_array
-from ._distributed import Shares, is_dtensor, local
-from ._meta import Successors, left_on_meta, memory_of, overlapping, places
-from ._tensors import dtype_name
-
-_BY_TORCH = "model.load_state_dict(pthrs.torch.load_object(source))"
-# What activation checkpointing adds to a module's path, and takes out of its keys.
-_WRAPPER = "_checkpoint_wrapped_module."
+from . import _meta
+from ._devices import Device
+from ._distributed import is_another_ranks, is_dtensor, is_on_other_ranks, local, local_index
+from ._matching import Match, Matching, Selection, has_shape, with_true_weights
+from ._model_state import CHECKPOINT_WRAPPER, Entry, ModelState
+from ._tensors import can_convert, dtype_name
 
 
-class _Saved(NamedTuple):
-    """As much of a `TensorInfo` as is needed, since making those would take most of the time."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    problem: str | None = None
-
-
-def _saved(catalogue: Catalogue, names: list[str]) -> list[_Saved]:
-    tensors, slots, _ = catalogue.columns(names)
-    shapes = unpadded(tensors.shape[:, slots], tensors.ndim[slots])
-    found = list(map(_Saved, shapes, map(NAMES.__getitem__, tensors.dtype[slots].tolist())))
-    for at in tensors.special[slots].nonzero()[0].tolist():
-        info = catalogue[names[at]]
-        found[at] = _Saved(info.shape, info.dtype, info.problem)
-    return found
-
-
-class Filling:
-    """One `load_into`. Making it checks names and shapes, and changes nothing.
-
-    Args:
-        stored: The checkpoint's name for each key that it offers.
-    """
+class ModuleLoader:
+    """One call of `load_into`. Making it checks names and shapes, and writes nothing."""
 
     def __init__(
         self,
         model: torch.nn.Module,
-        checkpoint: BaseCheckpoint[torch.Tensor],
-        stored: Mapping[str, str],
+        catalogue: Catalogue,
+        selection: Selection,
+        options: ReadOptions,
+        device: Device,
         strict: bool,
     ) -> None:
-        self._model, self._checkpoint, self._strict = model, checkpoint, strict
-        state = model.state_dict(keep_vars=True)
-        self._keys, self._named = state.keys(), list(model.named_modules())
-        self._modules = modules = [module for _, module in self._named]
-        self._places, self._hooked = places(modules), _hooks.hooked(modules)
-        self._unexpected = [key for key in stored if key not in state]
-        self._state = {key: value for key, value in state.items() if not _is_elsewhere(value)}
-        self._stored = {key: name for key, name in stored.items() if key in self._state}
-        self._saved = dict(
-            zip(self._stored, _saved(checkpoint._catalogue, [*self._stored.values()]), strict=True)
-        )
-        self._memory = {key: memory_of(value) for key, value in self._state.items()}
-        self._index: dict[str, AnyIndex] = {}
-        # Checkpoints from before torch had these counters are still in use, and it accepts them.
-        counters = (m.num_batches_tracked for m in modules if isinstance(m, _NormBase))
-        self._counters = [counter for counter in counters if counter is not None]
+        self._model = model
+        self._options = options
+        self._strict = strict
+        self._state = ModelState(model)
+        require_dtype_matches(catalogue, options)
+        self._catalogue = with_true_weights(catalogue, self._state, selection.rename)
+        self._matching = Matching(self._state, self._catalogue, selection, strict)
+        self._matching.check(type(model).__name__)
+        names = list(self._matching.names.values())
+        self._allocator = _meta.Allocator(self._catalogue, options, device, names)
+        self._check_readable()
 
-        missing = self._missing(self._stored)
-        problems = [abridge(misfits, "; ")] if (misfits := list(self._misfits())) else []
-        if problems := problems + self._key_problems(missing, self._unexpected):
-            raise RuntimeError(
-                f"{checkpoint.source} does not fit {type(model).__name__}, so nothing was loaded: "
-                f"{'; '.join(problems)}. {self._advice(missing)}"
-            )
-        self._arrays = self._plain_arrays()
-        self._tangled = overlapping(self._arrays.values())
-        for key in (key for key in self._stored if getattr(self._state[key], "is_meta", False)):
-            if key not in self._arrays or self._memory[key] in self._tangled:
+    def _check_readable(self) -> None:
+        """Raise for a tensor that cannot be read, or cannot be given a place."""
+        if self._catalogue.table.columns().tensors.specials and not self._options.skip:
+            for key, name in self._matching.names.items():
+                if key in self._state.entries or self._state.is_hooked(key):
+                    self._catalogue.require(name)
+        for key, entry in self._state.entries.items():
+            is_offered = key in self._matching.names or key in self._matching.values
+            if is_offered and entry.tensor.is_meta and not _can_be_made(entry):
                 raise TypeError(
                     f"the model's {quote(key)} is on meta, and is lazy, computed, or a view of "
                     "another tensor, so it cannot be made alone; build that module on a real device"
                 )
 
-    def _misfits(self) -> Iterator[str]:
-        for key, value in self._state.items():
-            if not (_is_extra(key) or isinstance(value, torch.Tensor)):
-                raise TypeError(f"the model's {quote(key)} is not a tensor; use {_BY_TORCH}")
-            if key not in self._stored or _is_extra(key) or is_lazy(value):
-                continue
-            info, due = self._saved[key], tuple(value.shape)
-            if (info.shape, due) == ((1,), ()):  # as torch before 0.4 saved a number
-                self._index[self._stored[key]] = 0
-            elif info.shape != due and not info.problem:
-                yield f"size mismatch for {quote(key)}, {info.shape} but the model's is {due}"
+    def run(self) -> _IncompatibleKeys:
+        """Read, put real tensors in place of the meta ones, and run the model's own code."""
+        state = self._state
+        direct = self._direct_matches()
+        tensors = self._read(direct)
+        had_meta = any(entry.tensor.is_meta for entry in state.all_entries)
+        if had_meta:
+            self._install_direct(direct, tensors)
 
-    def _key_problems(self, missing: list[str], unexpected: list[str]) -> list[str]:
-        keys = {"missing": missing, "unexpected": unexpected} if self._strict else {}
-        return [f"{how} key(s) {listing(own)}" for how, own in keys.items() if own]
+        filled = [match.entry.key for match in direct if match.entry.key in tensors]
+        needs_torch = state.runs_code or state.hooked_prefixes or self._matching.values
+        if needs_torch or len(filled) < len(tensors):
+            result = self._load_by_torch(tensors, filled)
+        else:
+            result = _IncompatibleKeys(self._matching.unfilled(filled), self._matching.unexpected())
 
-    def _advice(self, missing: list[str]) -> str:
-        inner = {key.partition(".")[0] for key in missing}
-        if inner in ({"module"}, {"_orig_mod"}):
-            return f"If the model is a wrapper, pass model.{inner.pop()}"
-        usual = "See root=, rename=, exclude= and strict="
-        if self._hooked or any(map(_is_extra, self._state)):
-            return f"{usual}. If its hooks or extra state are to make it fit, use {_BY_TORCH}"
-        return usual
-
-    def _missing(self, loaded: Mapping[str, Any]) -> list[str]:
-        """The keys that get no values, either by their own names or by a tied one's."""
-        filled = {*map(self._memory.__getitem__, loaded), *map(memory_of, self._counters)}
-        return [key for key, memory in self._memory.items() if memory not in filled]
-
-    def _plain_arrays(self) -> dict[str, torch.Tensor]:
-        """The entries to be loaded, less those that a hook computes or that are not just arrays."""
-        known = {id(self._state[key]): memory for key, memory in self._memory.items()}
-        own = {known.get(id(tensor)) or memory_of(tensor) for *_, tensor in self._places}
-        entries = ((key, self._state[key]) for key in self._stored if self._memory[key] in own)
-        return {k: v for k, v in entries if not (is_lazy(v) or unlike_an_array(local(v)))}
-
-    def _direct(self, options: ReadOptions, made: Successors) -> set[str]:
-        """The keys to read straight into the model. torch copies the others into it."""
-        barred = _hooks.memory_below(self._hooked) | self._tangled
-        for key, value in self._arrays.items():
-            info, name = self._saved[key], self._stored[key]
-            dtype = dtype_name(made.dtype(value, name) if value.is_meta else value.dtype)
-            # A tensor that is skipped for its damage has to keep the values that it had.
-            if (options.skip and not value.is_meta) or not (
-                info.problem or converts(info.dtype, dtype)
-            ):
-                barred.add(self._memory[key])
-        return {key for key in self._arrays if self._memory[key] not in barred}
-
-    def _read(self, options: ReadOptions, made: Successors, direct: set[str]) -> dict[str, Any]:
-        """Each key's tensor, unless it was skipped."""
-        names, out, apart = list(self._stored.values()), {}, {}
-        shares, uses = Shares(), Counter(self._memory[key] for key in direct)
-        for key, value in self._arrays.items():
-            name = self._stored[key]
-            if is_dtensor(value):
-                self._index[name] = shares.index(key, value)
-                if key not in direct:
-                    apart[key] = made.like(value, name) if value.is_meta else value.detach().clone()
-                    out[name] = local(apart[key])
-            if key in direct and not value.is_meta:
-                out[name] = local(value)
-            elif key in direct and (uses[self._memory[key]] > 1 or not made.is_mapped(value, name)):
-                out[name] = local(made.empty(value, name))
-        read = self._checkpoint._load(options.with_dtype(None), names, None, self._index, out)
-        return {k: apart.get(k, read[name]) for k, name in self._stored.items() if name in read}
-
-    def run(self, options: ReadOptions, device: Device) -> _IncompatibleKeys:
-        """Read, put real tensors in place of the meta ones, and run the model's hooks."""
-        made = Successors(self._checkpoint, options, device, list(self._stored.values()))
-        direct, versions = self._direct(options, made), None
-        if self._hooked:
-            versions = _hooks.saved_versions(self._checkpoint._catalogue, self._stored)
-        loaded: Any = OrderedDict(self._read(options, made, direct))
-        loaded._metadata, missing = versions, self._missing(loaded)
-
-        for key, value in self._arrays.items():
-            if value.is_meta and key in loaded:
-                name = self._stored[key]
-                made.accept(value, loaded[key] if key in direct else made.empty(value, name))
-        for counter in self._counters:
-            if counter.is_meta:
-                made.accept(counter, None)
-        filled = [key for key in loaded if key in direct]
-        successors = made.install(self._places, [self._state[key] for key in filled])
-        loaded.update(zip(filled, successors, strict=True))
-        is_done = len(filled) == len(loaded)
-        is_done = is_done and _hooks.only_copies(self._model, self._modules, successors)
-        told = None if is_done else self._hand_to_torch(loaded)
-
-        result = _IncompatibleKeys(
-            missing + self._news(getattr(told, "missing_keys", ())),
-            self._unexpected + [k for k in getattr(told, "unexpected_keys", ()) if k not in direct],
-        )
-        if not options.skip and (problems := self._key_problems(*result)):
+        is_strict = self._strict and not (self._options.skip or state.has_custom_load)
+        if is_strict and (result.missing_keys or result.unexpected_keys):
             raise RuntimeError(
-                f"{self._checkpoint.source} was read into {type(self._model).__name__}, but then "
-                f"it had {'; '.join(problems)}"
+                f"{self._catalogue.label} was read into {type(self._model).__name__}, but then it "
+                f"had {self._matching.explain([], result.missing_keys, result.unexpected_keys)}"
             )
-        self._warn_of_meta({self._memory[key] for key in missing})
+        if had_meta or state.runs_code:
+            self._warn_of_meta(result.missing_keys)
         return result
 
-    def _hand_to_torch(self, loaded: Mapping[str, Any]) -> Any:
-        """Run hooks, and copy what is not direct. torch does not copy a tensor to itself."""
-        homes = places(self._modules)
-        inference = any(tensor.is_inference() for *_, tensor in homes if not is_lazy(tensor))
-        with torch.inference_mode() if inference else nullcontext():
-            told = self._model.load_state_dict(loaded, strict=False)
-        self._named = list(self._model.named_modules())  # which a hook may have changed
-        return told
+    def _direct_matches(self) -> list[Match]:
+        """Return the tensors to read straight into the model. torch copies the others into it."""
+        entries = self._state.entries
+        # Tied tensors must all go the same way.
+        by_torch = {entry.memory for entry in entries.values() if entry.hooked or entry.overlaps}
+        by_torch.update(entries[key].memory for key in self._matching.values if key in entries)
+        for match in self._matching.matches:
+            tensor = match.entry.tensor
+            # A tensor that is skipped for its damage has to keep the values that it had.
+            if (self._options.skip and not tensor.is_meta) or not self._can_fill(match):
+                by_torch.add(match.entry.memory)
+        return [match for match in self._matching.matches if match.entry.memory not in by_torch]
 
-    def _news(self, keys: Iterable[str]) -> list[str]:
-        """The keys that only a hook knows of."""
-        return [key for key in keys if self._hooked and key.replace(_WRAPPER, "") not in self._keys]
+    def _can_fill(self, match: Match) -> bool:
+        """Return whether pthrs can itself produce the values in the form that the model has."""
+        tensor = match.entry.tensor
+        if not (match.entry.is_array or is_dtensor(tensor)):
+            return False
+        dtype = self._allocator.dtype(tensor, match.name) if tensor.is_meta else tensor.dtype
+        return can_convert(match.dtype, dtype)
 
-    def _warn_of_meta(self, reported: set[Hashable]) -> None:
-        if left := [n for n, own in left_on_meta(self._named) if memory_of(own) not in reported]:
+    def _read(self, direct: list[Match]) -> dict[str, torch.Tensor]:
+        """Read every tensor that is needed, and return each by key, unless it was skipped."""
+        targets = self._direct_targets(direct)
+        direct_keys = {match.entry.key for match in direct}
+        if len(direct) < len(self._matching.matches):
+            others = (
+                match for match in self._matching.matches if match.entry.key not in direct_keys
+            )
+            targets |= self._temporary_targets(others)
+
+        entries = self._state.entries
+        names = {
+            k: n
+            for k, n in self._matching.names.items()
+            if k in entries or self._state.is_hooked(k)
+        }
+        out = {}
+        index: dict[str, AnyIndex] = {}
+        for key, target in targets.items():
+            name = names[key]
+            if not is_dtensor(target):
+                out[name] = target
+            elif is_on_other_ranks(target):
+                del names[key]
+            else:
+                out[name] = local(target)
+                index[name] = local_index(key, target)
+        has_dtensors = bool(index)
+        for match in self._matching.matches:
+            # As torch before 0.4 saved a number.
+            if match.shape == (1,) and match.name in out and not out[match.name].ndim:
+                index[match.name] = 0
+        options = _only_for_overflow(self._options)._replace(share_checks=has_dtensors)
+        chosen = None if len(out) == len(names) else list(names.values())
+        read = load_tensors(self._catalogue, options, names=chosen, index=index, out=out)
+        return {key: targets.get(key, read[name]) for key, name in names.items() if name in read}
+
+    def _direct_targets(self, direct: list[Match]) -> dict[str, torch.Tensor]:
+        """Return by key the model's own tensors, or new ones for its meta tensors unless mapped."""
+        targets = {}
+        made: dict[int, torch.Tensor] = {}
+        uses = Counter(match.entry.memory for match in direct) if self._options.mmap else Counter()
+        for match in direct:
+            entry = match.entry
+            if not entry.tensor.is_meta:
+                targets[entry.key] = entry.tensor
+            elif uses[entry.memory] > 1 or not self._allocator.can_map(entry.tensor, match.name):
+                if entry.memory not in made:
+                    made[entry.memory] = self._allocator.empty(entry.tensor, match.name)
+                targets[entry.key] = made[entry.memory]
+        return targets
+
+    def _temporary_targets(self, matches: Iterable[Match]) -> dict[str, torch.Tensor]:
+        """Return by key the tensors to read into and then give to torch, in the model's dtypes.
+
+        A hook gets a tensor as it was saved, so needs none, unless only this rank's part is wanted.
+        """
+        targets = {}
+        for match in matches:
+            entry = match.entry
+            if entry.hooked and not is_dtensor(entry.tensor):
+                continue
+            if not (self._can_fill(match) and has_shape(entry, match.shape)):
+                continue
+            if entry.tensor.is_meta:
+                targets[entry.key] = self._allocator.empty(entry.tensor, match.name)
+            elif is_dtensor(entry.tensor):
+                targets[entry.key] = torch.empty_like(entry.tensor.detach())
+            else:
+                dtype = entry.tensor.dtype
+                targets[entry.key] = torch.empty(entry.tensor.shape, dtype=dtype, device="cpu")
+        return targets
+
+    def _install_direct(self, direct: list[Match], tensors: dict[str, torch.Tensor]) -> None:
+        """Put what was read for meta tensors in their places, and zeros for absent counters."""
+        values = {}
+        for counter in self._state.counters:
+            if counter.tensor.is_meta:
+                device = self._allocator.device(counter.tensor)
+                values[counter.memory] = torch.zeros_like(counter.tensor, device=device)
+        for match in direct:
+            if match.entry.tensor.is_meta and match.entry.key in tensors:
+                values[match.entry.memory] = tensors[match.entry.key]
+        _meta.install(self._state.all_entries, values)
+
+    def _load_by_torch(
+        self, tensors: dict[str, torch.Tensor], filled: list[str]
+    ) -> _IncompatibleKeys:
+        """Run `load_state_dict`, with real tensors in place of the meta ones that it may fill."""
+        state_dict = self._state_dict(tensors, filled)
+        entries = self._state.entries
+        offered = {entries[key].memory for key in state_dict if key in entries}
+        # Only tensors made outside inference mode count the writes to them.
+        with torch.inference_mode(False):
+            values = {
+                entry.memory: self._allocator.empty(entry.tensor, self._matching.names.get(key))
+                for key, entry in entries.items()
+                if entry.tensor.is_meta
+                and (entry.hooked or entry.memory in offered)
+                and _can_be_made(entry)
+            }
+            replacements = _meta.install(self._state.all_entries, values)
+        versions = [replacement.entries[0].tensor._version for replacement in replacements]
+        try:
+            self._refuse_changed_values(state_dict)
+            result = self._call_load_state_dict(state_dict)
+        except BaseException:
+            for replacement in replacements:
+                replacement.exchange()
+            raise
+
+        missing = [key.replace(f"{CHECKPOINT_WRAPPER}.", "") for key in result.missing_keys]
+        unfilled = set(self._matching.unfilled(entries.keys() - missing))
+        for replacement, version in zip(replacements, versions, strict=True):
+            entry = replacement.entries[0]
+            was_offered = entry.memory in offered and entry.key not in unfilled
+            if not was_offered and entry.tensor._version == version:
+                replacement.exchange()
+        unexpected = [key.replace(f"{CHECKPOINT_WRAPPER}.", "") for key in result.unexpected_keys]
+        return _IncompatibleKeys(
+            [key for key in missing if key in unfilled or key not in entries],
+            # Settings and counters that lie beside a flat state dict's tensors are not keys.
+            [key for key in unexpected if key not in self._matching.values],
+        )
+
+    def _state_dict(self, tensors: dict[str, torch.Tensor], filled: list[str]) -> dict[str, Any]:
+        """Return what `load_state_dict` is to be given."""
+        state = self._state
+        # Keys that no code looks at were not read, but torch and post-hooks must hear of them.
+        state_dict: Any = OrderedDict.fromkeys(
+            k for k in self._matching.unexpected() if not state.is_hooked(k)
+        )
+        state_dict.update(tensors)
+        # torch does not copy a tensor to itself.
+        state_dict.update((key, state.entries[key].tensor) for key in filled)
+        if self._matching.values:
+            values = self._matching.saved.load(self._matching.values.values(), self._options)
+            state_dict.update(zip(self._matching.values, values, strict=True))
+        if state.hooked_prefixes:
+            state_dict._metadata = self._matching.saved.metadata(
+                self._options, self._matching.names
+            )
+        if state.has_custom_load:
+            # It applies `strict` by itself, and does not know that one tied name is enough.
+            known = [entry for key, entry in state.entries.items() if key in state_dict]
+            by_memory = {entry.memory: state_dict[entry.key] for entry in known}
+            for key, entry in state.entries.items():
+                if entry.memory in by_memory:
+                    state_dict.setdefault(key, by_memory[entry.memory])
+        return state_dict  # type: ignore[no-any-return]
+
+    def _refuse_changed_values(self, state_dict: dict[str, Any]) -> None:
+        """Raise where torch's copying would lose saved values in silence."""
+        first_keys: dict[int, str] = {}
+        for key, value in state_dict.items():
+            entry = self._state.entries.get(key)
+            if entry and is_another_ranks(value, entry.tensor):
+                raise UnsupportedError(
+                    f"{self._catalogue.label}: tensor {quote(key)}: it is another rank's part; "
+                    "give each rank its own file, or give them all the folder"
+                )
+            if not (entry and entry.is_array and type(value) is torch.Tensor):
+                continue
+            if _overflows(value, entry.tensor.dtype) and not self._may_overflow(key):
+                raise UnsupportedError(
+                    f"{self._catalogue.label}: tensor {quote(key)}: it has finite values that "
+                    f"are too large for the model's {dtype_name(entry.tensor.dtype)}"
+                )
+            first = first_keys.setdefault(entry.memory, key)
+            if state_dict[first] is not value and not _same_bits(state_dict[first], value):
+                raise ValueError(
+                    f"the model ties {quote(first)} and {quote(key)}, but the checkpoint holds "
+                    "different values for them; untie them (in transformers, set "
+                    "tie_word_embeddings=False in the config)"
+                )
+
+    def _may_overflow(self, key: str) -> bool:
+        """Return whether a pattern of `dtype` asks for this very tensor to be narrowed."""
+        names = [self._matching.names[key]] if key in self._matching.names else []
+        dtypes = reading_dtypes(self._catalogue, _only_for_overflow(self._options), names)
+        return bool(dtypes.explicit.any())
+
+    def _call_load_state_dict(self, state_dict: dict[str, Any]) -> _IncompatibleKeys:
+        tensors = (entry.tensor for entry in self._state.all_entries)
+        is_inference = any(tensor.is_inference() for tensor in tensors if not is_lazy(tensor))
+        with torch.inference_mode() if is_inference else nullcontext():
+            if self._state.has_custom_load and self._strict and not self._options.skip:
+                result = self._model.load_state_dict(state_dict)
+            else:
+                result = self._model.load_state_dict(state_dict, strict=False)
+        # An override may return nothing.
+        return _IncompatibleKeys(
+            getattr(result, "missing_keys", []), getattr(result, "unexpected_keys", [])
+        )
+
+    def _warn_of_meta(self, missing: list[str]) -> None:
+        """Name the tensors that are still on meta, other than those reported as missing."""
+        entries = self._state.entries
+        memories = {entries[key].memory for key in missing if key in entries}
+        reported = {id(e.tensor) for e in self._state.all_entries if e.memory in memories}
+        on_meta = _meta.tensors_on_meta(self._model)
+        if left := [name for name, tensor in on_meta if id(tensor) not in reported]:
             warn(
-                f"{self._checkpoint.source}: no state dict holds these, so they are still on the "
+                f"{self._catalogue.label}: no state dict holds these, so they are still on the "
                 f"meta device: {listing(left)}; compute them again, or build only the parameters "
                 "on meta"
             )
 
 
-def _is_extra(key: str) -> bool:
-    return key.rpartition(".")[2] == "_extra_state"
+def _only_for_overflow(options: ReadOptions) -> ReadOptions:
+    """Return options that convert nothing, but still let a tensor that `dtype` names overflow."""
+    pairs = zip(options.patterns, options.pattern_dtypes, strict=True)
+    patterns = tuple(pattern for pattern, dtype in pairs if dtype not in (None, "stored"))
+    return options._replace(dtype=None, patterns=patterns, pattern_dtypes=(None,) * len(patterns))
 
 
-def _is_elsewhere(value: Any) -> bool:
-    """Whether it is a DTensor of other ranks."""
-    return is_dtensor(value) and value.device_mesh.get_coordinate() is None
+def _can_be_made(entry: Entry) -> bool:
+    """Return whether a meta tensor can be replaced without touching any other."""
+    return (entry.is_array or is_dtensor(entry.tensor)) and not entry.overlaps
+
+
+def _overflows(values: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Return whether a finite value would cease to be finite in another dtype."""
+    if not (values.is_floating_point() and dtype.is_floating_point) or values.is_sparse:
+        return False
+    if values.dtype == dtype or torch.finfo(values.dtype).max <= torch.finfo(dtype).max:
+        return False
+    values = values.double() if values.element_size() == 1 else values
+    return bool((values.isfinite() & ~values.to(dtype).to(values.dtype).isfinite()).any())
+
+
+def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.shape != other.shape or one.dtype != other.dtype:
+        return False
+    return torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in (one, other)))
