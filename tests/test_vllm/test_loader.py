@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import pthrs
-from support import folders, ranks
+from support import folders, ranks, serving
 from support.servers import HubServer
 
 pytestmark = [
@@ -91,11 +91,39 @@ def test_a_folder_gives_what_the_default_loader_takes(handed, save, tmp_path, la
     assert wanted.keys() == {"a", "b"}
 
 
-def test_files_that_an_index_leaves_out_or_that_repeat_are_warned_of(handed, save, tmp_path):
-    save("model.fp16.safetensors", a=1)
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_a_float8_model_comes_in_the_default_loaders_order(handed, torch, tmp_path, file):
+    """safetensors groups a file's tensors by dtype, but models need a weight beside its scale."""
+    from safetensors.torch import save_file
+
+    state = {}
+    for layer in ("model.layers.2.indexer.wk", "model.layers.10.indexer.wk"):
+        state[f"{layer}.weight"] = torch.rand(4, 4).to(torch.float8_e4m3fn)
+        state[f"{layer}.weight_scale_inv"] = torch.rand(1, 1)
+    state["lm_head.weight"] = torch.rand(4, 4).bfloat16()
+    (save_file if file.endswith("safetensors") else torch.save)(state, tmp_path / file)
+    wanted = handed(loader("auto"), tmp_path)
+    for ours in (loader(), loader(weights=str(tmp_path / file))):
+        got = handed(ours, tmp_path)
+        assert list(got) == list(wanted)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
+@serving.linux_only
+def test_a_model_that_keeps_all_its_input_holds_no_copy_of_safetensors(handed, save, tmp_path):
+    path = save("model.safetensors", a=1.0, b=2.0)
+    for ours in (loader(), loader(weights=str(tmp_path))):
+        got = handed(ours, tmp_path)
+        assert all(serving.is_mapped(tensor.data_ptr(), path) for tensor in got.values())
+
+
+def test_files_may_repeat_a_name_only_with_the_same_values(handed, save, tmp_path):
+    save("model.fp16.safetensors", a=2)
     save("model.safetensors", a=2)
-    with pytest.warns(pthrs.CheckpointWarning, match="each hold 'a'"):
-        assert numbers(handed(loader(), tmp_path)) == numbers(handed(loader("auto"), tmp_path))
+    assert numbers(handed(loader(), tmp_path)) == {"a": 2}
+    save("model.fp16.safetensors", a=1)
+    with pytest.raises(pthrs.UnsupportedError, match="hold different values for 'a'"):
+        handed(loader(), tmp_path)
     assert numbers(handed(loader(variant="fp16"), tmp_path)) == {"a": 1}
     assert numbers(handed(loader(member="model.safetensors"), tmp_path)) == {"a": 2}
     folders.write_index(tmp_path, {"a": "model.fp16.safetensors"}, "model.safetensors.index.json")
@@ -230,18 +258,61 @@ def test_weights_that_were_never_loaded(run, tiny):
         return {key: tensor for key, tensor in tiny.weights(0).items() if key != name}
 
     with pytest.raises(ValueError, match=r"not initialized.*'lm_head\.weight'"):
-        run(without("lm_head.weight"), extra={})
-    # The default loader starts without this one, so the same files must still start.
-    with pytest.warns(pthrs.CheckpointWarning, match=r"not initialized.*'lm_head\.weight'"):
         run(without("lm_head.weight"))
-    with pytest.warns(pthrs.CheckpointWarning), pytest.raises(ValueError, match=r"model\.norm"):
-        run(without("model.norm.weight"))
-    assert run(without("model.norm.weight"), extra={"enable_weights_track": False})
+    with pytest.raises(ValueError, match=r"not initialized.*qkv_proj\.weight \(part k\)"):
+        run(without("model.layers.0.self_attn.k_proj.weight"))
+    with pytest.raises(ValueError, match=r"not initialized.*gate_up_proj\.weight \(part 1\)"):
+        run(without("model.layers.0.mlp.up_proj.weight"), extra={})
+    assert run(without("model.layers.0.mlp.up_proj.weight"), extra={"enable_weights_track": False})
 
 
-def test_a_head_that_the_config_ties_away_is_warned_of(run, tiny):
-    with pytest.warns(pthrs.CheckpointWarning, match=r"'lm_head\.weight' differs"):
-        run(tiny.weights(0), extra={}, hf_overrides={"tie_word_embeddings": True})
+def test_an_expert_that_was_never_loaded(generate, torch, tmp_path):
+    import transformers
+    from safetensors.torch import load_file, save_file
+
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=256, num_local_experts=3, **sizes, **heads)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path)
+    options = {"skip_tokenizer_init": True, "dtype": "bfloat16"}
+    wanted = generate(tmp_path, PROMPTS, **options)
+    assert generate(tmp_path, PROMPTS, load_format="pthrs", **options) == wanted
+
+    state = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
+    del state["model.layers.0.block_sparse_moe.experts.2.w3.weight"]
+    save_file(state, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"not initialized.*w13_weight \(part w3\)"):
+        generate(tmp_path, PROMPTS, load_format="pthrs", **options)
+
+
+def test_a_head_that_the_config_ties_away_must_equal_the_embedding(run, tiny):
+    state, tied = tiny.weights(0), {"hf_overrides": {"tie_word_embeddings": True}}
+    state["lm_head.weight"] = state["model.embed_tokens.weight"].clone()
+    assert run(state, **tied)
+    state["lm_head.weight"][-1, -1] += 1
+    with pytest.raises(pthrs.UnsupportedError, match=r"'lm_head\.weight' differs"):
+        run(state, **tied)
+
+
+def test_damage_stops_the_engine(generate, tiny, torch, tmp_path):
+    shutil.copy(tiny.bare / "config.json", tmp_path)
+    torch.save(state := tiny.weights(0), path := tmp_path / "pytorch_model.bin")
+    data = bytearray(path.read_bytes())
+    data[data.index(state["lm_head.weight"].numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(pthrs.CorruptCheckpointError, match=r"'lm_head\.weight'.*CRC"):
+        generate(tmp_path, PROMPTS, skip_tokenizer_init=True, load_format="pthrs")
+
+
+def test_two_workers_say_what_they_do_with_the_default_loader(generate, tiny, tmp_path):
+    from safetensors.torch import save_file
+
+    shutil.copy(tiny.bare / "config.json", tmp_path)
+    save_file(tiny.weights(0), tmp_path / "model.safetensors")
+    options = {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}
+    wanted = generate(tmp_path, PROMPTS, skip_tokenizer_init=True, **options)
+    got = generate(tmp_path, PROMPTS, skip_tokenizer_init=True, load_format="pthrs", **options)
+    assert got == wanted
 
 
 def test_a_reload_reads_the_path_that_it_is_given(run, tiny, torch, tmp_path):

@@ -21,37 +21,41 @@ class Settings(NamedTuple):
     threads: int | None = None
     enable_weights_track: bool | None = None
 
-    def elsewhere(self) -> "Settings":
-        """Those that hold for any other checkpoint too."""
+    def for_other_checkpoints(self) -> "Settings":
+        """Return the settings less those that only find the main model's weights."""
         return self._replace(weights=None, root="auto", member=None, variant=None)
 
 
-def parsed(given: object) -> Settings:
+def parse_settings(extra_config: object) -> Settings:
+    """Return the settings in an extra config, or raise a `ValueError` that names a bad one."""
     where = "model_loader_extra_config for load format 'pthrs'"
-    if not isinstance(given, dict):
-        raise ValueError(f"{where} must be a dict, not {type(given).__name__}")
-    kinds, values = get_type_hints(Settings), {k: v for k, v in given.items() if k != _MODEL}
-    if unknown := [str(key) for key in values if key not in kinds]:
-        raise ValueError(f"{where} has no key {listing(unknown)}; its keys are {', '.join(kinds)}")
+    if not isinstance(extra_config, dict):
+        raise ValueError(f"{where} must be a dict, not {type(extra_config).__name__}")
+    types = get_type_hints(Settings)
+    values = {key: value for key, value in extra_config.items() if key != _MODEL}
+    if unknown := [str(key) for key in values if key not in types]:
+        raise ValueError(f"{where} has no key {listing(unknown)}; its keys are {', '.join(types)}")
     for key, value in values.items():
-        if not isinstance(value, kinds[key]):
-            raise ValueError(f"{where}: {key} must be {kinds[key]}, not {type(value).__name__}")
-    if values.get("weights") == "":
+        if not isinstance(value, types[key]):
+            raise ValueError(f"{where}: {key} must be {types[key]}, not {type(value).__name__}")
+    settings = Settings(**values)
+    if settings.weights == "":
         raise ValueError(f"{where}: weights is empty")
-    read_options(**values)
-    return Settings(**values)
+    read_options(verify=settings.verify, threads=settings.threads)  # type: ignore[arg-type]
+    return settings
 
 
-def settings_for(given: dict[str, Any], model_config: Any) -> Settings:
-    """The settings for one model.
+def settings_for(extra_config: dict[str, Any], model_config: Any) -> Settings:
+    """Return the settings for one model.
 
     vLLM hands the same configuration to the loader of a draft model, and to that of a reload from
     another path. Neither may be given the first model's weights.
     """
-    settings = parsed(given)
-    if given.setdefault(_MODEL, model_config.model) != model_config.model:
+    settings = parse_settings(extra_config)
+    first_model = extra_config.setdefault(_MODEL, model_config.model)
+    if model_config.model != first_model:
         is_draft = model_config.runner_type == "draft"
-        settings = settings.elsewhere() if is_draft else settings._replace(weights=None)
+        settings = settings.for_other_checkpoints() if is_draft else settings._replace(weights=None)
     if settings.weights and model_config.model_weights:
         raise ValueError("give model_weights, or weights in model_loader_extra_config; not both")
     return settings._replace(weights=settings.weights or model_config.model_weights or None)
