@@ -25,7 +25,7 @@ def load_as(kind: type[BaseCheckpoint[T]], arguments: Mapping[str, Any]) -> dict
     # FORWARD
     options, selection = kind._options(**arguments), (arguments["names"], arguments["exclude"])
     with kind(arguments["source"], **opening(arguments)) as opened:
-        return opened._load(options, opened._select(*selection), arguments["rename"], None, None)
+        return opened._load_many(*selection, arguments["rename"], None, None, options)
 
 
 def load(
