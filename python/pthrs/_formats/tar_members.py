@@ -1,22 +1,30 @@
 """The files of a TAR that has links or sparse members, which the backends do not list."""
 
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from .._backends.python.tar import BLOCK, Member, damaged, decimal, members, number
 from .._base.errors import UnsupportedError, quote
 from .._base.limits import Budget, Cost
-from .._io.sources import Source
-from .._io.sparse import SparseSource
+from .._io.sources import Source, SparseSource
 from .._read.context import Context
 from .._table.records import Record, bare_record
 
 _MOST_LINKS = 40  # in a row, as on Linux
 _LONGEST_LINE = 20
 
+# The kinds of header.
+_HARD_LINK = b"1"
+_SYMBOLIC_LINK = b"2"
+_GNU_SPARSE = b"S"
+# In GNU's own sparse format: the fields of the header, and how much of each further block is map.
+_SPARSE_MAP = slice(386, 482)
+_SPARSE_SIZE = slice(483, 495)
+_CONTINUED_MAP = 504
+
 
 class DanglingLink(Source):
-    """What a link that leaves the archive holds. It is an error only to whoever reads it."""
+    """What a link holds that leaves the archive. It is an error only to whoever reads it."""
 
     size = 1
 
@@ -31,20 +39,22 @@ class DanglingLink(Source):
 
 
 def list_records(context: Context, source: Source, start: int, end: int) -> list[Record]:
-    """Every file and link, in order. Holes and linked bytes count as inflated data."""
+    """Return a record for each file and link, in order. Holes and links count as inflated data."""
     listed: list[Member] = []
     by_path: dict[bytes, Member] = {}
+    # Members may share a name, so each is known by where its header is.
     files: dict[int, Record] = {}
     memory = context.parsing().memory
     for member in members(source, start, end, memory):
-        path = _plain(member.name)
+        path = _normalized(member.name)
         # tar makes a file that it is given twice a link to itself.
-        if member.kind == b"1" and path in by_path and _plain(member.target) == path:
+        if member.kind == _HARD_LINK and path in by_path and _normalized(member.target) == path:
             continue
         if member.is_sparse():
-            context.unpacked.append(whole := _expanded(source, member, memory))
-            context.charge(whole.size, "the TAR's sparse members")
-            files[member.header] = bare_record(whole, member.name, 0, whole.size)
+            content = _with_holes(source, member, memory)
+            context.unpacked.append(content)
+            context.charge(content.size, "the TAR's sparse members")
+            files[member.header] = bare_record(content, member.name, 0, content.size)
         elif member.is_file():
             files[member.header] = bare_record(source, member.name, member.start, member.size)
         elif not member.is_link():
@@ -52,73 +62,94 @@ def list_records(context: Context, source: Source, start: int, end: int) -> list
         listed.append(member)
         by_path[path] = member
 
-    steps = {link.header: _next(link, by_path) for link in listed if link.header not in files}
+    targets = {link.header: _target(link, by_path) for link in listed if link.header not in files}
 
-    def record(member: Member) -> Record:
-        at = member.header
+    def linked_record(link: Member) -> Record:
+        header: int | None = link.header
         for _ in range(_MOST_LINKS):
-            at = steps.get(at, at)
-        if at not in files:
-            return bare_record(DanglingLink(member), member.name, 0, DanglingLink.size)
-        context.charge(files[at].size, "the TAR's linked members")
-        return files[at]._replace(name=member.name)
+            if header not in targets:
+                break
+            header = targets[header]
+        if header not in files:
+            return bare_record(DanglingLink(link), link.name, 0, DanglingLink.size)
+        context.charge(files[header].size, "the TAR's linked members")
+        return files[header]._replace(name=link.name)
 
-    return [files.get(member.header) or record(member) for member in listed]
+    return [files.get(member.header) or linked_record(member) for member in listed]
 
 
-def _plain(path: bytes) -> bytes:
+def _normalized(path: bytes) -> bytes:
     return posixpath.normpath(path.lstrip(b"/"))
 
 
-def _next(link: Member, by_path: Mapping[bytes, Member]) -> int:
-    """Where the header is of the member that a link names, or -1."""
-    target = _plain(link.target)
-    if link.kind == b"2":
-        folder = posixpath.dirname(_plain(link.name))
-        target = posixpath.normpath(posixpath.join(folder, link.target))
-    return by_path[target].header if target in by_path else -1
+def _target(link: Member, by_path: Mapping[bytes, Member]) -> int | None:
+    """Return where the header is of the member that a link names, if there is one."""
+    if link.kind == _SYMBOLIC_LINK:
+        folder = posixpath.dirname(_normalized(link.name))
+        path = posixpath.normpath(posixpath.join(folder, link.target))
+    else:
+        path = _normalized(link.target)
+    return by_path[path].header if path in by_path else None
 
 
-def _expanded(source: Source, member: Member, memory: Budget) -> Source:
-    fields, start, end = dict(member.sparse), member.start, member.start + member.size
-    if member.kind == b"S":
-        blocks = source.read(member.header, start - member.header)
-        size, numbers = number(blocks[483:495]), list(_map_in_headers(blocks))
+# Sparse members. A map is a flat list of numbers: the offset and length of each run of data.
+
+
+def _with_holes(source: Source, member: Member, memory: Budget) -> Source:
+    """Return a sparse member's content, in any of GNU's four formats for its map."""
+    fields = dict(member.sparse)
+    start = member.start
+    end = member.start + member.size
+    if member.kind == _GNU_SPARSE:
+        headers = source.read(member.header, start - member.header)
+        size = number(headers[_SPARSE_SIZE])
+        numbers = _map_in_headers(headers)
     else:
         size = decimal(fields.get(b"realsize") or fields.get(b"size", b""))
-        if b"map" in fields:
-            numbers = list(map(decimal, fields[b"map"].split(b",")))
-        elif b"major" not in fields:
+        if b"map" in fields:  # version 0.1
+            numbers = [decimal(digits) for digits in fields[b"map"].split(b",")]
+        elif b"major" not in fields:  # version 0.0
             numbers = [decimal(v) for key, v in member.sparse if key in (b"offset", b"numbytes")]
         elif (fields[b"major"], fields.get(b"minor")) == (b"1", b"0"):
             numbers, start = _map_in_data(source, start, end, memory)
         else:
             raise UnsupportedError(f"entry {quote(member.name)} is sparse in an unknown format")
-    runs = list(zip(numbers[::2], numbers[1::2], strict=False))
+
+    if len(numbers) % 2:
+        raise damaged()
+    runs = list(zip(numbers[::2], numbers[1::2], strict=True))
     bounds = [bound for offset, length in runs for bound in (offset, offset + length)] + [size]
-    if len(numbers) % 2 or bounds != sorted(bounds) or start + sum(numbers[1::2]) != end:
+    if bounds != sorted(bounds) or sum(length for _, length in runs) != end - start:
         raise damaged()
     return SparseSource(source, start, runs, size)
 
 
-def _map_in_headers(blocks: bytes) -> Iterator[int]:
-    """Offsets and lengths: four pairs in the header, and 21 in each block after it."""
-    rest = (blocks[at : at + 504] for at in range(BLOCK, len(blocks), BLOCK))
-    pairs = blocks[386:482] + b"".join(rest)
-    for at in range(0, len(pairs), 24):
-        if pairs[at + 12]:
-            yield from (number(pairs[at : at + 12]), number(pairs[at + 12 : at + 24]))
+def _map_in_headers(headers: bytes) -> list[int]:
+    """Return a map that has four runs in the header, and 21 in each block after it."""
+    continued = (headers[at : at + _CONTINUED_MAP] for at in range(BLOCK, len(headers), BLOCK))
+    runs = headers[_SPARSE_MAP] + b"".join(continued)
+    numbers = []
+    for position in range(0, len(runs), 24):
+        offset = runs[position : position + 12]
+        length = runs[position + 12 : position + 24]
+        if length[0]:  # Unused places are zeros.
+            numbers += [number(offset), number(length)]
+    return numbers
 
 
-def _map_in_data(source: Source, at: int, end: int, memory: Budget) -> tuple[list[int], int]:
-    """Offsets and lengths, a line each after their count, and where the next block starts."""
+def _map_in_data(source: Source, start: int, end: int, memory: Budget) -> tuple[list[int], int]:
+    """Return a map that starts a member's data, and where the block after it starts.
+
+    It is text: the count of runs and then the map, a number on each line.
+    """
     numbers: list[int] = []
-    rest = b""
+    unfinished_line = b""
+    position = start
     while not numbers or len(numbers) <= 2 * numbers[0]:
-        if at + BLOCK > end or len(rest) > _LONGEST_LINE:
+        if position + BLOCK > end or len(unfinished_line) > _LONGEST_LINE:
             raise damaged()
         memory.spend(BLOCK * Cost.JSON_BYTE)
-        *lines, rest = (rest + source.read(at, BLOCK)).split(b"\n")
+        *lines, unfinished_line = (unfinished_line + source.read(position, BLOCK)).split(b"\n")
         numbers += map(decimal, lines)
-        at += BLOCK
-    return numbers[1 : 1 + 2 * numbers[0]], at
+        position += BLOCK
+    return numbers[1 : 1 + 2 * numbers[0]], position

@@ -357,7 +357,7 @@ class LocalFolder(Folder):
             status = os.stat(self._path_of(name))
         except FileNotFoundError:
             raise changed() from None
-        if isinstance(source, FileSource) and status.st_ino != source.stamp[2]:
+        if isinstance(source, FileSource) and status.st_ino != source.stamp.inode:
             raise changed()
 
 
