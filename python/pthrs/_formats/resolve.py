@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO, Any, NamedTuple, TypeAlias
@@ -104,6 +105,7 @@ def origin_of(location: object) -> Origin | None:
 
 
 def _origin_of_url(url: str) -> Origin | None:
+    """Return the file or folder that a URL's last link names, if that is a local one."""
     from .._io.remote.chains import locate
 
     last_link = re.search(r"(?:^|::)((?:file|local)://.*)", url)
@@ -141,17 +143,18 @@ def resolve(
         enter_archives: Look at a file's content, and give a ZIP or TAR that is not itself a
             checkpoint as a folder too. Without this, nothing in the file is parsed.
     """
-    origin = origin_of(location)
     if isinstance(location, str) and is_url(location):
-        resolved = _resolve_url(context, location, storage_options or {}, origin)
-    elif origin is not None and origin.by_path:
-        resolved = _resolve_path(context, os.fsdecode(location), origin)  # type: ignore[arg-type]
+        resolved = _resolve_url(context, location, storage_options or {})
+    elif isinstance(location, str | os.PathLike):
+        path = os.fsdecode(location)
+        resolved = _resolve_path(context, path, Origin(absolute(path), by_path=True))
     else:
-        resolved = _resolve_object(context, location, origin)
+        resolved = _resolve_object(context, location)
     if resolved.file is None or not enter_archives:
         return resolved
 
     file = resolved.file
+    origin = resolved.origin
     if 0 < file.source.size <= file.start:
         raise NotACheckpointError(
             "not a checkpoint: it is empty from its current position; call seek(0) first"
@@ -167,21 +170,21 @@ def _whole_file(context: Context, source: Source, origin: Origin | None) -> Reso
 
 
 def _resolve_path(context: Context, path: str, origin: Origin | None) -> Resolved:
-    if os.path.isdir(path):
-        return Resolved(root=LocalFolder(path), origin=origin)
-    if is_index(path):
+    if is_index(path) and not os.path.isdir(path):
         parent, index = os.path.split(path)
         return Resolved(root=LocalFolder(parent), index=index, origin=origin)
+    status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        return Resolved(root=LocalFolder(path), origin=origin)
     full_path = origin.path if origin and origin.path else absolute(path)
-    return _whole_file(context, from_path(path, full_path), origin)
+    return _whole_file(context, from_path(path, full_path, status), origin)
 
 
-def _resolve_url(
-    context: Context, url: str, storage_options: Mapping[str, Any], origin: Origin | None
-) -> Resolved:
+def _resolve_url(context: Context, url: str, storage_options: Mapping[str, Any]) -> Resolved:
     from .._io.remote.chains import locate
 
     store = locate(url, storage_options, context.limits)
+    origin = _origin_of_url(url)
     if store.local:
         return _resolve_path(context, store.path, origin)
     from . import remote
@@ -196,7 +199,7 @@ def _resolve_url(
     return _whole_file(context, found, origin)
 
 
-def _resolve_object(context: Context, location: Any, origin: Origin | None) -> Resolved:
+def _resolve_object(context: Context, location: Any) -> Resolved:
     """Resolve bytes or a file object, whose checkpoint starts at its current position."""
     try:
         view = memoryview(location)
@@ -209,8 +212,8 @@ def _resolve_object(context: Context, location: Any, origin: Origin | None) -> R
     else:
         return _whole_file(context, BufferSource(view if view.c_contiguous else bytes(view)), None)
     source, start = from_file_object(location)
-    context.adopt(source)
-    return Resolved(Span(source, min(start, source.size), source.size), origin=origin)
+    file = Span(context.adopt(source), min(start, source.size), source.size)
+    return Resolved(file, origin=_origin_of_file_object(location))
 
 
 def _enter_archive(
