@@ -3,7 +3,6 @@
 import gzip
 import io
 import random
-import re
 import shutil
 import tempfile
 from functools import partial
@@ -21,8 +20,6 @@ from support import folders, forge
 
 KEPT = Path(__file__).parent / "artifacts" / "folder"
 OUTSIDE = "outside the folder"
-#: Names that say what a file is.
-TELLING = re.compile(r"\w*model(\.fp16|\.ema)?(-\d+-of-\d+)?\.(safetensors|bin)|.*\.(distcp|json)")
 BY_TORCH = list(map(layouts.by_torch, folders.FORMATS))
 
 
@@ -153,26 +150,12 @@ def gist(result, warnings):
     return "refused" if isinstance(result, type) else [result.arrays, result.rest, bool(warnings)]
 
 
-def is_bundle(source, files):
-    """Where names do not settle the choice, an archive goes by which entries torch saved."""
-    members = attempt(partial(pthrs.members, source))
-    if isinstance(members, type):
-        return False
-    if set(layouts.CLUTTER) >= {name.rpartition("/")[2] for name in files}:
-        return True
-    if any(name.endswith((".json", ".metadata", ".safetensors")) for name in members):
-        return True
-    names = {name.rpartition("/")[2] for name in files} - {"events.0", *layouts.CLUTTER}
-    return members and not all(TELLING.fullmatch(name) or ".metadata" in name for name in names)
-
-
 def check_elsewhere(files, choice, local, rng):
     source, top = elsewhere(files, rng)
     if "member" in choice:
         choice = choice | {"member": top.removeprefix("./") + choice["member"]}
     moved = harness.watched(partial(read, source, rng.choice(BACKENDS), **choice))
-    if isinstance(source, str) or not is_bundle(source, files):
-        require_same(f"the folder and {source!a:.40}", gist(*local), gist(*moved))
+    require_same(f"the folder and {source!a:.40}", gist(*local), gist(*moved))
 
 
 def compare(scratch, data):

@@ -1,6 +1,6 @@
 """Opening the set of weights that a folder, its archive or its URL gives, or the `member` named."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import cache, partial
 from itertools import islice
@@ -91,12 +91,12 @@ class FolderReader:
             raise self._packed.no_checkpoint()
         chosen = inventory.decide(search, top)
 
-        shards = Shards(context, self._folder, chosen.subfolder)
         advice = cache(partial(self._name_whole_sets, chosen, top))
+        shards = Shards(context, self._folder, chosen.subfolder, advice)
         try:
-            table = parse_set(shards, self._folder, chosen, self._roots, inventory, advice)
+            table = parse_set(shards, self._folder, chosen, self._roots, inventory)
         except (CorruptCheckpointError, NotACheckpointError) as error:
-            error.args = (f"{error}{advice()}",)
+            error.args = (str(error).removesuffix(advice()) + advice(),)
             raise
         if chosen.kind != "unzipped":
             self._warn(left_out.beside(inventory, top, chosen, shards.files, context.variant))
@@ -247,20 +247,17 @@ def parse_set(
     weights: WeightSet,
     roots: Sequence[str],
     inventory: Inventory | None = None,
-    advice: Callable[[], str] = str,
 ) -> Table:
     """Parse a set by its layout. Afterwards `shards.files` has the files that this read.
 
-    Args:
-        inventory: The folder's, if there is one already, which saves listing it again.
-        advice: Gives text to add to the problem of each tensor in a missing or damaged shard.
+    If the folder has an `inventory` already, that saves listing it again.
     """
     if weights.kind == "unzipped":
         return _unzipped(shards.context, folder, weights).parse(shards.context.label, None, roots)
     if weights.format == "dcp":
         return dcp.parse(shards, dcp.metadata_files(weights.files), roots)
     if weights.is_indexed:
-        return indexed.parse(shards, weights.entries[0], advice)
+        return indexed.parse(shards, weights.entries[0])
 
     beside = (inventory or Inventory(folder)).visible_names(weights.subfolder)
     if weights.kind == "ranks" or (weights.kind == "state" and len(weights.entries) > 1):

@@ -1,8 +1,13 @@
-"""Shards that a Hugging Face index joins into one checkpoint."""
+"""Shards that a Hugging Face index joins into one checkpoint.
+
+The index maps each key of the state dict to a file. Most keys are one tensor's name, but a key of
+a torch shard may hold anything: extra state, or a tuple of packed weights.
+"""
 
 import re
-from collections.abc import Callable
-from itertools import chain, compress, count, repeat
+from collections.abc import Sequence
+from itertools import chain, compress, repeat
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,9 +23,12 @@ from .._table.vectors import vector
 from . import saved_offsets
 from .shards import Shards, inherit
 
+#: In place of a position in the index, for a key that it omits.
+_OMITTED = -1
+
 
 def weight_map(shards: Shards, index: str) -> dict[str, str]:
-    """Each key's file."""
+    """Return each key's file, by the plain form of its name."""
     what = f"the index {quote(index)}"
     files = parse_object(shards.read(index), what).get("weight_map")
     if not isinstance(files, dict) or not set(map(type, files.values())) <= {str}:
@@ -29,120 +37,220 @@ def weight_map(shards: Shards, index: str) -> dict[str, str]:
         plain = {file: confined(file) for file in dict.fromkeys(files.values())}
     if all(file == name for file, name in plain.items()):
         return files
-    return dict(zip(files, map(plain.__getitem__, files.values()), strict=True))
+    return {key: plain[file] for key, file in files.items()}
 
 
-class _Shard:
-    """One file that an index names.
+def parse(shards: Shards, index: str) -> Table:
+    """Return the shards' tensors in the index's order, and then those that it omits.
 
-    Attributes:
-        keys, places: The key that each row is saved under, and its position in the index or -1.
-        own: Whether the index puts each row here.
-        nested: The listed keys that hold something other than one tensor, with their nodes.
+    A shard that is missing or damaged becomes the problem of each key that the index puts there.
     """
+    file_of_key = weight_map(shards, index)
+    positions = dict(zip(file_of_key, range(len(file_of_key)), strict=True))
+    parsed, problems = _parse_shards(shards, file_of_key, positions)
 
-    def __init__(self, shards: Shards, file: str, positions: dict[str, int], listed: Array) -> None:
-        self.file, self.table = file, shards.parse(file)
-        with Within(f"file {quote(file)}"):
-            self.offsets = saved_offsets.offsets_in(self.table) or {}
-        shards.count(self.table)
-        self.keys, self.nested = self.table.names(), dict[str, Node]()
-        self.graph: Graph | None = None
-        self._match(positions, listed)
-        if np.count_nonzero(self.own) < np.count_nonzero(listed):
-            self._nest(set(compress(positions, listed.tolist())).difference(self.keys))
-            self._match(positions, listed)
-
-    def _match(self, positions: dict[str, int], listed: Array) -> None:
-        self.places = vector(map(positions.get, self.keys, repeat(-1)))
-        self.own = listed[self.places] & (self.places >= 0)
-
-    def _nest(self, wanted: set[str]) -> None:
-        """Find the keys that hold extra state, or packed weights."""
-        graph = self.table.graph(None, True)
-        entries = pairs(root.entries) if type(root := meaning(graph.root)) is Dict else ()
-        self.nested = {key: node for key, node in entries if type(key) is str and key in wanted}
-        self.graph, lengths = graph if self.nested else None, set(map(len, self.nested))
-
-        def key_of(name: str) -> str:
-            ends = (dot.start() for dot in re.finditer(r"\.", name) if dot.start() in lengths)
-            return next((name[:end] for end in ends if name[:end] in self.nested), name)
-
-        self.keys = [n if own else key_of(n) for n, own in zip(self.keys, self.own, strict=True)]
-
-
-def parse(shards: Shards, index: str, advice: Callable[[], str] = str) -> Table:
-    """The files' tensors in the index's order, and then those that it omits."""
-    files = weight_map(shards, index)
-    numbers = dict(zip(sorted(set(files.values())), count()))
-    positions, homes = dict(zip(files, count())), vector(map(numbers.__getitem__, files.values()))
-    parsed: list[_Shard] = []
-    lacks = "the index puts it in {}, which lacks it"
-    problems = {file: Problem("corrupt", lacks.format(quote(file))) for file in numbers}
-    for number, file in enumerate(shards.in_turn(list(numbers))):
-        try:
-            parsed.append(_Shard(shards, file, positions, homes == number))
-        except FAULTS as error:
-            problems[file] = Problem.of(error)._replace(text=f"{error}{advice()}")
-
-    absent = np.ones(len(files), bool)
+    is_lost = np.ones(len(file_of_key), bool)
     for shard in parsed:
-        absent[shard.places[shard.own]] = absent[[positions[key] for key in shard.nested]] = False
-    lost = list(compress(files, absent.tolist())) if absent.any() else []
+        is_lost[shard.positions[shard.is_home]] = False
+        is_lost[[positions[key] for key in shard.nested]] = False
+    lost = list(compress(file_of_key, is_lost.tolist())) if is_lost.any() else []
     shards.names.spend(len(lost))
-    faults = [problems[files[key]] for key in lost]
-    names = [*chain.from_iterable(shard.table.names() for shard in parsed), *lost]
-    places = np.concatenate([*(shard.places for shard in parsed), np.flatnonzero(absent)])
-    own = np.concatenate([*(shard.own for shard in parsed), np.ones(len(lost), bool)])
-    whole, starts = _columns(parsed, faults)
-    # transformers loads those that the index omits too.
-    for which, what in (
-        (~own & (places >= 0), "ignored copies in other shards than the index names"),
-        (places < 0, "included tensors that the shards hold but the index omits"),
-    ):
-        if which.any():
-            warn(f"{shards.context.label}: {what}: {listing(compress(names, which.tolist()))}")
 
-    places[places < 0] = len(files)
-    rows = np.flatnonzero(own | (places == len(files)))
-    rows = rows[places[rows].argsort(kind="stable")]
-    kept, nesting = list(map(names.__getitem__, rows.tolist())), any(s.nested for s in parsed)
-    if nesting or not own.all():
-        unique = settle(zip(kept, rows.tolist(), strict=True), whole.slots.__getitem__)
-        kept, rows = list(unique), vector(unique.values())
-    columns = Columns(whole.tensors, whole.slots[rows], whole.partial[rows])
-    table = inherit(flat("huggingface", kept, lambda: columns), [shard.table for shard in parsed])
+    # Every shard's rows in turn, and then a row for each key that is lost.
+    rows = _Rows(
+        names=[*chain.from_iterable(shard.table.names() for shard in parsed), *lost],
+        positions=np.concatenate([*(shard.positions for shard in parsed), np.flatnonzero(is_lost)]),
+        is_home=np.concatenate([*(shard.is_home for shard in parsed), np.ones(len(lost), bool)]),
+        columns=_joined_columns(parsed, [problems[file_of_key[key]] for key in lost]),
+    )
+    _warn_of_disagreements(shards.context.label, rows)
+
+    has_nested = any(shard.nested for shard in parsed)
+    names, kept = _in_index_order(rows, len(positions), may_repeat=has_nested)
+    columns = Columns(rows.columns.tensors, rows.columns.slots[kept], rows.columns.partial[kept])
+    table = inherit(flat("huggingface", names, lambda: columns), [shard.table for shard in parsed])
+    table = table._replace(ragged=any(shard.table.ragged for shard in parsed))
+    if not has_nested:
+        return table
 
     def graph(*_: object) -> Graph:
         keys = [*chain.from_iterable(shard.keys for shard in parsed), *lost]
-        leaves = {at: object() for at, row in enumerate(rows.tolist()) if keys[row] == names[row]}
-        entries = [(places[rows[at]], kept[at], leaf) for at, leaf in leaves.items()]
-        nodes, slots = list(leaves.values()), [columns.slots[list(leaves)]]
-        for shard, start in zip(parsed, starts, strict=False):
-            if shard.graph:
-                entries += [(positions[key], key, node) for key, node in shard.nested.items()]
-                nodes, slots = nodes + shard.graph.leaves, [*slots, shard.graph.slots + start]
-        saved = [part for entry in sorted(entries, key=lambda e: e[0]) for part in entry[1:]]
-        return Graph(Dict(saved), None, nodes, np.concatenate(slots))
+        plain = [
+            _Entry(int(rows.positions[row]), name, int(rows.columns.slots[row]))
+            for name, row in zip(names, kept.tolist(), strict=True)
+            if keys[row] == rows.names[row]
+        ]
+        return _nested_graph(parsed, plain, positions)
 
-    ragged = any(shard.table.ragged for shard in parsed)
-    return table._replace(ragged=ragged, graph=graph if nesting else table.graph)
+    return table._replace(graph=graph)
 
 
-def _columns(parsed: list[_Shard], faults: list[Problem]) -> tuple[Columns, list[int]]:
-    """The shards' rows and then one for each fault, and where each shard's slots start."""
+class _Shard:
+    """One file that an index names, matched against the index.
+
+    Args:
+        key_positions: Each key's position in the index.
+        expected: For each position there, whether the index puts that key in this file.
+
+    Attributes:
+        keys: For each row of the table, the key that it is saved under.
+        positions: For each row, its key's position in the index, or `_OMITTED`.
+        is_home: For each row, whether the index puts it in this file.
+        nested: The expected keys that hold something other than one tensor, with their nodes.
+        graph: The file's graph, if there are such keys.
+    """
+
+    def __init__(
+        self, shards: Shards, file: str, key_positions: dict[str, int], expected: Array
+    ) -> None:
+        self.file = file
+        self.table = shards.parse(file)
+        with Within(f"file {quote(file)}"):
+            self.offsets = saved_offsets.offsets_in(self.table) or {}
+        shards.count(self.table)
+        self.keys = self.table.names()
+        self.nested: dict[str, Node] = {}
+        self.graph: Graph | None = None
+        self._match(key_positions, expected)
+        if np.count_nonzero(self.is_home) < np.count_nonzero(expected):
+            unmatched = set(compress(key_positions, expected.tolist())).difference(self.keys)
+            self._find_nested(unmatched)
+            self._match(key_positions, expected)
+
+    def _match(self, key_positions: dict[str, int], expected: Array) -> None:
+        self.positions = vector(map(key_positions.get, self.keys, repeat(_OMITTED)))
+        self.is_home = expected[self.positions] & (self.positions != _OMITTED)
+
+    def _find_nested(self, unmatched: set[str]) -> None:
+        """Look for keys that are no tensor's name among those of the saved mapping itself."""
+        graph = self.table.graph(None, True)
+        root = meaning(graph.root)
+        entries = pairs(root.entries) if type(root) is Dict else ()
+        self.nested = {key: node for key, node in entries if type(key) is str and key in unmatched}
+        if self.nested:
+            self.graph = graph
+        key_lengths = set(map(len, self.nested))
+
+        def key_of(name: str) -> str:
+            for dot in re.finditer(r"\.", name):
+                if dot.start() in key_lengths and name[: dot.start()] in self.nested:
+                    return name[: dot.start()]
+            return name
+
+        self.keys = [
+            name if is_home else key_of(name)
+            for name, is_home in zip(self.keys, self.is_home, strict=True)
+        ]
+
+
+def _parse_shards(
+    shards: Shards, file_of_key: dict[str, str], positions: dict[str, int]
+) -> tuple[list[_Shard], dict[str, Problem]]:
+    """Return the shards that can be parsed, and for each file why a key would be absent there."""
+    files = sorted(set(file_of_key.values()))
+    numbers = {file: number for number, file in enumerate(files)}
+    file_numbers = vector(map(numbers.__getitem__, file_of_key.values()))
+    parsed = []
+    problems = {}
+    for number, file in enumerate(shards.in_turn(files)):
+        try:
+            parsed.append(_Shard(shards, file, positions, expected=file_numbers == number))
+            problem = Problem("corrupt", f"the index puts it in {quote(file)}, which lacks it")
+        except FAULTS as error:
+            advice = shards.advice()
+            problem = Problem.of(error)._replace(text=str(error).removesuffix(advice) + advice)
+        problems[file] = problem
+    return parsed, problems
+
+
+class _Rows(NamedTuple):
+    """All the shards' rows. The arrays are as those of `_Shard`."""
+
+    names: list[str]
+    positions: Array
+    is_home: Array
+    columns: Columns
+
+
+def _warn_of_disagreements(label: str, rows: _Rows) -> None:
+    is_omitted = rows.positions == _OMITTED
+    is_copy = ~rows.is_home & ~is_omitted
+    if is_copy.any():
+        names = listing(compress(rows.names, is_copy.tolist()))
+        warn(f"{label}: ignored copies in other shards than the index names: {names}")
+    if is_omitted.any():  # transformers loads those too.
+        names = listing(compress(rows.names, is_omitted.tolist()))
+        warn(f"{label}: included tensors that the shards hold but the index omits: {names}")
+
+
+def _in_index_order(rows: _Rows, key_count: int, *, may_repeat: bool) -> tuple[list[str], Array]:
+    """Return the unique names of the rows to keep, and those rows. Omitted ones come last."""
+    is_omitted = rows.positions == _OMITTED
+    kept = np.flatnonzero(rows.is_home | is_omitted)
+    order = np.where(is_omitted, key_count, rows.positions)
+    kept = kept[order[kept].argsort(kind="stable")]
+    names = list(map(rows.names.__getitem__, kept.tolist()))
+    if not may_repeat and rows.is_home.all():
+        return names, kept
+    unique = settle(zip(names, kept.tolist(), strict=True), rows.columns.slots.__getitem__)
+    return list(unique), vector(unique.values())
+
+
+def _first_slots(parsed: Sequence[_Shard]) -> list[int]:
+    """Return where each shard's slots start once they are joined, and then where they all end."""
+    counts = [len(shard.table.columns().tensors) for shard in parsed]
+    starts: list[int] = np.cumsum([0, *counts]).tolist()
+    return starts
+
+
+def _joined_columns(parsed: Sequence[_Shard], lost: Sequence[Problem]) -> Columns:
+    """Return columns with the shards' rows, and then a row for each problem of a lost key."""
     parts = [shard.table.columns() for shard in parsed]
-    starts = np.cumsum([0, *(len(part.tensors) for part in parts)]).tolist()
+    starts = _first_slots(parsed)
+    stored_count = starts[-1]
     slots = [part.slots + start for part, start in zip(parts, starts, strict=False)]
-    slots.append(starts[-1] + np.arange(len(faults)))
-    partial = np.concatenate([*(part.partial for part in parts), np.zeros(len(faults), bool)])
-    for shard, own in zip(parsed, slots, strict=False):
-        for row in compress(count(), map(any, shard.offsets.values())):
-            text = f"{quote(shard.file)} holds only one piece of it, which an index cannot express"
-            own[row] = starts[-1] + len(faults)
-            faults.append(Problem("corrupt", text))
-    failed = [tabulated([broken(None, problem) for problem in faults])] if faults else []
+    slots.append(stored_count + np.arange(len(lost)))
+    partial = np.concatenate([*(part.partial for part in parts), np.zeros(len(lost), bool)])
+
+    problems = list(lost)
+    for shard, shard_slots in zip(parsed, slots, strict=False):
+        for row, offsets in enumerate(shard.offsets.values()):
+            if any(offsets):
+                shard_slots[row] = stored_count + len(problems)
+                text = "holds only one piece of it, which an index cannot express"
+                problems.append(Problem("corrupt", f"{quote(shard.file)} {text}"))
+
+    failed = [tabulated([broken(None, problem) for problem in problems])] if problems else []
     tensors = joined([part.tensors for part in parts] + failed)
-    tensors.file[: starts[-1]] = len(tensors.labels) + np.arange(len(parts)).repeat(np.diff(starts))
+    shard_numbers = np.arange(len(parts)).repeat(np.diff(starts))
+    tensors.file[:stored_count] = len(tensors.labels) + shard_numbers
     tensors.labels = [*tensors.labels, *(shard.file for shard in parsed)]
-    return Columns(tensors, np.concatenate(slots), partial), starts
+    return Columns(tensors, np.concatenate(slots), partial)
+
+
+class _Entry(NamedTuple):
+    """A key that holds one tensor."""
+
+    position: int
+    name: str
+    slot: int
+
+
+def _nested_graph(
+    parsed: Sequence[_Shard], plain: Sequence[_Entry], positions: dict[str, int]
+) -> Graph:
+    """Return the state dict in the index's order, where some keys hold more than one tensor."""
+    leaves: list[Node] = [object() for _ in plain]
+    slots = [vector(entry.slot for entry in plain)]
+    entries = [
+        (len(positions) if entry.position == _OMITTED else entry.position, entry.name, leaf)
+        for entry, leaf in zip(plain, leaves, strict=True)
+    ]
+    for shard, first_slot in zip(parsed, _first_slots(parsed), strict=False):
+        if shard.graph:
+            entries += [(positions[key], key, node) for key, node in shard.nested.items()]
+            leaves += shard.graph.leaves
+            slots.append(shard.graph.slots + first_slot)
+    entries.sort(key=lambda entry: entry[0])
+    keys_and_values = [part for _, key, node in entries for part in (key, node)]
+    return Graph(Dict(keys_and_values), None, leaves, np.concatenate(slots))

@@ -1,5 +1,0 @@
-"""FORWARD: see `nested`."""
-
-from .nested import expanded
-
-__all__ = ["expanded"]

@@ -1,5 +1,0 @@
-"""FORWARD: see `decompress`."""
-
-from .decompress import Streams as Compressed
-
-__all__ = ["Compressed"]
