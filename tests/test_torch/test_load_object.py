@@ -2,6 +2,8 @@
 
 import argparse
 import pickle
+import sys
+import warnings
 import weakref
 
 import numpy as np
@@ -161,3 +163,19 @@ def test_classes_in_safe_globals_are_built_as_torch_builds_them(torch, pt, tmp_p
         assert_alike(pt.load_object(path), torch.load(path, weights_only=True))
     with torch.serialization.safe_globals(classes[:-1]):
         assert {type(each) for each in pt.load_object(path).values()} == {pthrs.Object}
+
+
+def test_a_dtensor_is_built_with_its_mesh(torch, pt, external, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dtensor = external.module("torch.distributed.tensor")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        mesh = dtensor.init_device_mesh("cpu", (1,))
+        saved = dtensor.distribute_tensor(torch.arange(4.0), mesh, [dtensor.Shard(0)])
+        torch.save(saved, path := tmp_path / "a.pt")
+        with warnings.catch_warnings(action="ignore"):  # It is one rank's part.
+            loaded = pt.load_object(path)
+        assert loaded.device_mesh == mesh
+        assert (loaded + saved).full_tensor().tolist() == [0, 2, 4, 6]
+    finally:
+        torch.distributed.destroy_process_group()

@@ -215,8 +215,6 @@ class Builder:
 
     def leaf(self, node: Node) -> Any:
         """Return the value of a tensor that was not given."""
-        if isinstance(node, np.ndarray) or type(node).__name__ == "TensorInfo":  # FORWARD
-            return node
         return Object(UNREAD)
 
     def sparse(self, node: Sparse) -> Any:

@@ -4,11 +4,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from .._graph import makers
 from .._graph.makers import MakerCall
-from .._graph.nodes import Call, Node, global_name, meaning
+from .._graph.nodes import Call, Node, meaning
 
 Kind: TypeAlias = Literal["tensor", "parameter", "storage", "ndarray"]
-
-function_name = global_name  # FORWARD
 
 
 class Traits(NamedTuple):

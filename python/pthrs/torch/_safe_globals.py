@@ -46,7 +46,7 @@ def find_trusted(graph: Lossless, mentioned: Iterable[str]) -> Trusted:
     for node in walk_children_first([graph.root], lambda node: _parts_to_build(graph, node)):
         if type(node) is Call:
             calls.append(node)
-        elif type(node) is Global and not _is_built_without_trust(node):
+        elif type(node) is Global and not _is_built_without_trust(str(node)):
             found = [registered[name] for name in _spellings(node) if name in registered]
             if not found or node.module in _BLOCKED_MODULES:
                 return Trusted({}, [])
@@ -64,15 +64,18 @@ def _registered() -> dict[str, Any]:
             found[entry[1]] = entry[0]
         else:
             found[f"{entry.__module__}.{entry.__qualname__}"] = entry
-    return {name: value for name, value in found.items() if not is_allowed(name)}
+    return {name: value for name, value in found.items() if not _is_built_without_trust(name)}
 
 
 def _spellings(symbol: Global) -> tuple[str, str]:
     return str(symbol), modern_name(symbol)
 
 
-def _is_built_without_trust(symbol: Global) -> bool:
-    return is_allowed(str(symbol)) or symbol.module.partition(".")[0] == "numpy"
+def _is_built_without_trust(name: str) -> bool:
+    """Return whether pthrs makes a global's values itself, from arguments that it has checked."""
+    # A device mesh's layouts are among torch's defaults only because torch registers them.
+    is_default = is_allowed(name) and not name.startswith("torch.distributed.")
+    return is_default or name.startswith("numpy.")
 
 
 def _parts_to_build(graph: Lossless, node: Node) -> Sequence[Node]:
