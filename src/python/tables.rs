@@ -310,14 +310,10 @@ impl Table {
     }
 
     /// The saved object and the constants, as `pthrs._graph.nodes`, with one of `leaves` standing
-    /// for each saved tensor. It keeps `"all"` calls, those in and of `"objects"`, or none.
+    /// for each saved tensor. It keeps `"all"` calls, or none.
     fn graph<'py>(&self, leaves: &Bound<'py, PyList>, keep: &str) -> PyResult<Bound<'py, PyList>> {
         let (graph, roots) = (&self.0.graph, [self.0.root, self.0.constants]);
-        let kept = match keep {
-            "all" => self.0.reached()?,
-            "objects" => Reached::from_objects(graph)?,
-            _ => Reached::default(),
-        };
+        let kept = if keep == "all" { self.0.reached()? } else { Reached::default() };
         let details = Selection::whole(kept)?.details;
         graph::export(leaves.py(), graph, &roots, &self.by_index(leaves)?, &details)
     }
