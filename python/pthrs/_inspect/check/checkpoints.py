@@ -22,7 +22,7 @@ from ..._formats.archive import ArchiveFolder
 from ..._formats.inventory import Inventory, index_shards
 from ..._formats.opening import open_resolved, open_set
 from ..._formats.ranks import finding
-from ..._formats.ranks.names import layout_of, rank_in
+from ..._formats.ranks.names import FIRST_LLAMA, layout_of, rank_in
 from ..._formats.resolve import Resolved
 from ..._formats.weight_sets import WeightSet, preferred, sets_in
 from ..._graph.steps import DTENSORS, SHARDED_TENSORS
@@ -341,6 +341,9 @@ def _multi_file_sets(
                 claimed.update(weights.paths)
                 if weights.is_named and not is_claimed:
                     yield weights
+            # Only its tensors show whether it is the whole model, or the first of several ranks.
+            elif weights.entries == (FIRST_LLAMA,):
+                yield weights
 
         for series, by_number in weight_names.series_in(filter(_is_shard, names)).items():
             files = tuple(by_number.values())
