@@ -32,6 +32,7 @@ WIDTHS = {
 }
 DTYPES = {dtype: width for width, dtypes in WIDTHS.items() for dtype in dtypes}
 KEYS = ["a", "a.0", "a#2", "0", 0, 1.0, True, None, b"a", "state_dict", "model", "_parameters"]
+KEYS += ["model", "model_ema", "netEMA", "schema"]
 
 FROM_TYPE = [
     "torch._tensor._rebuild_from_type_v2",
@@ -221,6 +222,8 @@ class Grammar:
         return self.pick([self.strided, self.other_tensor] * 2 + kinds)()
 
     def value(self, depth=0):
+        if self.rng.random() < 0.05:
+            return forge.checkpoint(Grammar(self.rng).strided())
         if depth > 2 or self.rng.random() < 0.4:
             return self.pick(self.made) if self.made and self.rng.random() < 0.4 else self.tensor()
         # Made before its items, so that they can refer to it.

@@ -132,10 +132,12 @@ def test_an_unknown_byte_order_is_refused(name):
         pthrs.load(forge.zipped(records_of(name) | {"byteorder": b"middle"}))
 
 
-def test_a_file_saved_under_skip_data_warns():
+def test_a_file_saved_under_skip_data_has_no_values():
     data = forge.checkpoint({"w": forge.tensor(np.zeros(3))}, crc=lambda name: "/data/" not in name)
-    with pytest.warns(pthrs.CheckpointWarning, match="skip_data"):
-        assert list(pthrs.load(data)) == ["w"]
+    with pytest.warns(pthrs.CheckpointWarning, match="skip_data|left out"):
+        assert pthrs.load(data) == {}
+    with pthrs.open(data) as checkpoint:
+        assert "skip_data" in checkpoint.tensors["w"].problem
 
 
 def test_a_tensor_whose_bytes_are_a_zip():

@@ -101,9 +101,10 @@ def test_a_skipped_tensor_is_described_in_the_structure():
 def test_which_crcs_each_setting_checks():
     assert pthrs.load(LOCAL_FAULTS["CRC"], verify=False)["bad"].tobytes() == b"uhe bad values.."
     part = forge.flipped(with_bad(forge.view(Storage(BAD), 4, (3,), (1,))), b"the bad")
-    assert pthrs.load(part)["bad"].tobytes() == b"bad"
-    with pytest.raises(pthrs.CorruptCheckpointError, match="CRC"):
-        pthrs.load(part, verify=True)
+    assert pthrs.load(part, verify=False)["bad"].tobytes() == b"bad"
+    for verify in ("auto", True):
+        with pytest.raises(pthrs.CorruptCheckpointError, match="CRC"):
+            pthrs.load(part, verify=verify)
 
 
 @pytest.mark.parametrize("content", [b"good", b"little"])
