@@ -6,13 +6,15 @@ from zlib import crc32
 
 from numpy import empty
 
+from ..._base.errors import UnsupportedError
 from ..._base.limits import Parsing
+from ..._io import tar
 from ..._io.sources import Source
 from ..._table.columns import Tensors
-from ..._table.records import Record
-from . import tar, zip
+from ..._table.records import Record, bare_record
+from . import zip
 from .container import Archive
-from .engine import execute
+from .engine import execute, read_tensor
 from .legacy import legacy_end, parse_stream
 from .memory import layouts, map_file, map_views
 from .record import chunks
@@ -35,6 +37,7 @@ __all__ = [
     "map_views",
     "parse_safetensors",
     "parse_stream",
+    "read_tensor",
     "simd",
     "tar_archive",
     "zip_archive",
@@ -52,7 +55,13 @@ def zip_archive(source: Source, start: int, end: int, parsing: Parsing) -> Archi
 
 
 def tar_archive(source: Source, start: int, end: int, parsing: Parsing) -> Archive:
-    return Archive(tar.list_records(source, start, end, parsing.memory))
+    records = []
+    for member in tar.members(source, start, end, parsing.memory):
+        if member.is_link() or member.is_sparse():
+            raise UnsupportedError("the TAR has links or sparse members")
+        if member.is_file():
+            records.append(bare_record(source, member.name, member.start, member.size))
+    return Archive(records)
 
 
 def archive(records: Tensors) -> Archive:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from ..._base.dtypes import DTYPES
 from ..._base.errors import UnsupportedError, quote
 from ..._base.limits import Cost
+from ..._graph.makers import Maker
 from ..._graph.nodes import Call, Node, OldText
 from ..._table.records import Shape, Tensor, check_shape, checked_view, row_major
-from .interpreter import Handler, Interpreter, expect, qualified, text_of
+from .interpreter import Interpreter, expect, text_of
 
 _OBJECT = "object"
-_CODES = {
+_DTYPES_BY_CODE = {
     "b1": "bool",
     **{f"i{bits // 8}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"u{bits // 8}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -24,110 +26,132 @@ _CODES = {
 }
 
 
-def _element(words: Interpreter, node: Node) -> tuple[str | None, bool]:
-    """An array's dtype, or `None` if it holds no numbers, and whether it is big-endian."""
-    call = words.resolve(node)
-    if type(call) is not Call or qualified(words.resolve(call.function)) != "numpy.dtype":
-        return None, False
+class _Element(NamedTuple):
+    dtype: str
+    big_endian: bool
+
+
+class _Order(NamedTuple):
+    """An array is stored in row-major order with this shape, and then transposed by `axes`."""
+
+    shape: Shape
+    axes: Shape
+
+    @classmethod
+    def of(cls, shape: Shape, is_fortran: Node) -> _Order:
+        expect(type(is_fortran) in (bool, int), "an order")
+        axes = tuple(range(len(shape)))
+        return cls(shape[::-1], axes[::-1]) if is_fortran else cls(shape, axes)
+
+
+def reconstructed(
+    interpreter: Interpreter, call: Call, maker: Maker, args: tuple[Node, ...]
+) -> Node:
+    """Interpret an array as NumPy saves it before protocol 5, with everything in its state."""
+    return _from_state(interpreter, call, call.state)
+
+
+def foreign(interpreter: Interpreter, call: Call, maker: Maker, args: tuple[Node, ...]) -> Node:
+    """Interpret a function, its arguments, and the state of the array that they make."""
+    return _from_state(interpreter, call, args[2] if len(args) > 2 else None)
+
+
+def from_buffer(interpreter: Interpreter, call: Call, maker: Maker, args: tuple[Node, ...]) -> Node:
+    """Interpret an array as NumPy saves it under protocol 5."""
+    expect(len(args) >= 4, "a buffer, a dtype, a shape and an order")
+    element = _element(interpreter, args[1])
+    if element is None or element.dtype == _OBJECT:
+        return call
+    shape = interpreter.sizes(args[2])
+    letter = text_of(args[3])
+    if letter == "K" and len(args) > 4:
+        order = _Order(shape, interpreter.sizes(args[4]))
+    else:
+        expect(letter in ("C", "F"), "an order")
+        order = _Order.of(shape, letter == "F")
+    return _numbers(interpreter, args[0], element, order)
+
+
+def masked(interpreter: Interpreter, call: Call, maker: Maker, args: tuple[Node, ...]) -> Call:
+    """Interpret a masked array. It stays an object, and gains the entries `data` and `mask`."""
+    if type(call.state) is not tuple or len(call.state) != 7:
+        return call
+    _version, shape, dtype, is_fortran, data_bytes, mask_bytes, _fill = call.state
+    element = _element(interpreter, dtype)
+    if element is None or element.dtype == _OBJECT:
+        return call
+    order = _Order.of(interpreter.sizes(shape), is_fortran)
+    interpreter.memory.spend(2 * Cost.CALL)
+    data = _numbers(interpreter, data_bytes, element, order)
+    mask = _numbers(interpreter, mask_bytes, _Element("bool", big_endian=False), order)
+    array = interpreter.restated(call, call.function, call.args)
+    array.entries = ["data", data, "mask", mask]
+    array.keywords = 0
+    return array
+
+
+def _from_state(interpreter: Interpreter, call: Call, state: Node) -> Node:
+    if type(state) is not tuple or len(state) != 5:
+        return call
+    _version, sizes, dtype, is_fortran, data = state
+    element = _element(interpreter, dtype)
+    if element is None:
+        return call
+    shape = interpreter.sizes(sizes)
+    if element.dtype == _OBJECT:
+        return _nested_lists(interpreter, data, shape)
+    return _numbers(interpreter, data, element, _Order.of(shape, is_fortran))
+
+
+def _element(interpreter: Interpreter, node: Node) -> _Element | None:
+    """Read a `numpy.dtype`. Return `None` unless it is of numbers or of objects."""
+    call = interpreter.resolve(node)
+    if type(call) is not Call or interpreter.name_of(call.function) != "numpy.dtype":
+        return None
     expect(len(call.args) >= 1 and type(call.state) is tuple and len(call.state) > 1, "a dtype")
     big_endian = text_of(call.state[1]) == ">"
     code = text_of(call.args[0])
+    if code in _DTYPES_BY_CODE:
+        return _Element(_DTYPES_BY_CODE[code], big_endian)
     if code is not None:
-        if code not in _CODES and code[:1] in ("f", "c"):
+        if code.startswith(("f", "c")):
             raise UnsupportedError(f"its NumPy dtype {quote(code)} differs between machines")
-        return _CODES.get(code), big_endian
-    module, _, name = qualified(words.resolve(call.args[0])).rpartition(".")
+        return None
+    module, _, name = interpreter.name_of(call.args[0]).rpartition(".")
     if module != "ml_dtypes":
-        return None, False
+        return None
     if name not in DTYPES:
         raise UnsupportedError(f"its dtype {quote(name)} is unknown")
-    return name, big_endian
+    return _Element(name, big_endian)
 
 
-def _numbers(
-    words: Interpreter, data: Node, dtype: str, big_endian: bool, shape: Shape, axes: Shape
-) -> Tensor:
-    """An array stored in row-major order with this shape, then transposed by `axes`."""
-    payload = words.resolve(data)
-    if type(payload) is Call and qualified(words.resolve(payload.function)) == "builtins.bytearray":
-        payload = words.resolve(payload.args[0]) if payload.args else b""
+def _numbers(interpreter: Interpreter, data: Node, element: _Element, order: _Order) -> Tensor:
+    """Return the tensor of an array's bytes."""
+    payload = interpreter.resolve(data)
+    if type(payload) is Call and interpreter.name_of(payload.function) == "builtins.bytearray":
+        payload = interpreter.resolve(payload.args[0]) if payload.args else b""
     expect(type(payload) in (bytes, bytearray, OldText), "an array's bytes")
-    check_shape(shape, shape)
-    expect(sorted(axes) == list(range(len(shape))), "an order of axes")
-    expect(math.prod(shape) * DTYPES[dtype].width == len(payload), "as many bytes as elements")
-    steps = row_major(shape)
-    shape, strides = tuple(shape[axis] for axis in axes), tuple(steps[axis] for axis in axes)
-    storage = words.inline(payload)._replace(big_endian=big_endian)
-    view = checked_view(storage, dtype, 0, shape, strides)
-    return Tensor(words.identity(), dtype, shape, strides, "cpu", view)
+    check_shape(order.shape, order.shape)
+    expect(sorted(order.axes) == list(range(len(order.shape))), "an order of axes")
+    size = math.prod(order.shape) * DTYPES[element.dtype].width
+    expect(size == len(payload), "as many bytes as elements")
+    stored_strides = row_major(order.shape)
+    shape = tuple(order.shape[axis] for axis in order.axes)
+    strides = tuple(stored_strides[axis] for axis in order.axes)
+    storage = interpreter.inline_storage(payload)._replace(big_endian=element.big_endian)
+    view = checked_view(storage, element.dtype, 0, shape, strides)
+    return Tensor(interpreter.new_identity(), element.dtype, shape, strides, "cpu", view)
 
 
-def _ordered(shape: Shape, fortran: Node) -> tuple[Shape, Shape]:
-    expect(type(fortran) in (bool, int), "an order")
-    axes = tuple(range(len(shape)))
-    return (shape[::-1], axes[::-1]) if fortran else (shape, axes)
-
-
-def _from_state(words: Interpreter, call: Call, state: Node) -> Node:
-    if type(state) is not tuple or len(state) != 5:
-        return call
-    dtype, big_endian = _element(words, state[2])
-    if dtype is None:
-        return call
-    shape = words.sizes(state[1])
-    if dtype != _OBJECT:
-        return _numbers(words, state[4], dtype, big_endian, *_ordered(shape, state[3]))
-    # Objects are listed in row-major order, whatever order the array had in memory.
-    items = words.copy(words.sequence(state[4]))
+def _nested_lists(interpreter: Interpreter, data: Node, shape: Shape) -> list[Node]:
+    """Return an array's objects, which are listed in row-major order whatever its own order."""
+    items = interpreter.copied(interpreter.sequence(data))
     check_shape(shape, shape)
     expect(math.prod(shape) == len(items), "as many objects as elements")
-    for length in shape[:0:-1] if items else ():
-        words.steps.spend(len(items))
-        words.hold(len(items) // length * Cost.CONTAINER)
+    if not items:
+        return items
+    for length in reversed(shape[1:]):
+        interpreter.steps.spend(len(items))
+        interpreter.memory.spend(len(items) // length * Cost.CONTAINER)
         items = [items[at : at + length] for at in range(0, len(items), length)]
     return items
-
-
-def _from_buffer(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
-    expect(len(args) >= 4, "a buffer, a dtype, a shape and an order")
-    dtype, big_endian = _element(words, args[1])
-    if dtype is None or dtype == _OBJECT:
-        return call
-    shape, order = words.sizes(args[2]), text_of(args[3])
-    if order == "K" and len(args) > 4:
-        return _numbers(words, args[0], dtype, big_endian, shape, words.sizes(args[4]))
-    expect(order in ("C", "F"), "an order")
-    return _numbers(words, args[0], dtype, big_endian, *_ordered(shape, order == "F"))
-
-
-def _masked(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
-    """A masked array stays an object, and gains the items `data` and `mask`."""
-    if type(state := call.state) is not tuple or len(state) != 7:
-        return call
-    dtype, big_endian = _element(words, state[2])
-    if dtype is not None and dtype != _OBJECT:
-        layout = _ordered(words.sizes(state[1]), state[3])
-        words.hold(2 * Cost.CALL)
-        data = _numbers(words, state[4], dtype, big_endian, *layout)
-        mask = _numbers(words, state[5], "bool", False, *layout)
-        call = words.restated(call, call.function, call.args)
-        call.entries, call.keywords = ["data", data, "mask", mask], 0
-    return call
-
-
-def _with_state(words: Interpreter, call: Call, args: tuple[Node, ...]) -> Node:
-    """A function, its arguments, and the state of the array that they make."""
-    return _from_state(words, call, args[2] if len(args) > 2 else None)
-
-
-HANDLERS: dict[str, Handler] = {
-    "numpy._core.multiarray._reconstruct": lambda words, call, _: _from_state(
-        words, call, call.state
-    ),
-    "numpy._core.numeric._frombuffer": _from_buffer,
-    "dill._dill._create_array": _with_state,
-    "dill.dill._create_array": _with_state,
-    "numpy.ma.core._mareconstruct": _masked,
-    "jax._src.array._reconstruct_array": _with_state,
-    "jax._src.device_array.reconstruct_device_array": _with_state,
-}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 from ..._base.errors import CorruptCheckpointError, quote
@@ -10,22 +11,22 @@ from ..._graph.nodes import Node
 from ..._io.sources import BufferSource
 from ..._table.columns import Tensors, of_records
 from ..._table.records import DEFLATED, Record, View, flat_view
-from ..._table.table import Table
+from ..._table.table import Table, without_values
 from . import legacy
-from .interpreter import expect
+from .interpreter import Interpreter, expect
 from .machine import Cursor
 from .record import check_readable, chunks, content_start
 from .table import tabulate
-from .vocabulary import Vocabulary
+from .vocabulary import interpret
 
 
 def _folded(name: bytes) -> bytes:
-    """torch ignores case, and Windows tools write backslashes."""
+    """Return a name as it is compared: torch ignores case, and Windows tools write backslashes."""
     return name.replace(b"\\", b"/").lower()
 
 
 class Archive:
-    """Records by name."""
+    """The records of a ZIP or a TAR, by name."""
 
     def __init__(self, records: Sequence[Record]) -> None:
         self._records = [record for record in records if not _folded(record.name).endswith(b"/")]
@@ -45,6 +46,7 @@ class Archive:
         return of_records(self._records)
 
     def find(self, name: bytes) -> Record | None:
+        """Return the record of this name, if there is one."""
         record = self._by_name.get(_folded(name))
         if record is None and _folded(name) in self._by_name:
             raise CorruptCheckpointError(
@@ -59,16 +61,22 @@ class Archive:
         return record
 
     def optional(self, name: bytes) -> Record | None:
-        """A record whose absence changes the result, so must not be mere damage to its name."""
-        record, wanted = self.find(name), _folded(name)
-        for other in self._records if record is None else ():
-            if len(other.name) == len(name):
-                pairs = zip(_folded(other.name), wanted, strict=True)
-                if sum(one != another for one, another in pairs) == 1:
+        """As `find`, for a record whose absence changes the result.
+
+        That absence must not be mere damage to its name in the directory. So a record whose name
+        differs in one byte has its local header checked, which raises if the two names disagree.
+        """
+        record = self.find(name)
+        if record is None:
+            wanted = _folded(name)
+            for other in self._records:
+                is_as_long = len(other.name) == len(wanted)
+                if is_as_long and sum(map(operator.ne, _folded(other.name), wanted)) == 1:
                     content_start(other.source.read, other)
         return record
 
     def roots(self) -> list[bytes]:
+        """Return each folder that has a `data.pkl`, with its slash."""
         return [
             record.name[: -len(b"data.pkl")]
             for record in self._records
@@ -76,6 +84,7 @@ class Archive:
         ]
 
     def parse(self, root: bytes, parsing: Parsing) -> Table:
+        """Parse what `torch.save` or `torch.jit.save` wrote under a root."""
         reader = _Reader(self, root, parsing)
         # torch 1.4 kept its storages under another name.
         saved = reader.load(self.require(root + b"data.pkl"), [b"data/", b"tensors/"])
@@ -87,21 +96,24 @@ class Archive:
         return reader.table("torchscript", saved, constants)
 
     def parse_package(self, root: bytes, pickle: bytes, parsing: Parsing) -> Table:
+        """Parse one of the pickles of a `torch.package`."""
         reader = _Reader(self, root, parsing)
         saved = reader.load(self.require(pickle), [b".data/"], b".storage")
         return reader.table("package", saved)
 
     def parse_tar(self, parsing: Parsing) -> Table:
+        """Parse torch's oldest format."""
         storages, tensors, pickle = map(self.require, (b"storages", b"tensors", b"pickle"))
         return legacy.parse_tar(storages, tensors, pickle, parsing)
 
 
 class _Reader:
-    """The pickles under one root, with their storages."""
+    """Reads the pickles under one root, and finds their storages."""
 
     def __init__(self, archive: Archive, root: bytes, parsing: Parsing) -> None:
-        self._archive, self._root = archive, root
-        self._words = Vocabulary(parsing)
+        self._archive = archive
+        self._root = root
+        self._interpreter = Interpreter(parsing, interpret)
         self._inflated = Budget("max_bytes", parsing.max_bytes, "the inflated pickle")
         self._pickle_has_crc = False
         self._storages_have_crcs: set[bool] = set()
@@ -114,10 +126,12 @@ class _Reader:
     def _content(self, record: Record) -> bytes:
         check_readable(record)
         self._inflated.spend(record.size if record.method == DEFLATED else 0)
-        self._words.hold(record.size)
+        self._interpreter.memory.spend(record.size)
         return b"".join(chunks(record))
 
     def load(self, pickle: Record, folders: list[bytes], suffix: bytes = b"") -> Node:
+        """Run and interpret a pickle whose storages are in the first of `folders` to have them."""
+
         def find(key: bytes) -> View:
             names = [self._root + folder + key + suffix for folder in folders]
             record = next(filter(None, map(self._archive.find, names)), None)
@@ -130,16 +144,18 @@ class _Reader:
 
         content = self._content(pickle)
         self._pickle_has_crc |= pickle.crc != 0
-        saved = self._words.arena.load(Cursor(BufferSource(content), 0, len(content)))
-        self._words.find_storage = find
+        saved = self._interpreter.arena.load(Cursor(BufferSource(content), 0, len(content)))
+        self._interpreter.find_storage = find
         try:
-            self._words.resolve_new()
+            self._interpreter.resolve_new()
         finally:
-            self._words.find_storage = None  # a cycle would keep a dropped checkpoint's file open
+            # A cycle would keep a dropped checkpoint's file open.
+            self._interpreter.find_storage = None
         return saved
 
     def table(self, format: str, saved: Node, constants: Node = None) -> Table:
-        table = tabulate(format, self._words, saved, constants)
-        return table._replace(
-            skip_data=self._pickle_has_crc and self._storages_have_crcs == {False}
-        )
+        """Return the table of what `load` gave."""
+        table = tabulate(format, self._interpreter, saved, constants)
+        # Under `skip_data` torch reserves room for the storages, and so gives only those no CRC.
+        skipped_data = self._pickle_has_crc and self._storages_have_crcs == {False}
+        return without_values(table) if skipped_data else table

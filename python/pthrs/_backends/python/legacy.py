@@ -2,42 +2,54 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ..._base.dtypes import DTYPES
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
 from ..._base.limits import Budget, Cost, Parsing
-from ..._graph.nodes import Node
+from ..._graph.nodes import Node, global_name
 from ..._io.sources import Source
 from ..._table.records import MAX_AXES, Record, Tensor, View, bare_record, flat_view
 from ..._table.table import Table
-from .interpreter import expect, integer, qualified, text_of
-from .layout import is_magic, read_layout
+from .interpreter import Interpreter, expect, integer, text_of
 from .machine import Arena, Cursor
-from .storages import class_dtype, storage_dtype, storage_key, whole_storage, window
+from .storages import (
+    class_dtype,
+    is_legacy_magic,
+    read_legacy_stream,
+    storage_dtype,
+    storage_key,
+    whole_storage,
+    window,
+)
 from .table import tabulate
-from .tensors import strided_v1
-from .vocabulary import Vocabulary
+from .tensors import Layout, old_strided
+from .vocabulary import interpret
 
 # How a further pickle, legacy stream or ZIP would start.
 _FURTHER_SAVES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"L1", b"PK")
 
 
 def parse_stream(source: Source, start: int, end: int, parsing: Parsing) -> Table:
-    words, cursor = Vocabulary(parsing), Cursor(source, start, end)
-    root = words.arena.load(cursor)
-    format, after = "pickle", cursor.position
-    if is_magic(root):
+    """Parse the legacy stream or the plain pickle at the start of a range."""
+    interpreter = Interpreter(parsing, interpret)
+    cursor = Cursor(source, start, end)
+    root = interpreter.arena.load(cursor)
+    format = "pickle"
+    after = cursor.position
+    if is_legacy_magic(root):
         format = "legacy"
-        root, records, after = read_layout(words.arena, cursor)
-
-        def find(key: bytes) -> View:
-            if key not in records:
-                raise CorruptCheckpointError(f"its storage {quote(key)} is missing from the file")
-            return flat_view(records[key])
-
-        words.find_storage = find
-    words.resolve_new()
-    table = tabulate(format, words, root)
+        root, records, after = read_legacy_stream(interpreter.arena, cursor)
+        interpreter.find_storage = partial(_find_storage, records)
+    interpreter.resolve_new()
+    table = tabulate(format, interpreter, root)
     return table._replace(continues=end - after >= 2 and source.read(after, 2) in _FURTHER_SAVES)
+
+
+def _find_storage(records: dict[bytes, Record], key: bytes) -> View:
+    if key not in records:
+        raise CorruptCheckpointError(f"its storage {quote(key)} is missing from the file")
+    return flat_view(records[key])
 
 
 def legacy_end(source: Source, start: int, end: int, opcodes: Budget, memory: Budget) -> int:
@@ -45,16 +57,17 @@ def legacy_end(source: Source, start: int, end: int, opcodes: Budget, memory: Bu
     arena = Arena(opcodes, memory)
     cursor = Cursor(source, start, end)
     arena.load(cursor)  # The magic number.
-    return read_layout(arena, cursor)[2]
+    return read_legacy_stream(arena, cursor).end
 
 
 def parse_tar(storages: Record, tensors: Record, pickle: Record, parsing: Parsing) -> Table:
-    words = Vocabulary(parsing)
-    _read_storages(words, _cursor(storages))
-    _read_tensors(words, _cursor(tensors))
-    root = words.arena.load(_cursor(pickle))
-    words.resolve_new()
-    return tabulate("tar", words, root)
+    """Parse torch's oldest format, from these three members of its TAR."""
+    interpreter = Interpreter(parsing, interpret)
+    _read_storages(interpreter, _cursor(storages))
+    _read_tensors(interpreter, _cursor(tensors))
+    root = interpreter.arena.load(_cursor(pickle))
+    interpreter.resolve_new()
+    return tabulate("tar", interpreter, root)
 
 
 def _cursor(member: Record) -> Cursor:
@@ -66,48 +79,56 @@ def _fields(node: Node, count: int) -> tuple[Node, ...]:
     return tuple(node)
 
 
-def _known_storage(words: Vocabulary, node: Node) -> Tensor:
-    storage = words.keyed.get(storage_key(node))
-    if storage is None or storage.identity not in words.storages:
+def _known_storage(interpreter: Interpreter, node: Node) -> Tensor:
+    storage = interpreter.tar_tensors.get(storage_key(node))
+    if storage is None or storage.identity not in interpreter.storages:
         raise CorruptCheckpointError(f"the TAR has no storage {quote(storage_key(node))}")
     return storage
 
 
-def _keep(words: Vocabulary, key: bytes, tensor: Tensor) -> None:
-    words.hold(Cost.CALL + len(tensor.shape) * Cost.AXIS)
-    words.keyed[key] = tensor
+def _register(interpreter: Interpreter, key: bytes, tensor: Tensor) -> None:
+    interpreter.memory.spend(Cost.CALL + len(tensor.shape) * Cost.AXIS)
+    interpreter.tar_tensors[key] = tensor
 
 
-def _read_storages(words: Vocabulary, cursor: Cursor) -> None:
-    for _ in range(integer(words.arena.load(cursor))):
-        key, device, kind = _fields(words.arena.load(cursor), 3)
-        dtype, name = storage_dtype(kind), storage_key(key)
+def _read_storages(interpreter: Interpreter, cursor: Cursor) -> None:
+    """Read a count, then each storage's description, length and bytes, then a list of views."""
+    for _ in range(integer(interpreter.arena.load(cursor))):
+        key, device, kind = _fields(interpreter.arena.load(cursor), 3)
+        dtype = storage_dtype(kind)
+        name = storage_key(key)
         size = cursor.number(8) * DTYPES[dtype].width
         data = flat_view(bare_record(cursor.source, name, cursor.position, size))
         cursor.skip(size)
-        _keep(words, name, whole_storage(words, data, dtype, text_of(device) or "cpu"))
-    views = words.arena.load(cursor)
+        _register(
+            interpreter, name, whole_storage(interpreter, data, dtype, text_of(device) or "cpu")
+        )
+    views = interpreter.arena.load(cursor)
     expect(type(views) is list, "a list of storage views")
     for view in views:
         key, root, offset, count = _fields(view, 4)
-        part = window(words, _known_storage(words, root), integer(offset), integer(count))
-        _keep(words, storage_key(key), part)
+        part = window(
+            interpreter, _known_storage(interpreter, root), integer(offset), integer(count)
+        )
+        _register(interpreter, storage_key(key), part)
 
 
-def _read_tensors(words: Vocabulary, cursor: Cursor) -> None:
-    for _ in range(integer(words.arena.load(cursor))):
-        key, storage_id, kind = _fields(words.arena.load(cursor), 3)
-        axes = cursor.number(8) & 0xFFFFFFFF
+def _read_tensors(interpreter: Interpreter, cursor: Cursor) -> None:
+    """Read a count, then each tensor's description, axes, sizes, strides and offset."""
+    for _ in range(integer(interpreter.arena.load(cursor))):
+        key, storage_id, kind = _fields(interpreter.arena.load(cursor), 3)
+        axes = cursor.number(8) & 0xFFFFFFFF  # The other four bytes are padding.
         if axes > MAX_AXES:
             raise UnsupportedError(f"a tensor has {axes} axes, and NumPy allows {MAX_AXES}")
-        words.widen(axes)
-        *layout, offset = (cursor.number(8, signed=True) for _ in range(2 * axes + 1))
+        interpreter.note_axes(axes)
+        shape = tuple(cursor.number(8, signed=True) for _ in range(axes))
+        strides = tuple(cursor.number(8, signed=True) for _ in range(axes))
+        offset = cursor.number(8, signed=True)
         if storage_id is None:
-            dtype = class_dtype(qualified(kind), "Tensor")
+            dtype = class_dtype(global_name(kind), "Tensor")
             expect(dtype is not None, "a tensor class")
-            storage = whole_storage(words, words.inline(b""), dtype or "")
+            storage = whole_storage(interpreter, interpreter.inline_storage(b""), dtype or "")
         else:
-            storage = _known_storage(words, storage_id)
-        shape, strides = tuple(layout[:axes]), tuple(layout[axes:])
-        tensor = strided_v1(words, storage, offset, shape, strides)
-        _keep(words, storage_key(key), tensor)
+            storage = _known_storage(interpreter, storage_id)
+        tensor = old_strided(interpreter, Layout(storage, offset, shape, strides))
+        _register(interpreter, storage_key(key), tensor)

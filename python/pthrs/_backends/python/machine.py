@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import re
 import struct
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from ..._graph import nodes
 from ..._graph.nodes import Call, Dict, Global, Node, OldText, Set
 from ..._io.sources import Source
 
+# Reads start small, since a pickle may be a few bytes before gigabytes of storages.
 _FIRST_READ = 512
 _LONGEST_READ = 256 << 10
 _LONGEST_GLOBAL = 1000
@@ -20,28 +22,38 @@ _INTEGER = re.compile(rb"[+-]?[0-9]{1,4300}")
 _FLOAT = re.compile(rb"(?i)[+-]?(inf|infinity|nan|([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?)")
 _ESCAPE = re.compile(rb"(?s)\\(x[0-9a-fA-F]{2}|[0-7]{1,3}|.|$)")
 _ESCAPED = dict(zip(b"\\'\"abfnrtv", b"\\'\"\a\b\f\n\r\t\v", strict=True))
-_KINDS = (
-    (b"JGFIUT\x8c\x8dXCB\x8e\x96SV", Cost.SCALAR),
-    (b"\x85\x86\x87t]}\x8fld\x91c\x93\x82\x83\x84L\x8a\x8b", Cost.CONTAINER),
-    (b"R\x81\x92ioPQ", Cost.CALL),
-)
+# The opcodes that make a float, a string or a four-byte integer; a container, a global or a long
+# integer; and a call. `src/pickle/machine.rs` has the same lists.
+_COST_BY_OPCODE = {
+    **dict.fromkeys(b"JGFIUT\x8c\x8dXCB\x8e\x96SV", Cost.SCALAR),
+    **dict.fromkeys(b"\x85\x86\x87t]}\x8fld\x91c\x93\x82\x83\x84L\x8a\x8b", Cost.CONTAINER),
+    **dict.fromkeys(b"R\x81\x92ioPQ", Cost.CALL),
+}
 #: What each opcode counts towards `max_memory`.
-_COSTS = [next((cost for kind, cost in _KINDS if code in kind), Cost.OPCODE) for code in range(256)]
+_COSTS = [_COST_BY_OPCODE.get(opcode, Cost.OPCODE) for opcode in range(256)]
 
 
 class Cursor:
     """Buffered reading through a range of a source."""
 
     def __init__(self, source: Source, start: int, end: int) -> None:
-        self.source, self.end = source, end
-        self._buffer, self._base, self._at = b"", start, 0
-        self._step = _FIRST_READ
+        self.source = source
+        self.end = end
+        self._seek(start)
+
+    def _seek(self, position: int) -> None:
+        self._buffer = b""
+        #: The buffer's offset in the source, and the position within the buffer.
+        self._base = position
+        self._at = 0
+        self._read_size = _FIRST_READ
 
     @property
     def position(self) -> int:
         return self._base + self._at
 
     def need(self, length: int) -> None:
+        """Raise unless so many bytes are left."""
         if length > self.end - self.position:
             raise CorruptCheckpointError(
                 f"the pickle data is truncated: at byte {self.position} it needs {length} bytes, "
@@ -50,8 +62,7 @@ class Cursor:
 
     def skip(self, length: int) -> None:
         self.need(length)
-        self._buffer, self._base, self._at = b"", self.position + length, 0
-        self._step = _FIRST_READ
+        self._seek(self.position + length)
 
     def take(self, length: int) -> bytes:
         if self._at + length > len(self._buffer):
@@ -60,16 +71,20 @@ class Cursor:
         return self._buffer[self._at - length : self._at]
 
     def _refill(self, length: int) -> None:
+        """Make the buffer start at the position, and hold at least so many bytes."""
         self.need(length)
-        kept, self._base, self._at = self._buffer[self._at :], self.position, 0
-        wanted = min(max(length, self._step), self.end - self._base)
+        kept = self._buffer[self._at :]
+        self._base = self.position
+        self._at = 0
+        wanted = min(max(length, self._read_size), self.end - self._base)
         self._buffer = kept + self.source.read(self._base + len(kept), wanted - len(kept))
-        self._step = min(self._step * 8, _LONGEST_READ)
+        self._read_size = min(self._read_size * 8, _LONGEST_READ)
 
     def number(self, width: int, *, signed: bool = False) -> int:
         return int.from_bytes(self.take(width), "little", signed=signed)
 
     def line(self, memory: Budget) -> bytes:
+        """Return the bytes up to the next newline, which is passed too."""
         parts = []
         while (newline := self._buffer.find(b"\n", self._at)) < 0:
             parts.append(self.take(len(self._buffer) - self._at))
@@ -82,13 +97,19 @@ class Cursor:
 
 
 class Arena:
-    """What the pickles of one checkpoint have built."""
+    """What the pickles of one checkpoint have built.
+
+    Attributes:
+        effects: The calls whose results were popped.
+        protocol: The highest that any has declared.
+        longest_bytes: The length of the longest binary data.
+    """
 
     def __init__(self, opcodes: Budget, memory: Budget) -> None:
-        self.opcodes, self.memory = opcodes, memory
+        self.opcodes = opcodes
+        self.memory = memory
         self.calls: list[Call] = []
         self.globals: list[Global] = []
-        #: The calls whose results were popped.
         self.effects: list[Call] = []
         self.protocol = 0
         self.longest_bytes = 0
@@ -104,23 +125,28 @@ class Arena:
 
 
 class _Machine:
+    """The state of one running pickle."""
+
     def __init__(self, arena: Arena, cursor: Cursor) -> None:
-        self.arena, self.cursor = arena, cursor
+        self.arena = arena
+        self.cursor = cursor
         self.stack: list[Node] = []
         self.marks: list[int] = []
         self.memo: dict[int, Node] = {}
 
     def run(self) -> Node:
-        take, spend, hold = self.cursor.take, self.arena.opcodes.spend, self.arena.memory.spend
+        take = self.cursor.take
+        spend_opcodes = self.arena.opcodes.spend
+        spend_memory = self.arena.memory.spend
         while True:
             opcode = take(1)
-            spend(1)
-            hold(_COSTS[opcode[0]])
+            spend_opcodes(1)
+            spend_memory(_COSTS[opcode[0]])
             if (produce := _VALUES.get(opcode)) is not None:
                 self.stack.append(produce(self))
             elif (act := _ACTIONS.get(opcode)) is not None:
                 act(self)
-            elif opcode == b".":
+            elif opcode == pickle.STOP:
                 return self.pop()
             else:
                 self.fail(f"unknown opcode 0x{opcode[0]:02x}")
@@ -133,6 +159,7 @@ class _Machine:
     # The stack and the memo
 
     def floor(self) -> int:
+        """Return the latest mark, below which nothing may be popped."""
         return self.marks[-1] if self.marks else 0
 
     def top(self) -> Node:
@@ -152,6 +179,7 @@ class _Machine:
         return items
 
     def pop_marked(self) -> list[Node]:
+        """Remove the latest mark, and return the values above it."""
         if not self.marks:
             self.fail("a mark is missing")
         mark = self.marks.pop()
@@ -160,6 +188,7 @@ class _Machine:
         return items
 
     def discard(self) -> None:
+        """Pop a value, or else a mark. A call is kept as an effect, since it would have run."""
         if len(self.stack) <= self.floor():
             self.pop_marked()
         elif type(node := self.stack.pop()) is Call:
@@ -182,7 +211,9 @@ class _Machine:
     # Literals
 
     def counted(self, width: int) -> bytes:
-        self.cursor.need(length := self.cursor.number(width))
+        """Read a length of this many bytes, and return the bytes that it counts."""
+        length = self.cursor.number(width)
+        self.cursor.need(length)
         self.arena.memory.spend(length)
         return self.cursor.take(length)
 
@@ -219,6 +250,7 @@ class _Machine:
             self.fail("a string is not valid text")
 
     def quoted(self) -> OldText:
+        """Read a Python 2 string as protocol 0 saves it, in quotes and with escapes."""
         line = self.line()
         if len(line) < 2 or line[0] != line[-1] or line[0] not in b"'\"":
             self.fail("a string lacks its quotes")
@@ -264,7 +296,8 @@ class _Machine:
     def named(self, module: Node, name: Node) -> Global:
         if type(module) is not str or type(name) is not str:
             self.fail("a global's name is not text")
-        if (length := len((module + name).encode("utf-8", "surrogatepass"))) > _LONGEST_GLOBAL:
+        length = len((module + name).encode("utf-8", "surrogatepass"))
+        if length > _LONGEST_GLOBAL:
             self.fail("a global's name is too long")
         self.arena.memory.spend(length)
         self.arena.globals.append(Global(module, name))
@@ -275,6 +308,7 @@ class _Machine:
         return self.named(module, self.text(self.line()))
 
     def extension(self, width: int) -> Global:
+        """Return a stand-in for a global that is known only by its number in `copyreg`."""
         return self.named("copyreg", f"extension_{self.cursor.number(width)}")
 
     def call(self, opcode: int, function: Node, args: Node, keywords: Node = None) -> Call:
@@ -285,7 +319,8 @@ class _Machine:
         if type(keywords) is Dict:
             self.arena.opcodes.spend(len(keywords.entries))
             self.arena.memory.spend(len(keywords.entries) * Cost.OPCODE)
-            call.entries, call.keywords = keywords.entries.copy(), len(keywords.entries)
+            call.entries = keywords.entries.copy()
+            call.keywords = len(keywords.entries)
         return call
 
     def record(self, call: Call) -> Call:
@@ -314,76 +349,77 @@ class _Machine:
         raise UnsupportedError("the pickle keeps its buffers out of band, so not in this file")
 
 
-# Opcodes that push one value, under their names in `pickletools`.
+#: The opcodes that push one value, each with a function that returns it.
 _VALUES: dict[bytes, Callable[[_Machine], Node]] = {
-    b"N": lambda m: None,  # NONE
-    b"\x88": lambda m: True,  # NEWTRUE
-    b"\x89": lambda m: False,  # NEWFALSE
-    b"I": _Machine.integer_or_bool,  # INT
-    b"J": lambda m: m.cursor.number(4, signed=True),  # BININT
-    b"K": lambda m: m.cursor.number(1),  # BININT1
-    b"M": lambda m: m.cursor.number(2),  # BININT2
-    b"L": lambda m: m.integer(m.line().removesuffix(b"L")),  # LONG
-    b"\x8a": lambda m: m.binary_integer(1),  # LONG1
-    b"\x8b": lambda m: m.binary_integer(4),  # LONG4
-    b"F": _Machine.real,  # FLOAT
-    b"G": lambda m: struct.unpack(">d", m.cursor.take(8))[0],  # BINFLOAT
-    b"S": _Machine.quoted,  # STRING
-    b"T": lambda m: OldText(m.binary(4)),  # BINSTRING
-    b"U": lambda m: OldText(m.binary(1)),  # SHORT_BINSTRING
-    b"V": lambda m: m.text(m.line(), "raw-unicode-escape"),  # UNICODE
-    b"\x8c": lambda m: m.text(m.counted(1)),  # SHORT_BINUNICODE
-    b"X": lambda m: m.text(m.counted(4)),  # BINUNICODE
-    b"\x8d": lambda m: m.text(m.counted(8)),  # BINUNICODE8
-    b"C": lambda m: m.binary(1),  # SHORT_BINBYTES
-    b"B": lambda m: m.binary(4),  # BINBYTES
-    b"\x8e": lambda m: m.binary(8),  # BINBYTES8
-    b"\x96": lambda m: bytearray(m.binary(8)),  # BYTEARRAY8
-    b")": lambda m: (),  # EMPTY_TUPLE
-    b"\x85": lambda m: tuple(m.pop_several(1)),  # TUPLE1
-    b"\x86": lambda m: tuple(m.pop_several(2)),  # TUPLE2
-    b"\x87": lambda m: tuple(m.pop_several(3)),  # TUPLE3
-    b"t": lambda m: tuple(m.pop_marked()),  # TUPLE
-    b"]": lambda m: [],  # EMPTY_LIST
-    b"l": _Machine.pop_marked,  # LIST
-    b"}": lambda m: Dict([]),  # EMPTY_DICT
-    b"d": lambda m: Dict(m.paired(m.pop_marked())),  # DICT
-    b"\x8f": lambda m: Set([], frozen=False),  # EMPTY_SET
-    b"\x91": lambda m: Set(m.pop_marked(), frozen=True),  # FROZENSET
-    b"2": _Machine.top,  # DUP
-    b"g": lambda m: m.get(m.memo_index()),  # GET
-    b"h": lambda m: m.get(m.cursor.number(1)),  # BINGET
-    b"j": lambda m: m.get(m.cursor.number(4)),  # LONG_BINGET
-    b"c": _Machine.named_by_lines,  # GLOBAL
-    b"\x93": lambda m: m.named(*m.pop_several(2)),  # STACK_GLOBAL
-    b"\x82": lambda m: m.extension(1),  # EXT1
-    b"\x83": lambda m: m.extension(2),  # EXT2
-    b"\x84": lambda m: m.extension(4),  # EXT4
-    b"R": lambda m: m.call(nodes.REDUCE, *m.pop_several(2)),  # REDUCE
-    b"\x81": lambda m: m.call(nodes.NEWOBJ, *m.pop_several(2)),  # NEWOBJ
-    b"\x92": lambda m: m.call(nodes.NEWOBJ_EX, *m.pop_several(3)),  # NEWOBJ_EX
-    b"i": lambda m: m.call(nodes.INST, m.named_by_lines(), tuple(m.pop_marked())),  # INST
-    b"o": _Machine.instance,  # OBJ
-    b"P": lambda m: m.persistent(m.text(m.line())),  # PERSID
-    b"Q": lambda m: m.persistent(m.pop()),  # BINPERSID
-    b"\x97": _Machine.out_of_band,  # NEXT_BUFFER
+    pickle.NONE: lambda m: None,
+    pickle.NEWTRUE: lambda m: True,
+    pickle.NEWFALSE: lambda m: False,
+    pickle.INT: _Machine.integer_or_bool,
+    pickle.BININT: lambda m: m.cursor.number(4, signed=True),
+    pickle.BININT1: lambda m: m.cursor.number(1),
+    pickle.BININT2: lambda m: m.cursor.number(2),
+    pickle.LONG: lambda m: m.integer(m.line().removesuffix(b"L")),
+    pickle.LONG1: lambda m: m.binary_integer(1),
+    pickle.LONG4: lambda m: m.binary_integer(4),
+    pickle.FLOAT: _Machine.real,
+    pickle.BINFLOAT: lambda m: struct.unpack(">d", m.cursor.take(8))[0],
+    pickle.STRING: _Machine.quoted,
+    pickle.BINSTRING: lambda m: OldText(m.binary(4)),
+    pickle.SHORT_BINSTRING: lambda m: OldText(m.binary(1)),
+    pickle.UNICODE: lambda m: m.text(m.line(), "raw-unicode-escape"),
+    pickle.SHORT_BINUNICODE: lambda m: m.text(m.counted(1)),
+    pickle.BINUNICODE: lambda m: m.text(m.counted(4)),
+    pickle.BINUNICODE8: lambda m: m.text(m.counted(8)),
+    pickle.SHORT_BINBYTES: lambda m: m.binary(1),
+    pickle.BINBYTES: lambda m: m.binary(4),
+    pickle.BINBYTES8: lambda m: m.binary(8),
+    pickle.BYTEARRAY8: lambda m: bytearray(m.binary(8)),
+    pickle.EMPTY_TUPLE: lambda m: (),
+    pickle.TUPLE1: lambda m: tuple(m.pop_several(1)),
+    pickle.TUPLE2: lambda m: tuple(m.pop_several(2)),
+    pickle.TUPLE3: lambda m: tuple(m.pop_several(3)),
+    pickle.TUPLE: lambda m: tuple(m.pop_marked()),
+    pickle.EMPTY_LIST: lambda m: [],
+    pickle.LIST: _Machine.pop_marked,
+    pickle.EMPTY_DICT: lambda m: Dict([]),
+    pickle.DICT: lambda m: Dict(m.paired(m.pop_marked())),
+    pickle.EMPTY_SET: lambda m: Set([], frozen=False),
+    pickle.FROZENSET: lambda m: Set(m.pop_marked(), frozen=True),
+    pickle.DUP: _Machine.top,
+    pickle.GET: lambda m: m.get(m.memo_index()),
+    pickle.BINGET: lambda m: m.get(m.cursor.number(1)),
+    pickle.LONG_BINGET: lambda m: m.get(m.cursor.number(4)),
+    pickle.GLOBAL: _Machine.named_by_lines,
+    pickle.STACK_GLOBAL: lambda m: m.named(*m.pop_several(2)),
+    pickle.EXT1: lambda m: m.extension(1),
+    pickle.EXT2: lambda m: m.extension(2),
+    pickle.EXT4: lambda m: m.extension(4),
+    pickle.REDUCE: lambda m: m.call(nodes.REDUCE, *m.pop_several(2)),
+    pickle.NEWOBJ: lambda m: m.call(nodes.NEWOBJ, *m.pop_several(2)),
+    pickle.NEWOBJ_EX: lambda m: m.call(nodes.NEWOBJ_EX, *m.pop_several(3)),
+    pickle.INST: lambda m: m.call(nodes.INST, m.named_by_lines(), tuple(m.pop_marked())),
+    pickle.OBJ: _Machine.instance,
+    pickle.PERSID: lambda m: m.persistent(m.text(m.line())),
+    pickle.BINPERSID: lambda m: m.persistent(m.pop()),
+    pickle.NEXT_BUFFER: _Machine.out_of_band,
 }
 
+#: The opcodes that push nothing.
 _ACTIONS: dict[bytes, Callable[[_Machine], object]] = {
-    b"\x80": _Machine.protocol,  # PROTO
-    b"\x95": lambda m: m.cursor.need(m.cursor.number(8)),  # FRAME
-    b"(": lambda m: m.marks.append(len(m.stack)),  # MARK
-    b"0": _Machine.discard,  # POP
-    b"1": _Machine.pop_marked,  # POP_MARK
-    b"p": lambda m: m.put(m.memo_index()),  # PUT
-    b"q": lambda m: m.put(m.cursor.number(1)),  # BINPUT
-    b"r": lambda m: m.put(m.cursor.number(4)),  # LONG_BINPUT
-    b"\x94": lambda m: m.put(len(m.memo)),  # MEMOIZE
-    b"a": lambda m: m.append(m.pop_several(1)),  # APPEND
-    b"e": lambda m: m.append(m.pop_marked()),  # APPENDS
-    b"s": lambda m: m.set_items(m.pop_several(2)),  # SETITEM
-    b"u": lambda m: m.set_items(m.pop_marked()),  # SETITEMS
-    b"\x90": lambda m: m.add(m.pop_marked()),  # ADDITEMS
-    b"b": _Machine.build,  # BUILD
-    b"\x98": _Machine.top,  # READONLY_BUFFER
+    pickle.PROTO: _Machine.protocol,
+    pickle.FRAME: lambda m: m.cursor.need(m.cursor.number(8)),
+    pickle.MARK: lambda m: m.marks.append(len(m.stack)),
+    pickle.POP: _Machine.discard,
+    pickle.POP_MARK: _Machine.pop_marked,
+    pickle.PUT: lambda m: m.put(m.memo_index()),
+    pickle.BINPUT: lambda m: m.put(m.cursor.number(1)),
+    pickle.LONG_BINPUT: lambda m: m.put(m.cursor.number(4)),
+    pickle.MEMOIZE: lambda m: m.put(len(m.memo)),
+    pickle.APPEND: lambda m: m.append(m.pop_several(1)),
+    pickle.APPENDS: lambda m: m.append(m.pop_marked()),
+    pickle.SETITEM: lambda m: m.set_items(m.pop_several(2)),
+    pickle.SETITEMS: lambda m: m.set_items(m.pop_marked()),
+    pickle.ADDITEMS: lambda m: m.add(m.pop_marked()),
+    pickle.BUILD: _Machine.build,
+    pickle.READONLY_BUFFER: _Machine.top,
 }

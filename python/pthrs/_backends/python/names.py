@@ -20,9 +20,10 @@ from ..._graph.nodes import (
     meaning,
     pairs,
 )
+from ..._graph.nodes import global_name as qualified
 from ..._table.records import Tensor
 from ..._table.table import Note
-from .interpreter import Interpreter, qualified
+from .interpreter import Interpreter
 from .walk import Attribute, Fork, Leaf
 
 Entry = tuple[str, Node]

@@ -5,18 +5,19 @@ from __future__ import annotations
 import struct
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, quote
-from ..._io.inflate import Stream
+from ..._io import magic
+from ..._io.decompress import Decompressor, Stream
 from ..._table.records import COUNT_HEADER, DEFLATED, ENCRYPTED, INLINE, STORED, ZIP_HEADER, Record
 
-LOCAL_SIGNATURE = b"PK\x03\x04"
 LOCAL_SIZE = 30
 _LOCAL = struct.Struct("<4s4xH16xHH")
+# No deflate stream expands by more than this.
 _BEST_DEFLATE_RATIO = 1032
 _BLOCK = 1 << 20
 
+#: Returns so many bytes from an offset.
 Read = Callable[[int, int], bytes]
 
 
@@ -40,7 +41,7 @@ def check_readable(record: Record) -> None:
 
 
 def content_start(read: Read, record: Record) -> int:
-    """Check a record's header, and give the offset of what follows it."""
+    """Check a record's header, and return the offset of what follows it."""
     check_readable(record)
     start = record.start
     if record.header == COUNT_HEADER:
@@ -54,7 +55,7 @@ def content_start(read: Read, record: Record) -> int:
     elif record.header == ZIP_HEADER:
         header = read(start, LOCAL_SIZE + len(record.name))
         signature, method, name_length, extra_length = _LOCAL.unpack_from(header)
-        if signature != LOCAL_SIGNATURE or method != record.method:
+        if signature != magic.ZIP or method != record.method:
             raise CorruptCheckpointError(f"the local header of {entry_name(record)} is damaged")
         if name_length != len(record.name) or header[LOCAL_SIZE:] != record.name:
             raise CorruptCheckpointError(
@@ -67,13 +68,11 @@ def content_start(read: Read, record: Record) -> int:
     return start
 
 
-def inflate_record(
-    read: Callable[[int, int], bytes], record: Record, start: int
-) -> Iterator[bytes]:
-    """The content of a deflated record that starts at `start`: exactly its declared length."""
+def inflate_record(read: Read, record: Record, start: int) -> Iterator[bytes]:
+    """Yield the content of a deflated record from `start`: exactly its declared length."""
     what = f"the deflate stream of {entry_name(record)}"
     total = 0
-    for chunk in Stream(read, start, start + record.packed, -zlib.MAX_WBITS, what):
+    for chunk in Stream(Decompressor("deflate", what=what), read, start, start + record.packed):
         total += len(chunk)
         if total > record.size:
             break
@@ -83,6 +82,7 @@ def inflate_record(
 
 
 def check_crc(record: Record, found: int) -> None:
+    """Raise unless a record has the CRC that was computed, or none, which is written as 0."""
     if record.crc not in (0, found):
         raise CorruptCheckpointError(
             f"{entry_name(record)} fails its CRC check (stored {record.crc:08x}, computed "
@@ -91,14 +91,20 @@ def check_crc(record: Record, found: int) -> None:
 
 
 def chunks(
-    record: Record, pulse: Callable[[float], None] | None = None, crc32: Any = zlib.crc32
+    record: Record,
+    pulse: Callable[[float], None] | None = None,
+    crc32: Callable[[bytes, int], int] = zlib.crc32,
 ) -> Iterator[bytes]:
-    """A record's content in blocks. The CRC is checked after the last."""
+    """Yield a record's content in blocks, calling `pulse` for each, and then check its CRC."""
     read = record.source.read
-    start, crc = content_start(read, record), 0
-    end = start + record.size
-    stored = (read(at, min(_BLOCK, end - at)) for at in range(start, end, _BLOCK))
-    for block in inflate_record(read, record, start) if record.method == DEFLATED else stored:
+    start = content_start(read, record)
+    if record.method == DEFLATED:
+        blocks = inflate_record(read, record, start)
+    else:
+        end = start + record.size
+        blocks = (read(at, min(_BLOCK, end - at)) for at in range(start, end, _BLOCK))
+    crc = 0
+    for block in blocks:
         crc = crc32(block, crc)
         if pulse:
             pulse(0)
@@ -107,5 +113,5 @@ def chunks(
 
 
 def entry_name(record: Record) -> str:
-    """A record's name for a message."""
+    """Return a record's name for a message."""
     return "data inside the pickle" if record.header == INLINE else f"entry {quote(record.name)}"
