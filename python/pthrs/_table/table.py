@@ -34,6 +34,7 @@ class Graph(NamedTuple):
     slots: Array
 
     def is_one_tensor(self) -> bool:
+        """Return whether the saved object is a tensor by itself."""
         return any(meaning(self.root) is leaf for leaf in self.leaves)
 
 
@@ -48,15 +49,18 @@ class Columns(NamedTuple):
 class Note(NamedTuple):
     """A place in the saved object that the names alone would pass over in silence."""
 
-    #: A storage given to an unknown `function`, `data` that may be a checkpoint, one rank's
-    #: part of a ShardedTensor, attributes of a tensor that have no names, or a state with tensors
-    #: that a `function` was to set.
+    #: - "storage": a storage that was given to an unknown `function`.
+    #: - "bytes": `data` that may be a checkpoint.
+    #: - "part": one rank's part of a ShardedTensor.
+    #: - "attributes": tensors that are attributes of a tensor, and have no names.
+    #: - "setter": a state with tensors that a `function` was to set.
     kind: Literal["storage", "bytes", "part", "attributes", "setter"]
     name: str
     function: str = ""
     data: bytes | bytearray | memoryview = b""
 
     def under(self, prefix: str) -> "Note":
+        """Return this note as part of a larger object, in which its own is at `prefix`."""
         return self._replace(name=".".join(filter(None, (prefix, self.name))))
 
 
@@ -65,11 +69,11 @@ class Table(NamedTuple):
 
     #: The container's kind.
     format: str
+    #: The number of names. A name's position among them is its *row*.
     length: int
     names: Callable[[], list[str]]
     columns: Callable[[], Columns]
-    #: Given a function from slots to values, it may put those in place of leaves. A known call
-    #: may give way to its meaning, unless the second argument is true or an object needs it.
+    #: A known call may give way to its meaning, unless this is called as `graph(None, True)`.
     graph: Callable[..., Graph]
     #: Each `module.name` that the pickles mention.
     globals: Callable[[], Iterable[str]] = tuple
@@ -104,11 +108,13 @@ class Table(NamedTuple):
     excerpt: Callable[[Sequence[Path]], Graph] | None = None
 
     def tensor(self, row: int) -> Tensor:
-        tensors, slots, partial = self.columns()
-        tensor = tensors.tensor(slots[row])
-        return tensor._replace(partial=True) if partial[row] else tensor
+        """Return the tensor that has the name in a row, as an object."""
+        columns = self.columns()
+        tensor = columns.tensors.tensor(columns.slots[row])
+        return tensor._replace(partial=True) if columns.partial[row] else tensor
 
     def rows(self) -> list[tuple[str, Tensor]]:
+        """Return every name with its tensor, which takes a Python step for each."""
         return [(name, self.tensor(row)) for row, name in enumerate(self.names())]
 
 
@@ -152,7 +158,7 @@ def _marked_unsaved(tensors: Tensors) -> Tensors:
 
 
 def flat(format: str, names: list[str], columns: Callable[[], Columns]) -> Table:
-    """The table of a format that has no structure but a mapping."""
+    """Return the table of a format that has no structure but a mapping."""
 
     def graph(*_: object) -> Graph:
         leaves = list(starmap(object, repeat((), len(names))))
@@ -163,7 +169,7 @@ def flat(format: str, names: list[str], columns: Callable[[], Columns]) -> Table
 
 
 def listed(format: str, names: list[str], tensors: Tensors) -> Table:
-    """A flat table with a name for each slot."""
+    """Return a flat table with a name for each slot."""
     columns = Columns(tensors, np.arange(len(names)), np.zeros(len(names), bool))
     return flat(format, names, lambda: columns)
 
@@ -174,8 +180,14 @@ def of_objects(
     saved: Callable[[], tuple[Node, Node]] | None = None,
     leaves: Leaves = (),
 ) -> Table:
-    """The table of these tensors. `saved` gives the saved object and constants, with `leaves`."""
-    distinct = {t.identity: t for t in chain((tensor for _, tensor in leaves), rows.values())}
+    """Return the table of tensors that are given as objects, by name.
+
+    Args:
+        saved: Gives the saved object and the constants, unless those are just a flat mapping.
+        leaves: The nodes in that object which stand for tensors. These get the first slots.
+    """
+    leaf_tensors = [tensor for _, tensor in leaves]
+    distinct = {tensor.identity: tensor for tensor in chain(leaf_tensors, rows.values())}
     slots: dict[Hashable, int] = {identity: slot for slot, identity in enumerate(distinct)}
 
     @cache
@@ -188,24 +200,31 @@ def of_objects(
     table = table._replace(ragged=any(tensor.ragged for tensor in distinct.values()))
     if saved is None:
         return table
-    nodes, held = [node for node, _ in leaves], vector(slots[t.identity] for _, t in leaves)
-    return table._replace(graph=lambda *_: Graph(*saved(), nodes, held))
+    nodes = [node for node, _ in leaves]
+    leaf_slots = vector(slots[tensor.identity] for tensor in leaf_tensors)
+
+    def graph(*_: object) -> Graph:
+        root, constants = saved()
+        return Graph(root, constants, nodes, leaf_slots)
+
+    return table._replace(graph=graph)
 
 
 def settle(rows: Iterable[tuple[str, T]], identity: Callable[[T], Hashable]) -> dict[str, T]:
     """Make names unique: the same object appears once, and another gets `#2`, `#3`, ..."""
     settled: dict[str, T] = {}
-    numbers: dict[str, int] = {}
-    renamed: set[tuple[str, Hashable]] = set()
+    last_number: dict[str, int] = {}
+    # The objects that have been given a numbered name, with the name that they asked for.
+    numbered: set[tuple[str, Hashable]] = set()
     for name, value in rows:
-        free = name
+        unique = name
         if name in settled:
-            claim = (name, identity(value))
-            if claim in renamed or claim[1] == identity(settled[name]):
+            key = identity(value)
+            if key == identity(settled[name]) or (name, key) in numbered:
                 continue
-            renamed.add(claim)
-            while free in settled:
-                numbers[name] = numbers.get(name, 1) + 1
-                free = f"{name}#{numbers[name]}"
-        settled[free] = value
+            numbered.add((name, key))
+            while unique in settled:
+                last_number[name] = last_number.get(name, 1) + 1
+                unique = f"{name}#{last_number[name]}"
+        settled[unique] = value
     return settled
