@@ -49,7 +49,6 @@ class _SlicedTensor:
 
 def to_dask(catalogue: Catalogue, name: str) -> Any:
     """Do the work of `Checkpoint.to_dask`."""
-    catalogue = getattr(catalogue, "_catalogue", catalogue)  # FORWARD
     arrays = require("dask.array", extra="dask", purpose="to_dask")
     dask = require("dask", extra="dask", purpose="to_dask")
     info = catalogue[name]

@@ -1,41 +1,32 @@
 """The work behind a checkpoint's reading methods: from names and keywords to named results."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import closing, nullcontext
-from functools import cache
-from itertools import chain, compress, count, islice, pairwise, repeat
-from operator import is_
+from contextlib import closing
+from itertools import chain, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._base.dtypes import IN_NUMPY, NAMES, Array, carrier
-from ._base.errors import CheckpointError, Within, listing
-from ._base.limits import Budget
+from ._base.dtypes import Array
+from ._base.errors import Within, listing
 from ._base.patterns import Names, Rename, require_names
 from ._base.progress import Progress
-from ._base.threads import default_threads
 from ._catalogue import Catalogue
 from ._dtype_policy import for_dtype, reading_dtypes, require_dtype_matches
 from ._notices import (
     is_quiet,
-    warn_of_attributes,
-    warn_of_setters,
     warn_of_tensors,
 )
 from ._read.buffers import ABSENT, Buffers, as_array, tie_equal_tensors
-from ._read.checks import Scope, least_checked_slice
+from ._read.checks import Scope
 from ._read.options import ReadOptions
-from ._read.planner import verified_records
 from ._read.reader import in_rounds, read_ahead
 from ._read.request import Request
-from ._read.staging import needs_compute
+from ._read.single import SingleReader
 from ._selection import rule_of, rules_of
 from ._table.columns import Tensors
-from ._table.info import describe
-from ._table.records import DEFLATED, INT64_MAX
 from ._table.slices import AnyIndex
-from ._table.vectors import firsts, rises, vector
+from ._table.vectors import firsts, rises
 
 # A caller may pass new patterns for every tensor.
 _MOST_DTYPE_CHOICES_KEPT = 16
@@ -43,7 +34,7 @@ _MOST_DTYPE_CHOICES_KEPT = 16
 
 def _scope(catalogue: Catalogue, options: ReadOptions, names: list[str], sliced: bool) -> Scope:
     """Return what a call that reads these tensors is to the checkpoint."""
-    if getattr(options, "share_checks", False):
+    if options.share_checks:
         return "rank"
     return "whole" if len(names) == len(catalogue) and not sliced else "part"
 
@@ -102,8 +93,6 @@ def _chosen_names(
 
 
 def _as_buffers(catalogue: Catalogue, options: ReadOptions, given: list[Any]) -> Buffers:
-    if isinstance(given, _Converted):  # FORWARD
-        return given.buffers
     convert = options.devices.as_array if options.devices else as_array
     return Buffers.of(catalogue.context.backend, given, convert)
 
@@ -133,7 +122,6 @@ def _load(
     out: list[Any] | None,
     scope: Scope,
     is_lookup: bool = False,
-    is_forward: bool = False,  # FORWARD
 ) -> _Loaded:
     """Read the tensors with exactly these names in one request, and issue the call's warnings."""
     context = catalogue.context
@@ -141,7 +129,7 @@ def _load(
     require_dtype_matches(catalogue, options)
     dtypes = reading_dtypes(catalogue, options, names)
     buffers = _as_buffers(catalogue, options, out) if out else None
-    with nullcontext() if is_forward else Within(catalogue.label):
+    with Within(catalogue.label):
         if buffers and len(names) > 1:
             twins = buffers.twins()
             if not rises(twins):
@@ -187,8 +175,8 @@ def read_tensor(
 ) -> Any:
     """Do the work of `Checkpoint.read` and of a lookup."""
     needs_plan = options.mmap or options.progress or (options.devices and options.devices.in_use)
-    if out is None and scope == "part" and not needs_plan:
-        result = _plain_tensors(catalogue, options).read(name, index, options)
+    if out is None and scope == "part" and not (needs_plan or options.share_checks):
+        result = _single_reader(catalogue, options).read(name, index, options)
         if result is not None:
             return result
     catalogue = for_dtype(catalogue, options)
@@ -199,74 +187,29 @@ def read_tensor(
         [name],
         index=None if index is None else [index],
         out=None if out is None else [out],
-        scope=scope,
+        scope="rank" if options.share_checks else scope,
         is_lookup=True,
     )
     return result
 
 
-class _PlainTensors:
-    """The tensors that the engine alone can read in some dtypes, with nothing to warn of.
-
-    Planning takes a hundred NumPy calls, which is little for many tensors but most of the cost of
-    one. So what does not depend on the index is settled here for all of them, once.
-    """
-
-    def __init__(self, catalogue: Catalogue, options: ReadOptions) -> None:
+def _single_reader(catalogue: Catalogue, options: ReadOptions) -> SingleReader:
+    """Return the catalogue's reader for the dtypes asked for, making it on first use."""
+    key = (options.dtype, options.patterns, options.pattern_dtypes, options.cast, options.raw)
+    readers: dict[Hashable, SingleReader] = catalogue.cache.setdefault(SingleReader, {})
+    reader = readers.get(key)
+    if reader is None:
         catalogue = for_dtype(catalogue, options)
         require_dtype_matches(catalogue, options)
-        names = catalogue.names()
-        self._context = context = catalogue.context
-        self._max_bytes = min(context.max_bytes, INT64_MAX)
-        self._tensors, slots, partial = catalogue.columns(names)
-        codes = reading_dtypes(catalogue, options, names).codes
-
-        chosen = self._tensors.take(slots)
-        is_plain = ~(partial | needs_compute(chosen, codes)) & (chosen.piece_count == 0)
-        is_plain &= (chosen.method != DEFLATED) | (chosen.size <= self._max_bytes // 2)
-        if not options.raw:
-            # A dtype that NumPy lacks needs an extra, which only its own tensors may ask for.
-            is_plain &= IN_NUMPY[codes]
-        if not is_quiet(catalogue) or any(source.remote for source in chosen.sources):
-            is_plain[:] = False
-        entries = zip(slots[is_plain].tolist(), codes[is_plain].tolist(), strict=True)
-        #: The slot of each, and the code of its result's dtype.
-        self._entries = dict(zip(compress(names, is_plain.tolist()), entries, strict=True))
-
-    def read(self, name: str, index: Any, options: ReadOptions) -> Any:
-        """Return a tensor or a slice, or `None` if it takes a plan to read it or to say why not."""
-        entry = self._entries.get(name)
-        context = self._context
-        if entry is None or context.closed:
-            return None
-        slot, code = entry
-        tensors = self._tensors
-        verified = verified_records(context)
-        check_from = least_checked_slice(tensors, slot, options.verify, verified)
-        target = (code, carrier(NAMES[code]))
-        try:
-            found = context.backend.read_tensor(
-                tensors, slot, index, target, check_from, self._max_bytes, options.threads
-            )
-            if found is None:
-                return None
-            array, was_checked = found
-            if was_checked:
-                verified.add(tensors.sources[tensors.source.item(slot)], tensors.start.item(slot))
-            return options.wrap(NAMES[code], [array], [None])[0] if options.wrap else array
-        except CheckpointError:
-            return None
-
-
-def _plain_tensors(catalogue: Catalogue, options: ReadOptions) -> _PlainTensors:
-    dtypes = (options.dtype, options.patterns, options.pattern_dtypes, options.cast, options.raw)
-    by_dtypes: dict[Hashable, _PlainTensors] = catalogue.cache.setdefault(_PlainTensors, {})
-    plain = by_dtypes.get(dtypes)
-    if plain is None:
-        if len(by_dtypes) >= _MOST_DTYPE_CHOICES_KEPT:
-            by_dtypes.clear()
-        plain = by_dtypes[dtypes] = _PlainTensors(catalogue, options)
-    return plain
+        # A read that comes with a warning is left to `_load`.
+        names = catalogue.names() if is_quiet(catalogue) else []
+        dtype = reading_dtypes(catalogue, options, names).codes
+        columns = catalogue.columns(names)
+        reader = SingleReader(catalogue.context, names, columns, dtype, raw=options.raw)
+        if len(readers) >= _MOST_DTYPE_CHOICES_KEPT:
+            readers.clear()
+        readers[key] = reader
+    return reader
 
 
 # Streams
@@ -359,44 +302,6 @@ def _pairs(
 # FORWARD: everything from here on.
 
 
-def load(
-    options: ReadOptions, catalogue: Catalogue, names: list[str], index: Any, out: Any, lookup: bool
-) -> tuple[list[Any], bool]:
-    scope = "part" if lookup else _scope(catalogue, options, names, bool(index))
-    out = out and _Converted(out)
-    loaded = _load(
-        catalogue,
-        options,
-        names,
-        index=index,
-        out=out,
-        scope=scope,
-        is_lookup=lookup,
-        is_forward=True,
-    )
-    return loaded.results, not loaded.is_complete
-
-
-def stream(options: ReadOptions, catalogue: Catalogue, names: list[str], keys: list[str]) -> Any:
-    return _stream(catalogue, options, names, keys, True)
-
-
-class Lookups:
-    def __init__(self, options: ReadOptions, catalogue: Catalogue) -> None:
-        self._plain = _PlainTensors(catalogue, options)
-        self._options = options._replace(threads=default_threads())
-
-    def read(self, name: str, threads: int = 0) -> Any:
-        options = self._options._replace(threads=threads) if threads else self._options
-        return self._plain.read(name, None, options)
-
-
-class _Converted(list[Any]):
-    def __init__(self, buffers: Buffers) -> None:
-        super().__init__(buffers.arrays)
-        self.buffers = buffers
-
-
 def name_rules(catalogue: Catalogue, options: ReadOptions, names: Iterable[str]) -> Array | None:
     """The rule for the dtype of each name, with a warning of the patterns that match nothing."""
     if not options.patterns:
@@ -419,53 +324,3 @@ def slot_rules(
     rules[slots] = len(options.patterns)
     np.minimum.at(rules, slots, rules_of(label, catalogue.rows, names, options.patterns))
     return rules
-
-
-def structure(catalogue: Catalogue, options: ReadOptions | None, plain: bool = False) -> Any:
-    """The saved object: with arrays, or given no options, with descriptions."""
-    from ._values.builder import Builder
-
-    context, table = catalogue.context, catalogue.table
-    tensors, nested = table.columns().tensors, table.components
-    simple = None
-    if plain:
-        from ._table.lossless import lossless
-        from ._values.plain import plain as made_plain
-
-        simple = made_plain(lossless(table), context, for_torch=False)
-        tensors = simple.tensors
-    else:
-        warn_of_setters(catalogue)
-    rules = slot_rules(catalogue, options, context.label, len(tensors)) if options else None
-
-    @cache
-    def names() -> dict[int, str]:
-        named = catalogue.columns(catalogue.names()).slots
-        return dict(zip(named[::-1].tolist(), catalogue.names()[::-1], strict=True))
-
-    @cache
-    def described(slot: int) -> Any:
-        return catalogue[names()[slot]] if slot in names() else describe("", tensors.tensor(slot))
-
-    def values(saved: Array) -> list[Any]:
-        parts = (part for slot in saved.tolist() for part in nested.get(slot, [slot]))
-        slots = vector(parts) if nested else saved
-        found: list[Any] = [None] * len(slots)
-        if options is not None:
-            wanted = tensors, slots, lambda at: names().get(int(slots[at]), "<unnamed>")
-            own = None if rules is None else rules[slots]
-            found = (request := Request(context, options, *wanted, rules=own)).load()
-            request.omissions.warn(context.label)
-            if len(slots) < len(tensors):
-                warn_of_attributes(catalogue, slots)
-        for at in list(compress(count(), map(is_, found, repeat(None)))):
-            found[at] = described(int(slots[at]))
-        each, groups = iter(found), map(nested.get, saved.tolist())
-        nests = ([*islice(each, len(g))] if type(g) is range else next(each) for g in groups)
-        return list(nests) if nested else found
-
-    graph = simple or table.graph(values)
-    left = values(graph.slots) if graph.leaves else []
-    steps = Budget("max_objects", context.limits.max_objects, "hashing the structure's keys")
-    output = Budget("max_bytes", context.max_bytes, "the bytes to produce")
-    return Builder(graph.leaves, left, steps, output).build(graph)

@@ -29,7 +29,9 @@ def storage_offsets(path):
     data = path.read_bytes()
     for entry in zipfile.ZipFile(io.BytesIO(data)).infolist():
         name = entry.filename
-        is_storage = "data/" in name and not name.endswith((".json", ".pkl"))
+        is_storage = ("data/" in name or "constants/" in name) and not name.endswith(
+            (".json", ".pkl")
+        )
         if is_storage and entry.file_size and entry.compress_type == zipfile.ZIP_STORED:
             lengths = struct.unpack_from("<HH", data, entry.header_offset + 26)
             yield entry.header_offset + 30 + sum(lengths)
@@ -50,6 +52,7 @@ def damaged_in_turn(sample, tmp_path):
     (shutil.copytree if is_folder else shutil.copy)(fixtures.path(sample), source)
     files = sorted(source.rglob("*")) if is_folder else [source]
     sound = pthrs.load(source)
+    spoilt_any = False
     for path in (file for file in files if file.is_file() and zipfile.is_zipfile(file)):
         for offset in list(storage_offsets(path)):
             flip(path, offset)
@@ -60,8 +63,13 @@ def damaged_in_turn(sample, tmp_path):
                     if spoilt:
                         yield checkpoint, spoilt[0], sound[spoilt[0]], unchecked[spoilt[0]]
             except pthrs.CheckpointError:
-                pass  # What opening reads, such as a nested tensor's sizes, is refused there.
+                # What opening reads, such as a nested tensor's sizes, is refused there.
+                with pytest.raises(pthrs.CheckpointError):
+                    pthrs.load(source)
+            else:
+                spoilt_any |= bool(spoilt)
             flip(path, offset)
+    assert spoilt_any or "numpy" in sample, "no storage was found"
 
 
 def spoilt_element(sound, damaged):
@@ -99,13 +107,10 @@ def test_every_read_notices(sample, tmp_path):
 
 @pytest.mark.parametrize("sample", ["views.pth", "quantized.pth", "ranks/zero3"])
 def test_the_backends_notice_alike(backend, sample, tmp_path):
-    noticed = 0
     for checkpoint, name, sound, damaged in damaged_in_turn(sample, tmp_path):
         for read in READS.values():
             with pytest.raises(pthrs.CorruptCheckpointError, match="CRC"):
                 read(checkpoint, name, sound, spoilt_element(sound, damaged))
-        noticed += 1
-    assert noticed
 
 
 @pytest.mark.parametrize("sample", ["views.pth", "quantized.pth", "ranks/fsdp2", "ranks/zero3"])

@@ -119,7 +119,7 @@ WAYS = {
     # The generator goes on.
     "stream": (lambda source, _: list(pthrs.open(source).stream()), 1),
     # `__getitem__`, the plan's row, and the source's handle.
-    "by name": (lambda source, shapes: list(map(pthrs.open(source).__getitem__, shapes)), 10),
+    "by name": (lambda source, shapes: list(map(pthrs.open(source).__getitem__, shapes)), 4.2),
 }
 KINDS = ["torch", "bfloat16", "one storage", "safetensors", "safetensors shards", "torch shards"]
 

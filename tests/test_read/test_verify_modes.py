@@ -7,7 +7,11 @@ import numpy as np
 import pytest
 
 import pthrs
+from pthrs._checkpoint import opened
+from pthrs._loading import load_tensors
+from pthrs._read.options import OpenOptions, read_options
 from support import fixtures, forge, serving
+from support.servers import HttpServer
 
 WEIGHTS = serving.weights(3, (8, 8))
 DAMAGED = forge.flipped(serving.saved(WEIGHTS), WEIGHTS["w1"][-1].tobytes())
@@ -153,17 +157,68 @@ def test_an_empty_view_with_absurd_strides_holds_no_bytes():
 
 
 def test_lookups_in_order_fail_only_at_the_damaged_tensor(backend):
-    weights = serving.weights(20, (8, 8))
-    data = forge.flipped(serving.saved(weights), weights["w9"][-1].tobytes())
+    weights = serving.weights(100, (8, 8))
+    data = forge.flipped(serving.saved(weights), weights["w50"][-1].tobytes())
     with pthrs.open(data) as checkpoint:
         for name, array in [*weights.items()] * 2:
-            if name == "w9":
-                with pytest.raises(pthrs.CorruptCheckpointError, match=r"'w9'.*CRC"):
+            if name == "w50":
+                with pytest.raises(pthrs.CorruptCheckpointError, match=r"'w50'.*CRC"):
                     checkpoint[name]
             else:
                 fixtures.assert_identical(found := checkpoint[name], array)
                 found[:] = 0
                 fixtures.assert_identical(checkpoint.read(name, dtype="f8"), array.astype("f8"))
+
+
+def test_tiny_tensors_share_reads_only_in_a_long_run_of_lookups(backend):
+    weights = serving.weights(400, (8, 8))
+    with pthrs.open(file := serving.WatchedFile(serving.saved(weights))) as checkpoint:
+        file.taken()
+        for name in reversed(weights):
+            fixtures.assert_identical(checkpoint[name], weights[name])
+            assert file.taken() < 1024
+        fixtures.assert_same(dict(checkpoint), weights)
+        assert len(file.sizes) < 50
+
+
+@pytest.mark.parametrize("world_size", [2, 3, 8])
+def test_ranks_check_each_storage_once_between_them(backend, world_size):
+    weights = serving.weights(16, (24, 4))
+    data = serving.saved(weights)
+    for array in weights.values():
+        data = forge.flipped(data, array[-1].tobytes())
+    options = read_options(errors="skip")._replace(share_checks=True)
+    refused = []
+    for rank in range(world_size):
+        rows = np.s_[rank * 24 // world_size : (rank + 1) * 24 // world_size]
+        with opened(data, OpenOptions()) as catalogue, pytest.warns(pthrs.CheckpointWarning):
+            loaded = load_tensors(catalogue, options, index=dict.fromkeys(weights, rows))
+        refused += weights.keys() - loaded
+    assert sorted(refused) == sorted(weights)
+
+
+def test_only_half_or_less_of_a_remote_storage_goes_unchecked(backend, tmp_path):
+    weights = serving.weights(1, (64, 4096))
+    path = serving.written(tmp_path, forge.flipped(serving.saved(weights), 1_000_000))
+    with HttpServer(tmp_path) as server, pthrs.open(f"{server.url}/{path.name}") as checkpoint:
+        fixtures.assert_identical(checkpoint.read("w0", index=np.s_[:32]), weights["w0"][:32])
+        assert is_refused(lambda: checkpoint.read("w0", index=np.s_[:33]))
+
+
+def test_values_that_were_never_saved_are_not_zeros(backend):
+    data = forge.checkpoint(
+        {"w": forge.tensor(np.zeros((2, 3), "f4"))}, crc=lambda name: "/data/" not in name
+    )
+    with pthrs.open(data) as checkpoint:
+        assert checkpoint.tensors["w"].shape == (2, 3)
+        assert "skip_data" in checkpoint.tensors["w"].problem
+        for read in (lambda: checkpoint["w"], lambda: checkpoint.load(out={"w": np.ones((2, 3))})):
+            with pytest.raises(pthrs.UnsupportedError, match="skip_data"):
+                read()
+        with pytest.warns(pthrs.CheckpointWarning):
+            assert checkpoint.load() == {}
+    with pytest.warns(pthrs.CheckpointWarning):
+        assert not isinstance(pthrs.load_object(data)["w"], np.ndarray)
 
 
 def test_a_lookup_reads_only_its_own_storage(backend):

@@ -38,9 +38,4 @@ def _best() -> Backend:
 
 @cache
 def _imported(name: str) -> Backend:
-    if name == "python":  # FORWARD
-        from . import python
-        from .python.engine import read_tensor
-
-        vars(python).setdefault("read_tensor", read_tensor)
     return cast(Backend, importlib.import_module(_MODULES[name], __package__))

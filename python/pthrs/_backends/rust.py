@@ -182,13 +182,8 @@ class _Parsed:
             tensors.dtype[marked] = [0 if t.problem else CODES[t.value_dtype()] for t in specials]
         return tensors
 
-    def _graph(
-        self, values: Callable[[Array], list[Any]] | None = None, calls: bool = False
-    ) -> Graph:
+    def _graph(self, _: None = None, calls: bool = False) -> Graph:
         slots = np.arange(self._native.saved_count())
-        if values:
-            root, constants = self._native.graph(values(slots), "all" if calls else "objects")
-            return Graph(root, constants, [], slots[:0])
         leaves = _placeholders(len(slots))
         root, constants = self._native.graph(leaves, "all" if calls else "none")
         return Graph(root, constants, leaves, slots)

@@ -60,7 +60,3 @@ class Devices(Protocol):
 
     def mark(self) -> Wait:
         """Return a function that waits for all the copies begun so far."""
-
-
-Elsewhere = DeviceBuffer  # FORWARD
-Stage = StagingBuffer  # FORWARD

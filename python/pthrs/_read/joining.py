@@ -128,7 +128,7 @@ def _joining_axes(lists: _Lists, boxes: Boxes, shape: Array, ndim: Array) -> Arr
         axes = " and ".join(map(str, np.flatnonzero(along[:, has_several.argmax()]).tolist()))
         reason = f"the parts of a list differ along axes {axes}, but can be joined along only one"
         lists.refuse(has_several, ValueError, reason)
-    lists.refuse((along & ~is_in_result).any(axis=0), ValueError, _BY_INTEGER)
+    lists.refuse((along & ~is_in_result).sum(axis=0) > 0, ValueError, _BY_INTEGER)
     # Parts that are all alike, as the empty shares of a last rank are, join where they are cut.
     is_cut = is_in_result & (boxes.shape[:, lists.first_part] != shape)
     along |= is_cut & ~along.any(axis=0)

@@ -70,10 +70,14 @@ class Work(NamedTuple):
 
 
 @cache
-def target_table(dtype: str | None, cast: str, raw: bool) -> Array:  # FORWARD
-    """For each stored dtype's code, that of the result."""
-    pairs = ((stored, dtypes.result_dtype(stored, dtype, cast)) for stored in NAMES)
-    return vector(CODES[old if raw and dtype not in ("stored", new) else new] for old, new in pairs)
+def target_table(dtype: str | None, cast: str, raw: bool) -> Array:
+    """Return the code of the result's dtype for each stored code, under these `ReadOptions`."""
+    codes = []
+    for stored in NAMES:
+        result = dtypes.result_dtype(stored, dtype, cast)
+        is_only_widened = dtype not in ("stored", result)
+        codes.append(CODES[stored if raw and is_only_widened else result])
+    return vector(codes)
 
 
 def targets(options: ReadOptions, stored: Array, rules: Array | None = None) -> Array:
@@ -144,8 +148,6 @@ def plan_outputs(
             parts = parts._replace(tensors=parts.tensors.parsed(options.side_by_side))
             is_computed = needs_compute(parts.tensors, target[parts.output])
         if any_set(is_computed):
-            if options.side_by_side:
-                parts.tensors.prepare(np.flatnonzero(is_computed))
             split = plan_steps(parts, is_computed, target[parts.output], faults)
             copies = split.copies
             output = parts.output[split.copied_parts]
@@ -228,7 +230,7 @@ def _add_checks(
 
     if options.verify is None:
         due = checks.due_by_default(
-            copies, scope, verified_records(context), mapped=mapped, anchored=anchored
+            copies, scope, context.verified, mapped=mapped, anchored=anchored
         )
     else:
         due = (copies.crc != 0) & options.verify
@@ -238,7 +240,7 @@ def _add_checks(
         plan.check[:] = check[:count]
         if work.staging:
             work.staging.plan.check[:] = check[count:]
-        work = work._replace(verified=verified_records(context))
+        work = work._replace(verified=context.verified)
     if mapped is not None:
         work = work._replace(plan=_without_mapped(plan, mapped[:count], due[:count]))
     return work
@@ -315,11 +317,6 @@ def _without_mapped(plan: Plan, mapped: Array, due: Array) -> Plan:
     copies.ndim[mapped[kept]] = 1
     copies.shape[0, mapped[kept]] = 0
     return Plan(plan.outputs, plan.dtypes, copies, plan.output[kept], plan.check[kept])
-
-
-def verified_records(context: Context) -> VerifiedRecords:  # FORWARD
-    found: VerifiedRecords = vars(context).setdefault("verified", VerifiedRecords())
-    return found
 
 
 def plan(  # FORWARD

@@ -339,7 +339,7 @@ def read_ahead(
         for next_round in [*pairwise(bounds), None]:
             if process != os.getpid():
                 raise RuntimeError("a stream cannot go on after fork; start another in the child")
-            ready = [finished.pop()] if worker and worker.wait() else []
+            ready: list[T] = [finished.pop()] if worker and worker.wait() else []
             worker = Worker(partial(run_round, *next_round), "pthrs-stream") if next_round else None
             if worker:
                 worker.start()

@@ -24,7 +24,7 @@ from .planner import Deliveries, Outputs, plan_outputs, targets
 from .reader import Reader
 
 if TYPE_CHECKING:
-    from .relay import Relay
+    from .device_reader import DeviceReader
 
 
 class Omissions:
@@ -186,11 +186,11 @@ class Request:
         if entries.out:
             wanted = self._with_buffers(context, wanted, entries)
             self._is_final = entries.out.dtype >= 0
-        self.reader: Reader | Relay
+        self.reader: Reader | DeviceReader
         if options.devices and options.devices.in_use and self.count:
-            from . import relay
+            from . import device_reader
 
-            self.reader = relay.Relay(
+            self.reader = device_reader.DeviceReader(
                 context, options, wanted, scope=scope, deliveries=deliveries, budget=budget
             )
             self._is_final |= self.reader.sent

@@ -23,8 +23,6 @@ def verify(context: Context, options: ReadOptions, table: Table) -> None:
     saved, named_slots, _ = table.columns()
     whole_of = _wholes(saved)
     tensors = saved.parsed(options.side_by_side)
-    if options.side_by_side:
-        tensors.prepare(np.flatnonzero(tensors.special))
 
     problems: dict[int, CheckpointError] = {}
     views: list[View] = []

@@ -7,6 +7,7 @@ the same facts as an object for each tensor, for the rare ones that need more th
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -15,7 +16,7 @@ from .._base.dtypes import CODES, NAMES, WIDTHS, Array
 from .._io.sources import Source
 from .info import PieceInfo, describe
 from .records import INT64_MAX, Record, Shape, StoredPiece, Tensor, View, flat_view, row_major
-from .vectors import are_distinct, firsts, padded, spread, unpadded
+from .vectors import any_set, are_distinct, firsts, padded, spread, unpadded
 
 
 class _Fields(NamedTuple):
@@ -69,7 +70,7 @@ class PieceParser(Protocol):
 
 
 #: A tensor with a problem or with computed values, or what parses a piece.
-Special: TypeAlias = Tensor | StoredPiece | PieceParser
+Special: TypeAlias = Tensor | PieceParser
 
 
 class Tensors:
@@ -190,7 +191,7 @@ class Tensors:
         """
         result = self
         for number, parser in enumerate(self.specials, 1):
-            if isinstance(parser, Tensor | StoredPiece):
+            if isinstance(parser, Tensor):
                 continue
             slots = np.flatnonzero(self.special == number)
             if len(slots):
@@ -227,7 +228,8 @@ class Tensors:
 
         Returns `None` if it is plain that none repeats.
         """
-        if not self.specials and are_distinct(self.record[slots]):
+        has_special = bool(self.specials) and any_set(self.special[slots])
+        if not has_special and are_distinct(self.record[slots]):
             return None
         chosen = self.take(slots)
         # Specials are tied if they compute their values in the same way.
@@ -278,13 +280,6 @@ class Tensors:
             return info.device, info.pieces
         return self.labels[self.device[slot]] or "cpu", ()
 
-    def prepare(self, slots: Array) -> None:  # FORWARD
-        """Before `tensor` for each: the unparsed pieces among them may be fetched side by side."""
-        specials = (self.specials[number - 1] for number in self.special[slots].tolist() if number)
-        pieces = [s.stored for s in specials if isinstance(s, StoredPiece) and callable(s.stored)]
-        if pieces:
-            pieces[0].prepare(pieces)
-
     def tensor(self, slot: int) -> Tensor:
         """Return one as an object, whose identity is its slot. An unparsed piece gets parsed."""
         column = self.data[:, slot].tolist()
@@ -306,36 +301,28 @@ class Tensors:
         if not file or tensor.problem or tensor.ragged:
             return tensor
         # A tensor in one of a folder's files is described as its own only piece.
-        only_piece = StoredPiece((0,) * fields.ndim, tensor.shape, file, None, tensor)
+        resolve = partial(self.tensor, slot)
+        only_piece = StoredPiece((0,) * fields.ndim, tensor.shape, file, None, resolve)
         return tensor._replace(pieces=(only_piece,))
 
     def _special_tensor(self, slot: int) -> Tensor:
-        special = self.specials[self.special[slot] - 1]
+        special = self.specials[int(self.special[slot]) - 1]
         if isinstance(special, Tensor):
             return special
-        if isinstance(special, StoredPiece):
-            return special.resolve()
         return special.parse_pieces(self.between(slot, slot + 1), False).tensor(0)
 
     def _pieces(self, first: int, last: int) -> tuple[StoredPiece, ...]:
         """Return the pieces in a range of slots, without parsing any."""
         pieces = self.between(first, last)
-        offsets = unpadded(pieces.corner, pieces.ndim)
-        shapes = unpadded(pieces.shape, pieces.ndim)
-        found = []
-        for slot, offset, shape in zip(range(first, last), offsets, shapes, strict=True):
-            special = self.specials[self.special[slot] - 1] if self.special[slot] else None
-            if isinstance(special, StoredPiece):
-                found.append(special)
-                continue
-            rank = int(self.rank[slot]) - 1 if self.rank[slot] else None
-            file = self.labels[self.file[slot]]
-            if special is None or isinstance(special, Tensor):
-                tensor = self.tensor(slot)._replace(pieces=())
-            else:
-                tensor = Tensor(slot, NAMES[self.dtype[slot]], shape, ())
-            found.append(StoredPiece(offset, tensor.shape, file, rank, tensor))
-        return tuple(found)
+        fields = zip(
+            unpadded(pieces.corner, pieces.ndim),
+            unpadded(pieces.shape, pieces.ndim),
+            map(self.labels.__getitem__, pieces.file.tolist()),
+            [rank - 1 if rank else None for rank in pieces.rank.tolist()],
+            [partial(self.tensor, slot) for slot in range(first, last)],
+            strict=True,
+        )
+        return tuple(map(StoredPiece._make, fields))
 
 
 def _encoding(tensor: Tensor) -> Hashable:
@@ -399,50 +386,28 @@ class _Tabulator:
         self._text = bytearray()
         self._labels = {"": 0}
         self._specials: list[Special] = []
+        #: For each tensor, the fields up to `special`. The rest stay 0.
         self._fields: list[tuple[int, ...]] = []
         self._shapes: list[Shape] = []
         self._strides: list[Shape] = []
-        self._corners: list[Shape] = []
 
-    def add(self, tensor: Tensor, piece: StoredPiece | None, piece_slots: range) -> None:
-        """Add a tensor, given the piece that it is, if any, and the slots of its own pieces."""
+    def add(self, tensor: Tensor) -> None:
         view = tensor.view
-        is_described = view.dtype == tensor.dtype if view else bool(piece_slots)
         special = 0
-        if (
-            not is_described
-            or tensor.problem
-            or tensor.conjugate
-            or tensor.negative
-            or tensor.ragged
-            or tensor.recipe
-        ):
-            self._specials.append(piece if piece and callable(piece.stored) else tensor)
+        if not _is_plain(tensor):
+            self._specials.append(tensor)
             special = len(self._specials)
         shape = () if tensor.problem else tensor.shape
-        self._fields.append(
-            (
-                *self._record_fields(view, piece),
-                0 if tensor.problem else CODES[tensor.value_dtype()],
-                view.big_endian if view else 0,
-                view.offset if view else 0,
-                len(shape),
-                self._label(tensor.device),
-                special,
-                self._label(piece.file if piece else ""),
-                0 if piece is None or piece.rank is None else piece.rank + 1,
-                piece_slots.start,
-                len(piece_slots),
-            )
-        )
+        dtype = 0 if tensor.problem else CODES[tensor.value_dtype()]
+        big_endian = view.big_endian if view else False
+        offset = view.offset if view else 0
+        device = self._labels.setdefault(tensor.device, len(self._labels))
+        record = self._record_fields(view)
+        self._fields.append((*record, dtype, big_endian, offset, len(shape), device, special))
         self._shapes.append(shape)
         self._strides.append(tensor.strides[: len(shape)])
-        self._corners.append(piece.offsets if piece else ())
 
-    def _label(self, label: str) -> int:
-        return self._labels.setdefault(label, len(self._labels))
-
-    def _record_fields(self, view: View | None, piece: StoredPiece | None) -> tuple[int, ...]:
+    def _record_fields(self, view: View | None) -> tuple[int, ...]:
         """Return the fields up to `record`. A tensor with no view gets an empty one of its own."""
         key = view.record if view else len(self._fields)
         if key not in self._records:
@@ -454,7 +419,7 @@ class _Tabulator:
                 place = [min(number, INT64_MAX) for number in numbers]
                 source_number = self._sources.setdefault(source, len(self._sources))
             else:
-                place = [piece.start if piece else 0, 0, 0, 0, 0, 0, 0, 0]
+                place = [0] * (len(Record._fields) - 2)
                 source_number = 0
             number = len(self._records)
             self._records[key] = (source_number, *place, name_start, len(self._text), number)
@@ -463,28 +428,28 @@ class _Tabulator:
     def columns(self) -> Tensors:
         shape, _ = padded(self._shapes, 1)
         strides, _ = padded(self._strides, 0)
-        corner, _ = padded(self._corners, 0)
         made = blank(len(self._fields), len(shape), list(self._sources), bytes(self._text))
         if self._fields:
-            made.data[:FIELDS].T[:] = self._fields
+            made.data[: len(self._fields[0])].T[:] = self._fields
         made.shape[:] = shape
         made.strides[: len(strides)] = strides
-        made.corner[: len(corner)] = corner
         made.labels = list(self._labels)
         made.specials = self._specials
         return made
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    """Return whether a tensor's values are just the elements of its view."""
+    if tensor.view is None or tensor.view.dtype != tensor.dtype or tensor.problem:
+        return False
+    return not (tensor.conjugate or tensor.negative or tensor.ragged or tensor.recipe)
+
+
 def tabulated(tensors: Sequence[Tensor]) -> Tensors:
-    """Return columns for these objects, in their order, and then for their pieces."""
+    """Return columns for these objects, in their order. None of them is sharded."""
     tabulator = _Tabulator()
-    queue: list[tuple[Tensor, StoredPiece | None]] = [(tensor, None) for tensor in tensors]
-    for tensor, piece in queue:
-        pieces = () if tensor.view or tensor.problem else tensor.pieces
-        tabulator.add(tensor, piece, range(len(queue), len(queue) + len(pieces)))
-        for each in pieces:
-            unparsed = Tensor(None, tensor.dtype, each.shape, ())
-            queue.append((unparsed if callable(each.stored) else each.stored, each))
+    for tensor in tensors:
+        tabulator.add(tensor)
     return tabulator.columns()
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -135,7 +135,7 @@ class Jagged(NamedTuple):
 Assign: TypeAlias = Callable[[Array, str, str, Array], bool]
 
 
-class Recipe(Protocol):
+class Recipe(Hashable, Protocol):
     """How a tensor's values are computed from stored views. It can be hashed and pickled."""
 
     def ingredients(self, box: Sequence[range]) -> list[tuple[View, str]]:
@@ -147,29 +147,15 @@ class Recipe(Protocol):
         """Return a box's values and their dtype, given its ingredients, which this may change."""
 
 
-class Deferred(Protocol):
-    """Gives a piece's tensor, for which its file's metadata has to be read."""
-
-    def __call__(self) -> "Tensor": ...
-
-    def prepare(self, pieces: Sequence[Any], /) -> None:
-        """Be told that these of its checkpoint's pieces are about to be called."""
-
-
 class StoredPiece(NamedTuple):
-    """A rectangle of a sharded tensor. `stored` is its tensor, or a way to get that later."""
+    """A rectangle of a sharded tensor."""
 
     offsets: Shape
     shape: Shape
     file: str
     rank: int | None
-    stored: "Tensor | Deferred"
-    #: Where in its file it starts, if that is known before its tensor is.
-    start: int = 0
-
-    def resolve(self) -> "Tensor":
-        """Its tensor. This may read its file's metadata, and may fail."""
-        return self.stored() if callable(self.stored) else self.stored
+    #: Returns its tensor, for which its file's metadata may have to be read.
+    resolve: "Callable[[], Tensor]"
 
 
 class Tensor(NamedTuple):

@@ -47,7 +47,7 @@ def spread(counts: Array) -> tuple[Array, Array]:
 
 def any_set(numbers: Array) -> bool:
     """Return whether any is not zero. On a few, `ndarray.any` takes several times as long."""
-    return np.count_nonzero(numbers) > 0
+    return bool(np.count_nonzero(numbers))
 
 
 def rises(numbers: Array) -> bool:

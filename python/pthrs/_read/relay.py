@@ -1,5 +1,0 @@
-"""FORWARD: this is `device_reader.py`."""
-
-from .device_reader import DeviceReader
-
-Relay = DeviceReader
