@@ -23,7 +23,7 @@ from ._values.sparse import SparseTensor
 
 
 def _public(value: object) -> object:
-    """Have pickles name it by its public path."""
+    """Make pickles name a class or function by its public path, and return it."""
     value.__module__ = __name__
     return value
 
@@ -57,7 +57,8 @@ else:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = _importlib.import_module(f".{_LAZY[name]}", __name__)
-        return globals().setdefault(name, _public(getattr(module, name)))
+        value = globals()[name] = _public(getattr(module, name))
+        return value
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_LAZY})
@@ -98,5 +99,6 @@ __all__ = [
     "save_object",
     "stats",
 ]
-for _name in globals().keys() & set(__all__) - {"__version__"}:
-    _public(globals()[_name])
+for _name in __all__:
+    if callable(globals().get(_name)):
+        _public(globals()[_name])

@@ -14,7 +14,7 @@ _LEFT = 'style="text-align: left"'
 
 def _code(text: str) -> str:
     # Notebooks typeset what lies between dollar signs, but not inside this element.
-    clipped = text[:_LONGEST_CELL] + "..." * (len(text) > _LONGEST_CELL)
+    clipped = text if len(text) <= _LONGEST_CELL else text[:_LONGEST_CELL] + "..."
     return f"<code>{escape(printable(clipped))}</code>" if text else ""
 
 
@@ -25,13 +25,15 @@ def _row(tensor: TensorInfo) -> str:
 
 
 def table(source: str, format: str, tensors: Mapping[str, TensorInfo]) -> str:
+    """Return the HTML for a checkpoint's first tensors, under a line that describes it."""
     count = len(tensors)
     header = "".join(f"<th {_LEFT}>{h}</th>" for h in ("name", "shape", "dtype", "device", "note"))
     rows = [_row(tensors[name]) for name in islice(tensors, _ROWS)]
     if count > _ROWS:
         rest = f"and {count - _ROWS:,} more, which <code>.tensors</code> lists"
         rows.append(f'<tr><td colspan="5" {_LEFT}>{rest}</td></tr>')
-    title = f"{_code(source)}: {escape(format)}, {count:,} tensor{'s' * (count != 1)}"
+    noun = "tensor" if count == 1 else "tensors"
+    title = f"{_code(source)}: {escape(format)}, {count:,} {noun}"
     return (
         f"<div><p>{title}</p>"
         f"<table><thead><tr>{header}</tr></thead><tbody>{''.join(rows)}</tbody></table></div>"

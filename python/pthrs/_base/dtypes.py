@@ -29,11 +29,12 @@ class DType(NamedTuple):
 
 
 def _native(name: str, width: int, kind: Kind, storage: str | None, code: str | None) -> DType:
-    return DType(name, width, kind, name, name, storage, code)
+    """Return the row of a dtype that NumPy has too. `code` is its name in safetensors."""
+    return DType(name, width, kind, carrier=name, default=name, storage=storage, safetensors=code)
 
 
 def _float8(name: str, code: str) -> DType:
-    return DType(name, 1, "float", "uint8", "float32", None, code)
+    return DType(name, 1, "float", carrier="uint8", default="float32", safetensors=code)
 
 
 DTYPES = {
@@ -80,6 +81,7 @@ CODES = {name: code for code, name in enumerate(NAMES)}
 WIDTHS = np.array([dtype.width for dtype in DTYPES.values()], np.int64)
 #: The code of the dtype that an array of each holds: for a quantized one, its integers.
 NUMBERS = np.array([CODES[d.carrier if d.kind == "quantized" else d.name] for d in DTYPES.values()])
+#: Whether an array of each needs no package but NumPy.
 IN_NUMPY = np.array([d.carrier == n or d.kind in ("bits", "quantized") for n, d in DTYPES.items()])
 
 #: The dtypes that any real number can be converted to.
@@ -91,19 +93,19 @@ UNKNOWN = "unknown"
 
 
 def component_width(name: str) -> int:
-    """The bytes that change order together: a complex number has two such parts."""
+    """Return how many bytes change order together. A complex number has two such parts."""
     dtype = DTYPES[name]
     return dtype.width // 2 if dtype.kind == "complex" else dtype.width
 
 
 @cache
 def carrier(name: str) -> np.dtype[Any]:
-    """The NumPy dtype that holds this dtype's bits without any other package."""
+    """Return the NumPy dtype that holds this dtype's bits without any other package."""
     return np.dtype(DTYPES[name].carrier)
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """The dtype that users see, from ml_dtypes where NumPy has none."""
+    """Return the dtype that users see, from ml_dtypes where NumPy has none."""
     if IN_NUMPY[CODES[name]]:
         return carrier(name)
     ml_dtypes = require("ml_dtypes", extra="dtypes", purpose=f"a {name} array")
@@ -114,7 +116,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def requested(dtype: object) -> str | None:
-    """One dtype that a caller asks for, as `None`, `"stored"` or one of `FLOAT_TARGETS`."""
+    """Return a dtype that a caller asks for, as `None`, `"stored"` or one of `FLOAT_TARGETS`."""
     if dtype is None or (isinstance(dtype, str) and dtype in ("stored", *FLOAT_TARGETS)):
         return dtype
     if isinstance(dtype, str) and dtype in SHORT_NAMES:
@@ -136,7 +138,7 @@ def requested(dtype: object) -> str | None:
 
 
 def result_dtype(stored: str, wanted: str | None, cast: str) -> str:
-    """What a tensor stored as one dtype becomes under the `dtype` and `cast` keywords."""
+    """Return what a tensor stored as one dtype becomes under the `dtype` and `cast` keywords."""
     dtype = DTYPES[stored]
     if wanted == "stored":
         return dtype.carrier if dtype.kind == "quantized" else stored

@@ -39,10 +39,6 @@ class UnsupportedError(CheckpointError):
     """The checkpoint may be sound, but it uses something that pthrs cannot handle."""
 
 
-#: The errors that concern one tensor or record, and need not stop the others.
-FAULTS = CorruptCheckpointError, UnsupportedError
-
-
 class LimitError(CheckpointError):
     """The work would pass a bound. The message names the field of `Limits` to raise."""
 
@@ -51,8 +47,12 @@ class CheckpointWarning(UserWarning):
     """The call went on, but its result may not be all that the caller expects."""
 
 
+#: The errors that concern one tensor or record, and need not stop the others.
+FAULTS = CorruptCheckpointError, UnsupportedError
+
+
 def quote(text: str | bytes) -> str:
-    """Text from a file, made fit for a message: quoted, escaped and of bounded length."""
+    """Return text from a file as a message may show it: quoted, escaped and of bounded length."""
     shown = text[:_LONGEST_QUOTE]
     if isinstance(shown, bytes):
         shown = shown.decode("utf-8", "replace")
@@ -60,25 +60,25 @@ def quote(text: str | bytes) -> str:
 
 
 def printable(text: str) -> str:
-    """The text with control characters escaped, so that a terminal only displays it."""
+    """Return the text with control characters escaped, so that a terminal only displays it."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def abridge(items: Sequence[str], separator: str = ", ") -> str:
-    """The first few items, and how many more there are."""
+    """Join the first few items, and say how many more there are."""
     more = len(items) - _NAMES_LISTED
     return separator.join(items[:_NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def listing(names: Iterable[str]) -> str:
-    """The first few names, quoted."""
+    """Return the first few names, quoted, for a message."""
     return abridge([quote(name) for name in names])
 
 
 def prefixed(where: str, error: CheckpointError) -> CheckpointError:
-    """The same error, saying where it happened."""
+    """Return an error of the same class, whose message starts with where it happened."""
     return type(error)(f"{where}: {error}")
 
 
@@ -113,11 +113,13 @@ def warn(message: str) -> None:
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, CheckpointWarning, stacklevel=level)
 
 
 def _nearest(wanted: str, available: Collection[str]) -> list[str]:
+    """Return the few available names that are most like this one, the best first."""
     import difflib
     import heapq
 
@@ -127,14 +129,15 @@ def _nearest(wanted: str, available: Collection[str]) -> list[str]:
         (name for name in available if len(name) <= _LONGEST_COMPARED),
         key=lambda name: len(steps.intersection(name.split("."))),
     )
-    return difflib.get_close_matches(wanted[:_LONGEST_COMPARED], pool, _SUGGESTIONS, 0.5)
+    return difflib.get_close_matches(wanted[:_LONGEST_COMPARED], pool, n=_SUGGESTIONS, cutoff=0.5)
 
 
 def missing(what: str, wanted: str | Sequence[str], available: Collection[str]) -> KeyError:
-    """The error for names that are not there, with the nearest ones that are."""
+    """Return the error for names that are not there: `what`, and then the nearest that are."""
     each = [wanted] if isinstance(wanted, str) else wanted[:_NAMES_LISTED]
     # The best for each comes before the second best for any.
     ranked = zip_longest(*(_nearest(name, available) for name in each))
-    if nearest := dict.fromkeys(name for rank in ranked for name in rank if name is not None):
-        return KeyError(f"{what}; the nearest names are {listing([*nearest][:_NAMES_LISTED])}")
-    return KeyError(f"{what}; there {f'are {listing(available)}' if available else 'are none'}")
+    nearest = list(dict.fromkeys(name for rank in ranked for name in rank if name is not None))
+    if nearest:
+        return KeyError(f"{what}; the nearest names are {listing(nearest[:_NAMES_LISTED])}")
+    return KeyError(f"{what}; there are {listing(available) if available else 'none'}")

@@ -48,7 +48,7 @@ class Limits:
 
 
 def byte_limit(limits: Limits, source_size: int) -> int:
-    """`max_bytes`, with its default worked out for a source of this size."""
+    """Return `max_bytes`, with its default worked out for a source of this size."""
     if limits.max_bytes is not None:
         return limits.max_bytes
     return _BYTES_ALWAYS_ALLOWED + _BYTES_PER_SOURCE_BYTE * source_size
@@ -57,17 +57,26 @@ def byte_limit(limits: Limits, source_size: int) -> int:
 class Cost:
     """What counts towards `max_memory`, in bytes. `src/limits.rs` has the same figures."""
 
-    OPCODE, SCALAR, CONTAINER, CALL, STEP, NAME, NOTE = 32, 64, 384, 1024, 64, 512, 2048
+    #: For each of these that the pickle machine runs or builds.
+    OPCODE = 32
+    SCALAR = 64
+    CONTAINER = 384
+    CALL = 1024
+    #: For each step of the naming walk, and each name and note that it gives.
+    STEP = 64
+    NAME = 512
+    NOTE = 2048
     #: For each byte of a long integer, a line or a name, which is copied as it is decoded.
     DECODED_BYTE = 4
     #: For each call and each name, times the most axes that a tensor has.
     AXIS = 48
-    #: For each byte of a ZIP's directory or a TAR's headers, and of JSON.
-    DIRECTORY_BYTE, JSON_BYTE = 16, 32
+    #: For each byte of a ZIP's directory or a TAR's headers.
+    DIRECTORY_BYTE = 16
+    JSON_BYTE = 32
 
 
 def exceeded(field: str, limit: int, what: str) -> LimitError:
-    """The error for `what` being over a limit."""
+    """Return the error for `what` being over the limit in this field of `Limits`."""
     return LimitError(
         f"{what} would exceed {field} ({limit}); "
         f"if you trust the file, raise it with limits=pthrs.Limits({field}=...)"
@@ -80,11 +89,14 @@ class Budget:
     __slots__ = ("_field", "_what", "left", "limit")
 
     def __init__(self, field: str, limit: int, what: str) -> None:
-        self._field, self._what = field, what
-        self.left = self.limit = limit
+        self._field = field
+        self._what = what
+        self.limit = limit
+        self.left = limit
 
     @counting
     def spend(self, amount: int) -> None:
+        """Count an amount before it is used. Raises `LimitError` if it is more than is left."""
         self.left -= amount
         if self.left < 0:
             raise exceeded(self._field, self.limit, self._what)
@@ -102,8 +114,10 @@ class Memory(Budget):
 
     @counting
     def allow_for(self, source_size: int) -> None:
-        more = self._grows * _MEMORY_PER_SOURCE_BYTE * source_size
-        self.limit, self.left = self.limit + more, self.left + more
+        """Raise the default limit for one more file. One that the caller gave stays as it is."""
+        if self._grows:
+            self.limit += _MEMORY_PER_SOURCE_BYTE * source_size
+            self.left += _MEMORY_PER_SOURCE_BYTE * source_size
 
 
 class Parsing(NamedTuple):

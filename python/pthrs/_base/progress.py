@@ -10,6 +10,9 @@ from .extras import require
 Callback: TypeAlias = Callable[[int, int], object]
 ProgressOption: TypeAlias = bool | Callback | None
 
+_BAR_WIDTH = 20
+_ERASE_LINE = "\r\x1b[K"
+
 
 class Progress:
     """A context that passes on a count of bytes which only rises, and ends at the total.
@@ -24,20 +27,24 @@ class Progress:
         title: str,
         check: Callable[[], None] | None = None,
     ) -> None:
-        self._total, self._title, self._check = total, title, check
+        self._total = total
+        self._title = title
+        self._check = check
         self._callback: Callback | None = option if callable(option) else None
-        self._stack = ExitStack() if option is True else nullcontext()
-        self._done = self._reported = 0
+        #: Takes the bar down at the end, if there is to be one.
+        self._bar = ExitStack() if option is True else None
+        self._done = 0
+        self._reported = 0
 
     def __enter__(self) -> Self:
-        if isinstance(self._stack, ExitStack):
-            self._callback = _bar(self._stack, self._title)
+        if self._bar is not None:
+            self._callback = _show_bar(self._bar, self._title)
         if self._callback:
             self._callback(0, self._total)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self._stack:
+        with self._bar or nullcontext():
             if kind is None:
                 self._report(self._total)
 
@@ -50,31 +57,39 @@ class Progress:
             self._callback(done, self._total)
 
     def advance(self, nbytes: int) -> None:
+        """Report that this many more bytes are done."""
         self._done += nbytes
         self._report(self._done)
 
     def partial(self, nbytes: int) -> Callable[[float], None] | None:
-        """A reporter for the fraction done of the next `nbytes`, if anyone is listening."""
+        """Return a reporter for the fraction done of the next `nbytes`, if anyone is listening."""
         if self._callback is None and self._check is None:
             return None
         return lambda fraction: self._report(self._done + int(fraction * nbytes))
 
 
-def _bar(stack: ExitStack, title: str) -> Callback:
-    """rich's bar where that is installed, else a line of text. Both only on a terminal."""
+def _show_bar(stack: ExitStack, title: str) -> Callback:
+    """Show a bar until `stack` closes, and return what moves it. Only a terminal gets one."""
     if sys.stderr is None or not sys.stderr.isatty():
         return lambda done, total: None
     try:
-        rich = require("rich.progress", extra="cli", purpose="a progress bar")
+        return _rich_bar(stack, title)
     except ModuleNotFoundError:
-        stack.callback(lambda: print("\r\x1b[K", end="", file=sys.stderr, flush=True))
+        return _text_bar(stack, title)
 
-        def draw(done: int, total: int) -> None:
-            filled = 20 * done // max(total, 1)
-            line = f"\r{title} [{'#' * filled:<20}] {100 * done // max(total, 1):3}%"
-            print(line, end="", file=sys.stderr, flush=True)
 
-        return draw
+def _text_bar(stack: ExitStack, title: str) -> Callback:
+    def draw(done: int, total: int) -> None:
+        percent = 100 * done // max(total, 1)
+        bar = "#" * (percent * _BAR_WIDTH // 100)
+        print(f"\r{title} [{bar:<{_BAR_WIDTH}}] {percent:3}%", end="", file=sys.stderr, flush=True)
+
+    stack.callback(lambda: print(_ERASE_LINE, end="", file=sys.stderr, flush=True))
+    return draw
+
+
+def _rich_bar(stack: ExitStack, title: str) -> Callback:
+    rich = require("rich.progress", extra="cli", purpose="a progress bar")
     from rich.console import Console
 
     columns = (

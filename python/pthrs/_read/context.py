@@ -25,14 +25,16 @@ class Context:
         label: The source, fit for a message.
         size: The bytes of the caller's own sources opened so far; `max_bytes` grows with it.
         member, variant: What the caller asked for in a folder or an archive.
+        files: The files chosen there so far.
         salvage: Whether a file that is cut short opens, with a problem for each tensor it lost.
-        files: Those chosen there so far.
         unpacked: The sources made from the caller's, which no other process can open by itself.
         verified: The records whose CRCs have been checked, so need not be again.
     """
 
     def __init__(self, label: str, backend: Backend, limits: Limits) -> None:
-        self.label, self.backend, self.limits = label, backend, limits
+        self.label = label
+        self.backend = backend
+        self.limits = limits
         self.size = 0
         self.member: str | None = None
         self.variant: str | None = None
@@ -45,40 +47,55 @@ class Context:
         self._inflated = 0
         self._memory = Memory(limits)
 
+    # Limits
+
     @property
     def max_bytes(self) -> int:
         return byte_limit(self.limits, self.size)
 
     def parsing(self, roots: Sequence[str] = ()) -> Parsing:
-        limits = self.limits
-        left = self.max_bytes - self._inflated
-        counts = limits.max_objects, limits.max_tensors, limits.max_depth
-        return Parsing(left, *counts, self._memory, roots)
+        """Return the limits on the next parse, in which an automatic root may enter `roots`."""
+        return Parsing(
+            max_bytes=self.max_bytes - self._inflated,
+            max_objects=self.limits.max_objects,
+            max_tensors=self.limits.max_tensors,
+            max_depth=self.limits.max_depth,
+            memory=self._memory,
+            roots=roots,
+        )
 
     def sibling(self) -> "Context":
-        """For a checkpoint inside this one: with no sources yet, and what is left of the limits."""
+        """Return a context for a checkpoint inside this one, with what is left of the limits."""
         other = Context(self.label, self.backend, self.limits)
-        other.size, other._inflated, other._memory = self.size, self._inflated, self._memory
+        other.size = self.size
+        other._inflated = self._inflated
+        other._memory = self._memory
         other.salvage = self.salvage
         return other
 
     def apart(self, inflating: int) -> "Context":
-        """As `sibling`, but with allowances of its own, for work that this one must outlast."""
+        """Return a context with limits of its own, for work that may pass them and be given up.
+
+        Args:
+            inflating: The most bytes that it may inflate.
+        """
         most = min(self.max_bytes, inflating)
         other = Context(self.label, self.backend, replace(self.limits, max_bytes=most))
         other._memory.allow_for(self.size)
         return other
 
     def output_budget(self) -> Budget:
-        """What one reading call may produce."""
+        """Return the budget of what one reading call may produce. Raises if it is closed."""
         if self.closed:
             raise ValueError("the checkpoint is closed")
         return Budget("max_bytes", self.max_bytes, "the bytes to produce")
 
     def name_budgets(self) -> tuple[Budget, Budget]:
-        """How many names one table may have, and how much text."""
+        """Return the budgets of one table's names: their number, and their text."""
         count = Budget("max_tensors", self.limits.max_tensors, "the number of tensor names")
         return count, Budget("max_bytes", self.max_bytes, "the text of the tensors' names")
+
+    # The caller's files
 
     @counting
     def adopt(self, source: S) -> S:
@@ -89,18 +106,20 @@ class Context:
         return source
 
     def spans(self, folder: Folder, names: Sequence[str]) -> list[Span | None]:
-        """Choose and take on those of these files that a folder has."""
+        """Open and adopt these files of a folder. `None` stands for one that it lacks."""
         spans = list(folder.spans(names, self.adopt))
         self.files += [name for name, span in zip(names, spans, strict=True) if span]
         return spans
 
     def versions(self) -> tuple[Hashable, ...]:
-        """What another process would find too, unless one of the files has been replaced."""
+        """Return each file's size and version, by which another process notices a change."""
         return tuple((source.size, source.version) for source in self._adopted)
 
     def memory(self) -> list[Array]:
-        """The caller's own bytes that are being read from."""
+        """Return the caller's buffers that are being read from, which no result may overlap."""
         return [source.handle() for source in self._adopted if isinstance(source, BufferSource)]
+
+    # What opening unpacks
 
     @counting
     def charge(self, nbytes: int, what: str = "the inflated data") -> None:
@@ -114,47 +133,50 @@ class Context:
         self._memory.spend(nbytes * Cost.JSON_BYTE)
 
     def charged(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Yield the chunks, charging for each."""
         for chunk in chunks:
             self.charge(len(chunk))
             yield chunk
 
     def keep(self, chunks: Iterable[bytes]) -> Source:
-        """Unpacked bytes as a source, to be closed with the checkpoint."""
-        self.unpacked.append(source := spool(chunks))
+        """Store unpacked bytes as a source, which is closed with the checkpoint."""
+        source = spool(chunks)
+        self.unpacked.append(source)
         return source
 
     def keep_all(self, streams: Iterable[Callable[[], Iterable[bytes]]]) -> list[Span]:
-        """As `keep`, with one source for any number. A fault in one spares the others."""
-        ends: list[Span | tuple[int, int]] = []
+        """Store many streams in one source, and return the span of each, or else its fault."""
+        places: list[Span | range] = []
 
         def joined() -> Iterator[bytes]:
-            at = 0
+            position = 0
             for stream in streams:
-                start = at
+                start = position
                 try:
                     for chunk in stream():
-                        at += len(chunk)
+                        position += len(chunk)
                         yield chunk
-                    ends.append((start, at))
+                    places.append(range(start, position))
                 except FAULTS as error:
-                    ends.append(Span.failed(error))
+                    places.append(Span.failed(error))
 
         source = self.keep(joined())
-        return [end if isinstance(end, Span) else Span(source, *end) for end in ends]
+        return [Span(source, at.start, at.stop) if isinstance(at, range) else at for at in places]
 
     def decompressed(self, kind: str, source: Source, start: int, end: int) -> Iterable[bytes]:
-        """A compressed range's content. What looks like a bomb is measured before any is given."""
+        """Return a compressed range's content, in chunks."""
         from .._io.decompress import Streams
 
         content = Streams(kind, source, start, end, self._memory.limit)
         if not content.may_exceed(self.max_bytes - self._inflated):
             return self.charged(content)
+        # It may be a bomb, so it is measured before any of it is stored.
         for _ in self.charged(content):
             pass
         return content
 
     def unpack(self, record: Record) -> Record:
-        """A record's content as a bare range, inflated if need be."""
+        """Return a record's content as a bare range, inflated if need be."""
         if record.method != DEFLATED:
             start = self.backend.content_start(record)
             return bare_record(record.source, record.name, start, record.size)
@@ -162,7 +184,7 @@ class Context:
         return bare_record(self.keep(self.backend.chunks(record)), record.name, 0, record.size)
 
     def head(self, record: Record, length: int) -> bytes:
-        """A record's first bytes, or none if they cannot be had."""
+        """Return a record's first bytes, or none if they cannot be had."""
         with suppress(UnsupportedError):
             start = self.backend.content_start(record)
             if record.method != DEFLATED:
@@ -174,12 +196,13 @@ class Context:
         return b""
 
     def content(self, record: Record) -> bytes:
-        """A small record's content, checked against its CRC."""
+        """Return a small record's content, checked against its CRC."""
         self.charge(record.size if record.method == DEFLATED else 0)
         self.hold_json(record.size)
         return b"".join(self.backend.chunks(record))
 
     def close(self) -> None:
+        """Close every source. Nothing more can be read."""
         self.closed = True
         for source in (*self._adopted, *self.unpacked):
             source.close()

@@ -60,17 +60,17 @@ class ReadOptions(NamedTuple):
     mmap: bool
     #: `None` is `"auto"`, which `checks.py` spells out.
     verify: bool | None
+    #: Whether `errors` is `"skip"`.
     skip: bool
     threads: int
     #: Whether a server may be sent several requests at once. Waiting for them takes no core.
-    side_by_side: bool
+    concurrent: bool
     progress: ProgressOption
     #: Keep every dtype that `dtype` does not convert, in unsigned integers where NumPy lacks it.
     raw: bool = False
-    #: With it, mappings are copy-on-write and only of layouts that torch has.
+    #: For torch's results. With it, mappings are copy-on-write and only of layouts that torch has.
     wrap: Wrap | None = None
-    #: The keys and the values of a `dtype` that is a mapping. A tensor's rule is the position of
-    #: the first pattern that matches its name, or their number if none does.
+    #: The keys and the values of a `dtype` that is a mapping.
     patterns: tuple[str, ...] = ()
     pattern_dtypes: tuple[str | None, ...] = ()
     #: For a call whose buffers or results may be on devices.
@@ -78,21 +78,23 @@ class ReadOptions(NamedTuple):
     #: Other ranks read the other slices, and each storage is checked by one of them all.
     share_checks: bool = False
 
+    side_by_side = property(lambda self: self.concurrent)  # FORWARD
+
     def by_rule(self) -> list[str | None]:
-        """The dtype asked for under each rule."""
+        """Return the dtype asked for by each pattern, and last that for all other tensors."""
         return [*(dtype or self.dtype for dtype in self.pattern_dtypes), self.dtype]
 
     def float_targets(self) -> set[str]:
-        """The floating dtypes that any rule asks for."""
+        """Return the floating dtypes that are asked for any tensor."""
         return set(dtypes.FLOAT_TARGETS).intersection(self.by_rule())
 
     def keeps_stored(self, rules: Array | None, count: int) -> Array:
-        """Which of some tensors are asked for as they are stored."""
+        """FORWARD: see `Dtypes.stored_by_request`."""
         stored = np.array([dtype == "stored" for dtype in self.by_rule()])
         return stored.repeat(count) if rules is None else stored[rules]
 
     def with_dtype(self, dtype: str | None) -> "ReadOptions":
-        """The same options, with one dtype for all tensors."""
+        """Return the same options, with one dtype for all tensors."""
         return self._replace(dtype=dtype, patterns=(), pattern_dtypes=())
 
 
@@ -140,7 +142,7 @@ def read_options(
         verify=None if verify == "auto" else bool(verify),
         skip=errors == "skip",
         threads=min(thread_count, _MOST_THREADS),
-        side_by_side=threads is None or thread_count > 1,
+        concurrent=threads is None or thread_count > 1,
         progress=progress,
     )
     return _with_patterns(options, dtype) if by_pattern else options
