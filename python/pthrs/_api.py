@@ -14,18 +14,11 @@ from ._base.patterns import Names, Rename
 from ._base.progress import ProgressOption
 from ._base.version import VERSION
 from ._catalogue import new_context
-from ._checkpoint import AnySource, BaseCheckpoint, Checkpoint, T, opened, opening
+from ._checkpoint import AnySource, BaseCheckpoint, Checkpoint, opened
 from ._formats.opening import list_members
 from ._loading import load_tensors
 from ._notices import warn_of_file
 from ._read.options import Cast, Errors, OpenOptions, Verify, flag, read_options
-
-
-def load_as(kind: type[BaseCheckpoint[T]], arguments: Mapping[str, Any]) -> dict[str, T]:
-    # FORWARD
-    options, selection = kind._options(**arguments), (arguments["names"], arguments["exclude"])
-    with kind(arguments["source"], **opening(arguments)) as opened:
-        return opened._load_many(*selection, arguments["rename"], None, None, options)
 
 
 def load(

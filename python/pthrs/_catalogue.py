@@ -344,15 +344,17 @@ def _without_wrappers(table: Table) -> tuple[dict[str, int], int]:
 
     Returns each new name's row, and how many leading `module` steps went.
     """
-    paths = []
-    for name in table.names():
-        *parents, last = name.split(".")
-        paths.append([*(step for step in parents if step != "_orig_mod"), last])
-    wrappers = 0
-    while paths and all(len(path) > wrappers + 1 and path[wrappers] == "module" for path in paths):
-        wrappers += 1
-    rows = ((".".join(path[wrappers:]), row) for row, path in enumerate(paths))
-    return settle(rows, lambda row: table.columns().slots[row]), wrappers
+    names = [_uncompiled(name) if "_orig_mod." in name else name for name in table.names()]
+    prefix = ""
+    while names and all(name.startswith(f"{prefix}module.") for name in names):
+        prefix += "module."
+    rows = ((name[len(prefix) :], row) for row, name in enumerate(names))
+    return settle(rows, lambda row: table.columns().slots[row]), prefix.count(".")
+
+
+def _uncompiled(name: str) -> str:
+    *parents, last = name.split(".")
+    return ".".join([*(step for step in parents if step != "_orig_mod"), last])
 
 
 # Opening

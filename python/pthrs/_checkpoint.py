@@ -14,9 +14,8 @@ from ._base.patterns import Names, Rename
 from ._base.progress import ProgressOption
 from ._catalogue import Catalogue, open_catalogue
 from ._formats.resolve import Location
-from ._loading import load_tensors as load_tensors  # FORWARD
 from ._read.context import Context
-from ._read.options import Cast, Errors, OpenOptions, ReadOptions, Verify, read_options
+from ._read.options import Cast, Errors, OpenOptions, Verify, read_options
 from ._table.info import TensorInfo
 from ._table.slices import AnyIndex
 
@@ -99,7 +98,7 @@ class BaseCheckpoint(Mapping[str, T]):
         self._catalogue = catalogue
         self._context = catalogue.context
         self._owns_sources = owns_sources
-        self._lookup_options: ReadOptions | None = None
+        self._lookup_options = read_options()
 
     # FORWARD
     _keywords = property(lambda self: self._catalogue.options._asdict())
@@ -260,43 +259,12 @@ class BaseCheckpoint(Mapping[str, T]):
         with Within(self.source):
             verify(self._context, options, self._catalogue.table)
 
-    def _options(self) -> ReadOptions:
-        """Return the options of `checkpoint[name]`."""
-        return read_options()
-
-    def _read(self, name: str, index: AnyIndex, out: Any, options: ReadOptions) -> Any:  # FORWARD
-        return _loading.read_tensor(self._catalogue, options, name, index, out)
-
-    def _load_many(
-        self, names: Any, exclude: Any, rename: Any, index: Any, out: Any, options: Any
-    ) -> Any:  # FORWARD
-        return load_tensors(
-            self._catalogue,
-            options,
-            names=names,
-            exclude=exclude,
-            rename=rename,
-            index=index,
-            out=out,
-        )
-
-    def _load(self, options: Any, names: Any, rename: Any, index: Any, out: Any) -> Any:  # FORWARD
-        index, out = (m and {n: m[n] for n in names if n in m} for m in (index, out))
-        return self._load_many(names, None, rename, index, out, options)
-
-    def _stream(self, names: Any, exclude: Any, rename: Any, options: Any) -> Any:  # FORWARD
-        return _loading.stream_tensors(
-            self._catalogue, options, names=names, exclude=exclude, rename=rename
-        )
-
     def _select(self, names: Names | None, exclude: Names | None = None) -> list[str]:  # FORWARD
         return self._catalogue.select(names, exclude)
 
     # The protocols
 
     def __getitem__(self, name: str) -> T:
-        if self._lookup_options is None:
-            self._lookup_options = self._options()
         tensor: T = _loading.read_tensor(self._catalogue, self._lookup_options, name)
         return tensor
 

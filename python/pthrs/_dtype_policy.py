@@ -19,8 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._base import dtypes
-from ._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, NAMES, WIDTHS, Array
+from ._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, WIDTHS, Array, result_codes
 from ._base.optimizer_state import find_optimizer_state, is_moment
 from ._base.patterns import find_matches, glob_matcher, refuse_unmatched, spelling_last_step
 from ._catalogue import Catalogue
@@ -128,13 +127,7 @@ def _rule_without_name(patterns: tuple[str, ...]) -> int:
 @cache
 def _conversions(cast: str, raw: bool) -> Array:
     """Return the code of the result's dtype, by position in `_CHOICES` and by the stored code."""
-    table = np.empty((len(_CHOICES), len(NAMES)), np.int64)
-    for row, wanted in enumerate(_CHOICES):
-        for code, stored in enumerate(NAMES):
-            result = dtypes.result_dtype(stored, wanted, cast)
-            only_widened = wanted not in ("stored", result)
-            table[row, code] = code if raw and only_widened else CODES[result]
-    return table
+    return np.array([result_codes(wanted, cast, raw) for wanted in _CHOICES])
 
 
 def _as_asked(options: ReadOptions, stored: Array, rules: Array, explicit: Array) -> Dtypes:
@@ -147,7 +140,7 @@ def _as_asked(options: ReadOptions, stored: Array, rules: Array, explicit: Array
 def _sparing(asked: Dtypes, options: ReadOptions, stored: Array, spared: Array) -> Dtypes:
     """Return the dtypes with the `spared` tensors treated as if no `dtype` had been given."""
     spared = spared & ~asked.explicit & ~asked.stored_by_request & ~_IS_QUANTIZED[stored]
-    unconverted = _conversions(options.cast, options.raw)[_CHOICES.index(None), stored]
+    unconverted = result_codes(None, options.cast, options.raw)[stored]
     return asked._replace(codes=np.where(spared, unconverted, asked.codes))
 
 

@@ -15,11 +15,10 @@ from ._base.dtypes import Array
 from ._base.errors import CheckpointError, LimitError, abridge, listing, quote, warn
 from ._catalogue import Catalogue
 from ._formats import file
-from ._formats.ranks import parts
 from ._graph.nodes import called_name
 from ._io.sources import BufferSource
 from ._read.context import Context
-from ._table.table import SHARDING_INFO, Note, Table
+from ._table.table import Note, Table
 
 #: By a note's kind, what the names pass over. The places go between the braces.
 _PASSED_OVER = {
@@ -96,19 +95,6 @@ def warn_of_parts(catalogue: Catalogue, names: list[str], _: object = None) -> N
     part = catalogue.rank_part(names)
     if part and part.names is not None:
         warn(f"{catalogue.label}: {part}")
-
-
-def oddities(table: Table, tensors_expected: bool = True) -> bool:  # FORWARD
-    empty = tensors_expected and not table.length
-    return table.skip_data or table.continues or SHARDING_INFO in table.metadata or empty
-
-
-def flat_part(catalogue: Catalogue) -> str:  # FORWARD
-    return parts.whole_of(catalogue.context, catalogue.table)
-
-
-def way_to_whole(catalogue: Catalogue) -> str:  # FORWARD
-    return parts.advice(catalogue.context)
 
 
 # What the names pass over

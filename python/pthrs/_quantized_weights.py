@@ -28,10 +28,12 @@ _WRAPPED_CODES = ("qdata", "codes", "int_data", "float8_data", "_data")
 _USUAL_CODES = ("weight", "qweight", "W_q", *_WRAPPED_CODES)
 # What else a layer keeps for its quantization, that of its inputs included.
 _COMPANION = re.compile(
-    r"(?:(?:weight|input|output|activation|act|global)_)*"
-    r"_?(?:scale[sr]?|q?zeros?|zero_point|offset|shift|g_idx)(?:_(?:inv|ub|2|and_zero))?"
-    r"|scale_(?:weight|input)|weight_(?:shape|format)|SCB|biases|codebooks|comfy_quant"
+    r"(?:(?:weight|input|output|activation|act|global)_)+"
+    r"(?:scale[sr]?|zero_point|offset|g_idx)(?:_(?:inv|ub|2))?"
+    r"|scale_(?:weight|input)|weight_(?:shape|format)|comfy_quant"
 )
+# These could be parameters of the layer's own, unless its scale has a bare name too.
+_BARE_COMPANION = re.compile(r"_?(?:q?zeros?|zero_point|offset|shift)|g_idx|biases|codebooks")
 
 
 class ScaledCodes(NamedTuple):
@@ -77,45 +79,73 @@ def scaled_codes(catalogue: Catalogue) -> dict[str, ScaledCodes]:
     return weights
 
 
+class _Kinds(NamedTuple):
+    """For each row of a table, what its dtype and axes allow it to be."""
+
+    is_float8: list[bool]
+    may_be_codes: list[bool]
+    is_matrix: list[bool]
+
+
 def _find(catalogue: Catalogue) -> Iterator[ScaledCodes]:
     tensors, slots, _ = catalogue.table.columns()
-    float8 = _IS_FLOAT8[tensors.dtype] & (tensors.ndim > 0)
-    may_be_codes = float8 | (_IS_INTEGER[tensors.dtype] & (tensors.ndim > 1))
+    stored = tensors.dtype[slots]
+    ndim = tensors.ndim[slots]
+    is_float8 = _IS_FLOAT8[stored] & (ndim > 0)
+    may_be_codes = is_float8 | (_IS_INTEGER[stored] & (ndim > 1))
     if not may_be_codes.any():
         return
+    kinds = _Kinds(is_float8.tolist(), may_be_codes.tolist(), is_matrix=(ndim > 1).tolist())
     rows = catalogue.rows
 
-    scale_of: dict[str, str | None] = {}
-    for scale in filter(_MENTIONS_SCALE.search, rows):
-        for codes in _possible_codes(scale):
-            if codes not in rows or not may_be_codes[slots[rows[codes]]]:
-                continue
-            # In a model that was only cast to float8, a parameter called `scale` is float8 too.
-            if not (float8[slots[rows[codes]]] and float8[slots[rows[scale]]]):
-                scale_of.setdefault(codes, scale)
-                break
-
+    scale_of = _pair_with_scales(rows, kinds)
     # Under a config that declares quantization, codes without a scale have lost it.
-    scales = set(scale_of.values())
-    is_float8, has_axes = float8[slots].tolist(), (tensors.ndim[slots] > 1).tolist()
-    orphans = [
-        name
-        for name, row in rows.items()
-        if (is_float8[row] and has_axes[row]) or name.endswith(("weight_packed", "_blocks"))
-        if name not in scale_of and name not in scales and may_be_codes[slots[row]]
-    ]
-    if orphans and quantization_config(catalogue):
-        scale_of.update(dict.fromkeys(orphans))
+    unpaired = _unpaired_codes(rows, kinds, scale_of)
+    if unpaired and quantization_config(catalogue):
+        scale_of.update(dict.fromkeys(unpaired))
 
     children = _children_by_parent(rows) if scale_of else {}
-    for codes, found in scale_of.items():
+    for codes, scale in scale_of.items():
         weight = codes.removesuffix("_packed").removesuffix("_blocks")
         if weight in rows:
             weight = codes
-        companions = [name for name in _companions(codes, weight, children) if name in rows]
-        if found is not None and found not in companions:
-            companions.append(found)
-        yield ScaledCodes(weight, codes, found, tuple(companions), is_float8[rows[codes]])
+        possible = dict.fromkeys([scale, *_companions(codes, weight, scale, children)])
+        companions = tuple(name for name in possible if name is not None and name in rows)
+        yield ScaledCodes(weight, codes, scale, companions, kinds.is_float8[rows[codes]])
+
+
+def _pair_with_scales(rows: Mapping[str, int], kinds: _Kinds) -> dict[str, str | None]:
+    """Return the name of the scale of each tensor of codes that has one."""
+    scale_of: dict[str, str | None] = {}
+    for scale in filter(_MENTIONS_SCALE.search, rows):
+        for codes in _possible_codes(scale):
+            if codes not in rows or not kinds.may_be_codes[rows[codes]]:
+                continue
+            # In a model that was only cast to float8, a parameter called `scale` is float8 too.
+            if kinds.is_float8[rows[codes]] and kinds.is_float8[rows[scale]]:
+                continue
+            # A name such as `weight_scale` is surer than a bare `scale`.
+            if codes not in scale_of or not _is_bare(scale):
+                scale_of[codes] = scale
+            break
+    return scale_of
+
+
+def _unpaired_codes(
+    rows: Mapping[str, int], kinds: _Kinds, scale_of: Mapping[str, str | None]
+) -> list[str]:
+    """Return the float8 matrices and packed integers that neither have a scale nor are one."""
+    paired = {*scale_of, *scale_of.values()}
+    return [
+        name
+        for name, row in rows.items()
+        if kinds.may_be_codes[row] and kinds.is_matrix[row] and name not in paired
+        if kinds.is_float8[row] or name.endswith(("weight_packed", "_blocks"))
+    ]
+
+
+def _is_bare(scale: str) -> bool:
+    return scale.rpartition(".")[2] in _BARE_SCALES
 
 
 def _possible_codes(scale: str) -> list[str]:
@@ -139,15 +169,19 @@ def _children_by_parent(names: Mapping[str, int]) -> dict[str, list[str]]:
     return children
 
 
-def _companions(codes: str, weight: str, children: Mapping[str, list[str]]) -> list[str]:
+def _companions(
+    codes: str, weight: str, scale: str | None, children: Mapping[str, list[str]]
+) -> list[str]:
     """Return the attributes of some codes, and the names of siblings that would go with them."""
     parent, _, last = codes.rpartition(".")
     companions = list(children.get(codes, ()))
-    if last in _USUAL_CODES or last == "weight_packed":
-        siblings = children[parent]
-        companions += [name for name in siblings if _COMPANION.fullmatch(name.rpartition(".")[2])]
-    else:
+    if last not in (*_USUAL_CODES, "weight_packed"):
         # One parent may hold several such weights, as the experts of a layer do.
         endings = "_scale_inv", "_scale", "_scales", "_input_scale", "_activation_scale"
-        companions += [weight + ending for ending in endings]
+        return companions + [weight + ending for ending in endings]
+    has_bare_names = scale is not None and _is_bare(scale)
+    for sibling in children[parent]:
+        step = sibling.rpartition(".")[2]
+        if _COMPANION.fullmatch(step) or (has_bare_names and _BARE_COMPANION.fullmatch(step)):
+            companions.append(sibling)
     return companions

@@ -19,6 +19,18 @@ def optimizer():
     return {"state": {0: {"exp_avg": forge.tensor(W)}}, "param_groups": [{"params": [0]}]}
 
 
+def test_the_model_under_a_lone_wrapper():
+    data = forge.checkpoint({"app": {"model": model(), "optim": optimizer()}})
+    with pthrs.open(data, root="auto") as checkpoint:
+        assert (checkpoint.root, list(checkpoint)) == ("app.model", ["fc.weight"])
+
+
+@pytest.mark.parametrize("key", ["model_ema", "ema_state_dict", "G_ema"])
+def test_an_averaged_copy_is_told_of(key):
+    with pytest.warns(pthrs.CheckpointWarning, match=f"'{key}' could be the model"):
+        pthrs.load(forge.checkpoint({"model": model(), key: model()}), root="auto")
+
+
 def test_a_model_under_an_unknown_key_is_named_in_the_error():
     data = forge.checkpoint({"generator": model(), "opt_g": optimizer()})
     with pytest.raises(pthrs.CheckpointError, match=r"'opt_g\.state\.0\.exp_avg'.*'generator' as"):

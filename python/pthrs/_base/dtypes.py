@@ -146,3 +146,17 @@ def result_dtype(stored: str, wanted: str | None, cast: str) -> str:
         cast == "all" and dtype.kind in ("integer", "bool")
     )
     return wanted if wanted is not None and converts else dtype.default
+
+
+@cache
+def result_codes(wanted: str | None, cast: str, raw: bool) -> Array:
+    """Return `result_dtype` as a table from code to code.
+
+    With `raw`, a dtype that is not converted stays as stored, even if NumPy lacks it.
+    """
+    codes = []
+    for stored in NAMES:
+        result = result_dtype(stored, wanted, cast)
+        only_widened = wanted not in ("stored", result)
+        codes.append(CODES[stored if raw and only_widened else result])
+    return np.array(codes, np.int64)
