@@ -1,10 +1,13 @@
-"""What trainers call their ranks' files, and what the names alone show of a set."""
+"""What trainers call their ranks' files: finding those, and what names alone show of a set."""
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Literal, TypeAlias
 
-from ..._base.errors import CorruptCheckpointError, listing, quote
+from ..._base.errors import CheckpointError, CorruptCheckpointError, listing, quote
+from ..._io.folders import Folder, confined
 from ..pieces import of_another_run
 
 Layout: TypeAlias = Literal["zero", "ranks", "llama"]
@@ -35,9 +38,12 @@ SERIES = (
     "zero_pp_rank_{}_mp_rank_00_model_states.pt",
 )
 FIRST_LLAMA, FIRST_ZERO_OPTIMIZER, _, FIRST_ZERO_MODEL = (name.format(0) for name in SERIES)
-USUAL = (LATEST, LLAMA_PARAMS, ZERO_MODEL, *(name.format(0) for name in SERIES))
+_USUAL = (LATEST, LLAMA_PARAMS, ZERO_MODEL, *(name.format(0) for name in SERIES))
 
 _VERL_STATE = ("optim", "extra_state")
+_LONGEST_TAG = 255
+# A server may say that it has every name.
+_MOST_PROBED = 1 << 14
 
 
 def layout_of(name: str) -> Layout:
@@ -137,6 +143,63 @@ def verl_order(files: Sequence[str]) -> list[str] | None:
                 "ranks; move one run away, or choose it with a pattern as member="
             )
     return numbered(files, size, "its name says that the run")
+
+
+def matching(pattern: str, present: Sequence[str]) -> list[str]:
+    """Return the files that a pattern names. As in a shell, only a dot matches a hidden one."""
+    visible = (name for name in present if name and (name[0] != "." or pattern[:1] == "."))
+    return [name for name in visible if fnmatchcase(name, pattern)]
+
+
+def latest_tag(folder: Folder, below: str) -> str | None:
+    """Return the subfolder that DeepSpeed's `latest` names, if it is such a file."""
+    with suppress(FileNotFoundError, PermissionError, CheckpointError, UnicodeDecodeError):
+        text = folder.head(below + LATEST, _LONGEST_TAG + 1).decode().strip()
+        return confined(text) if len(text) <= _LONGEST_TAG and text.isprintable() else None
+    return None
+
+
+# Folders that cannot be listed
+
+
+def series(folder: Folder, below: str, pattern: str) -> list[str]:
+    """Return the files that have a rank, counted from 0, in place of a pattern's one `*`."""
+    if pattern.count("*") != 1:
+        return []
+    template = pattern.replace("{", "{{").replace("}", "}}").replace("*", "{}")
+    return _probe_series(folder, below, template)
+
+
+def probed(folder: Folder, below: str, known: Sequence[str]) -> list[str]:
+    """Return the `known` names, and those of DeepSpeed's and Llama's files that the folder has."""
+    found = {*known, *_probe(folder, below, _USUAL)}
+    for template in SERIES:
+        if template.format(0) in found:
+            found.update(_probe_series(folder, below, template))
+    return sorted(found)
+
+
+def _probe(folder: Folder, below: str, wanted: Sequence[str]) -> list[str]:
+    """Return those of these files that the folder has."""
+    with suppress(FileNotFoundError, PermissionError):
+        found = set(folder.look(below, wanted))
+        return [name for name in wanted if name in found]
+    return []
+
+
+def _probe_series(folder: Folder, below: str, template: str) -> list[str]:
+    """Return the files that are numbered from 0, asking for them in ever larger batches."""
+    found: list[str] = []
+    while len(found) < _MOST_PROBED:
+        wanted = [template.format(rank) for rank in range(len(found), 2 * len(found) + 1)]
+        batch = _probe(folder, below, wanted)
+        found += batch
+        if len(batch) < len(wanted):
+            break
+    return found
+
+
+# Errors
 
 
 def absent(rank: int, sibling: str, detail: str = "") -> CorruptCheckpointError:

@@ -186,15 +186,3 @@ def _merge_advice(context: Context) -> str:
     rank = (after_rank or numbers)[-1]
     pattern = f"{glob.escape(name[: rank.start()])}*{glob.escape(name[rank.end() :])}"
     return _open_the_folder(context, pattern)
-
-
-def advice(context: Context) -> str:  # FORWARD
-    from .names import layout_of
-
-    is_state_dict = layout_of(_file_name(_path(context))) == "ranks"
-    return _merge_advice(context) if is_state_dict else _open_the_folder(context)
-
-
-def whole_of(context: Context, table: Table) -> str:  # FORWARD
-    part = None if table.format in _MERGED_FORMATS else _part_by_layout(context, table)
-    return part.whole if part and part.worth_a_warning else ""
