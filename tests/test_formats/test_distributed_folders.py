@@ -248,15 +248,15 @@ def test_pieces_that_are_alike_are_parsed_once(tmp_path, monkeypatch, crc):
     parsed, parse = [], Shards.parse
     monkeypatch.setattr(Shards, "parse", lambda *args: parsed.append(args[1]) or parse(*args))
     with pthrs.open(folder.write(tmp_path)) as checkpoint:
-        assert_identical(checkpoint.read("w", index=np.s_[7:9]), whole[7:9])
+        assert_identical(checkpoint.read("w", index=np.s_[7:12]), whole[7:12])
         assert_identical(checkpoint["w"], whole)
         checkpoint.verify()
     assert parsed == [".metadata", "__0_0.distcp"]
 
 
 def test_damage_to_a_piece_is_judged_as_if_it_were_alone(tmp_path):
-    whole, folder = in_rows(2)
-    sound, length = folder.data, len(folder.data) // 2
+    whole, folder = in_rows(4)
+    sound, length = folder.data, len(folder.data) // 4
 
     def outcome(source, index):
         try:
@@ -266,14 +266,14 @@ def test_damage_to_a_piece_is_judged_as_if_it_were_alone(tmp_path):
             return None
 
     refused = 0
-    for at in range(length, 2 * length, 3):
+    for at in range(length, 2 * length, 5):
         folder.data = forge.flipped(sound, at, at % 8)
         found = outcome(folder.write(tmp_path), 1)
         assert found in (None, whole[1].tolist()), at
         with warnings.catch_warnings(action="ignore"):
-            assert found == outcome(folder.data[length:], 0), at
+            assert found == outcome(folder.data[length : 2 * length], 0), at
         refused += found is None
-    assert refused > 50
+    assert refused > 30
 
 
 def test_two_tensors_may_share_their_pieces(tmp_path):

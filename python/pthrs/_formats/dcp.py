@@ -27,7 +27,7 @@ from .._table.table import Columns, Graph, Note, Table, listed, settle
 from .._table.vectors import firsts, grouped, vector
 from .copies import Differences, contradiction, differing, is_random_state, is_step_count
 from .dcp_archives import Archives, checksum, rank_of
-from .dcp_metadata import Entries, Item, Metadata, Path
+from .dcp_metadata import Entries, Item, Metadata, MetadataFile, Path, combine
 from .pieces import UNKNOWN_DTYPE, MergedTensors, Pieces, file_of
 from .shards import Shards, inherit
 
@@ -73,10 +73,9 @@ def missing_metadata(file: str) -> CorruptCheckpointError:
 
 def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
     """Return the checkpoint that these metadata files describe between them."""
-    metadata = Metadata(shards.context.parsing().memory)
-    tables = [_read_metadata(shards, file, metadata) for file in shards.in_turn(files)]
-    entries = metadata.entries()
-    archives = Archives(shards, entries.places, list(metadata.files), list(metadata.transforms))
+    metadata, tables = _read_metadata(shards, files)
+    entries = metadata.entries
+    archives = Archives(shards, entries.places, metadata.files, metadata.transforms)
     is_tensor = np.array([item.shape is not None for item in metadata.items.values()], bool)
     is_piece = is_tensor[entries.item]
 
@@ -87,9 +86,9 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
     items |= {n: items[n]._replace(problem=problem) for n, problem in values.problems.items()}
     shards.names.spend(len(items))
     whole_of_item = np.cumsum([name in items for name in metadata.items], dtype=np.int64) - 1
-    pieces = entries.take(is_piece)
+    pieces = entries if is_piece.all() else entries.take(is_piece)
     pieces = pieces._replace(item=whole_of_item[pieces.item])
-    merger = _Merger(shards, archives, list(metadata.files), items)
+    merger = _Merger(shards, archives, metadata.files, items)
     tensors = merger.merge(pieces, archives.of_entry[is_piece])
 
     # Each tensor is a leaf that has its slot for an identity.
@@ -113,11 +112,14 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
     return table._replace(notes=notes.copy, globals=all_globals)
 
 
-def _read_metadata(shards: Shards, file: str, metadata: Metadata) -> Table:
-    """Add what a file says to the metadata, and return a table of only its record and globals.
+def _read_metadata(shards: Shards, files: Sequence[str]) -> tuple[Metadata, list[Table]]:
+    """Return what the files say, and for each a table of only its record and its globals."""
+    parts = [_read_metadata_file(shards, file) for file in shards.in_turn(files)]
+    metadata = combine([part for part, _ in parts], shards.context.parsing().memory)
+    return metadata, [table for _, table in parts]
 
-    The rest is let go, since the pickle of a large job takes much memory.
-    """
+
+def _read_metadata_file(shards: Shards, file: str) -> tuple[MetadataFile, Table]:
     span = shards.span(file)
     size = span.end - span.start
     parsing = shards.context.parsing()
@@ -129,13 +131,15 @@ def _read_metadata(shards: Shards, file: str, metadata: Metadata) -> Table:
     else:
         table = shards.parse(file)
     with Within(f"file {quote(file)}"):
-        metadata.add(table.browse() if table.browse else GraphBrowser(table.graph().root))
+        browser = table.browse() if table.browse else GraphBrowser(table.graph().root)
+        part = MetadataFile(file, browser, parsing.memory)
 
     # Its CRC tells one save from the next without parsing any piece.
     record = bare_record(span.source, file.encode(), span.start, size)
     record = record._replace(crc=checksum(shards.context, record))
     empty = listed(table.format, [], blank(0, 1, []))
-    return empty._replace(globals=set(table.globals()).copy, records=partial(of_records, [record]))
+    mentioned = set(table.globals())
+    return part, empty._replace(globals=mentioned.copy, records=partial(of_records, [record]))
 
 
 class _Merger:

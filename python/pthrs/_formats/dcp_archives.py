@@ -42,6 +42,8 @@ _SERIALIZATION_ID = b"/serialization_id"
 _UNPARSED = -1
 # torch surrounds a tensor's data with about 1.5 kB. What has far more is parsed by itself.
 _LONGEST_FRAME = 16 << 10
+# Comparing some archives with a template costs about as much as parsing two or three.
+_FEWEST_COMPARED = 4
 _COMPARED_AT_ONCE = 4096
 # In a ZIP: where a local header and a directory entry have the CRC, and the entry's three lengths.
 _LOCAL_CRC = 14
@@ -308,8 +310,9 @@ class Archives:
         archives = pieces.elements
         length = self._length[archives]
         first_alike = firsts(length, pieces.dtype, pieces.ndim, pieces.shape)
-        readable = np.flatnonzero(self.source[archives] >= 0)
-        for first, members in grouped(first_alike, readable):
+        is_common = np.bincount(first_alike)[first_alike] >= _FEWEST_COMPARED
+        chosen = np.flatnonzero(is_common & (self.source[archives] >= 0))
+        for first, members in grouped(first_alike, chosen):
             (shape,) = unpadded(pieces.shape[:, [first]], pieces.ndim[[first]])
             key = (int(length[first]), int(pieces.dtype[first]), shape)
             alike = np.sort(archives[members])

@@ -3,20 +3,20 @@
 A large job has a million pieces, so each field is read for all of them at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .._base.dtypes import DTYPES, Array
-from .._base.errors import FAULTS, CorruptCheckpointError, UnsupportedError, quote
+from .._base.errors import FAULTS, CorruptCheckpointError, Within, quote
 from .._base.limits import Budget, Cost
 from .._graph.nodes import Call, Dict, Global, Node, meaning, pairs
 from .._io.folders import confined
 from .._table.browsing import NONE, Browser
 from .._table.records import INT64_MAX, MAX_AXES, Problem, Shape, check_shape
 from .._table.tiling import lies_outside
-from .._table.vectors import firsts, spread, unpadded, vector
+from .._table.vectors import firsts, unpadded, vector
 
 #: The keys and list positions that lead to an item.
 Path = tuple[str | int, ...]
@@ -71,45 +71,56 @@ class Entries(NamedTuple):
         return Entries(self.item[chosen], self.corner[:, chosen], self.shape[:, chosen], places)
 
 
-class Metadata:
-    """What some metadata files say between them. Each rank writes one if they do not coordinate.
+class Metadata(NamedTuple):
+    """What a checkpoint's metadata says.
 
     Attributes:
         items: By flattened name.
-        files, transforms: The position of each data file's name, and of each list of extensions
-            that data went through. The first of those lists is the empty one.
+        entries: Those of every item that has no problem.
+        files: The names of the data files.
+        transforms: Each list of extensions that data went through. The first is the empty one.
     """
 
-    def __init__(self, memory: Budget) -> None:
-        self.items: dict[str, Item] = {}
-        self.files: dict[str, int] = {}
-        self.transforms = {"": 0}
-        self._memory = memory
-        self._positions: dict[str, int] = {}
-        self._entries: list[Entries] = []
+    items: dict[str, Item]
+    entries: Entries
+    files: list[str]
+    transforms: list[str]
 
-    def add(self, browser: Browser) -> None:
-        """Read one file."""
-        file = _MetadataFile(_Fields(browser, self._memory), self.files, self.transforms)
-        for name, item in zip(file.names, file.items, strict=True):
-            self._positions.setdefault(name, len(self._positions))
-            self.items[name] = _reconciled(self.items.get(name, item), item)
-        positions = vector(map(self._positions.__getitem__, file.names))
-        self._entries.append(file.entries._replace(item=positions[file.entries.item]))
 
-    def entries(self) -> Entries:
-        """Return those of all the files in turn, without any of an item that has a problem."""
-        parts = self._entries
-        axes = max(len(part.shape) for part in parts)
-        self._memory.spend(sum(len(part.item) for part in parts) * axes * Cost.AXIS)
-        entries = Entries(
-            item=np.concatenate([part.item for part in parts]),
-            corner=np.hstack([_with_rows(part.corner, axes, 0) for part in parts]),
-            shape=np.hstack([_with_rows(part.shape, axes, 1) for part in parts]),
-            places=Places._make(np.hstack([np.array(part.places) for part in parts])),
+def combine(parts: Sequence["MetadataFile"], memory: Budget) -> Metadata:
+    """Return what some files say between them. Each rank writes one if they do not coordinate."""
+    items: dict[str, Item] = {}
+    positions: dict[str, int] = {}
+    files: dict[str, int] = {}
+    transforms = {"": 0}
+    found = []
+    for part in parts:
+        with Within(f"file {quote(part.file)}"):
+            entries = part.entries()
+        for name, item in part.items().items():
+            items[name] = _reconciled(items.get(name, item), item)
+        places = entries.places._replace(
+            file=_numbered(part.files, files)[entries.places.file],
+            transform=_numbered(part.transforms, transforms)[entries.places.transform],
         )
-        is_sound = np.array([item.problem is None for item in self.items.values()], bool)
-        return entries if is_sound.all() else entries.take(is_sound[entries.item])
+        item_positions = _numbered(part.names, positions)[entries.item]
+        found.append(entries._replace(item=item_positions, places=places))
+
+    axes = max(len(entries.shape) for entries in found)
+    memory.spend(sum(len(entries.item) for entries in found) * axes * Cost.AXIS)
+    entries = Entries(
+        item=np.concatenate([each.item for each in found]),
+        corner=np.hstack([_with_rows(each.corner, axes, 0) for each in found]),
+        shape=np.hstack([_with_rows(each.shape, axes, 1) for each in found]),
+        places=Places._make(np.hstack([np.array(each.places) for each in found])),
+    )
+    is_sound = np.array([item.problem is None for item in items.values()], bool)
+    return Metadata(items, entries.take(is_sound[entries.item]), list(files), list(transforms))
+
+
+def _numbered(texts: Iterable[str], numbers: dict[str, int]) -> Array:
+    """Return each text's number, giving the next to one that has none yet."""
+    return vector(numbers.setdefault(text, len(numbers)) for text in texts)
 
 
 def _reconciled(first: Item, later: Item) -> Item:
@@ -194,17 +205,30 @@ class _Stored(NamedTuple):
     places: Places
 
 
-class _MetadataFile:
-    """Reads one pickle. A fault in the description of one item becomes that item's problem.
+class _Chunks(NamedTuple):
+    """The boxes that the tensors' descriptions list."""
+
+    item: Array
+    offsets: _Tuples
+    sizes: _Tuples
+
+
+class MetadataFile:
+    """One pickle, as columns. A fault in the description of an item becomes that item's problem.
+
+    It keeps nothing of the parsed pickle, which is by far the larger and so can be let go before
+    the chunks are matched with their places.
 
     Attributes:
-        names, items: Its items, to whose positions here its `entries` refer.
+        names: Those of its items.
+        files, transforms: What the positions in its entries' places refer to.
     """
 
-    def __init__(self, fields: _Fields, files: dict[str, int], transforms: dict[str, int]) -> None:
-        self._fields = fields
-        self._browser = browser = fields.browser
+    def __init__(self, file: str, browser: Browser, memory: Budget) -> None:
+        self.file = file
+        self._memory = memory
         self._problems: dict[int, Problem] = {}
+        fields = _Fields(browser, memory)
         described, storage_data, planner_data = fields.attributes(
             browser.root(), "state_dict_metadata", "storage_data", "planner_data"
         )
@@ -216,140 +240,121 @@ class _MetadataFile:
             raise CorruptCheckpointError(_no_valid("list of items"))
         # Of names that repeat, the last counts.
         descriptions = vector(dict(zip(positions.tolist(), values.tolist(), strict=True)).values())
-        stored = self._read_storage(storage_data, files, transforms)
+        self._stored = self._read_storage(fields, storage_data)
 
         sizes, chunks, properties = fields.attributes(descriptions, "size", "chunks", "properties")
-        is_tensor = ~self._are_saved_whole(descriptions, sizes, chunks)
-        shapes = fields.tuples(sizes, padding=1)
-        self._fault(is_tensor & (shapes.lengths < 0), _no_valid("size"))
-        dtypes = self._read_dtypes(properties)
-        self.entries = self._read_entries(is_tensor, chunks, shapes, stored)
-
+        self._is_tensor = (sizes != NONE) | (chunks != NONE)
+        others = np.flatnonzero(~self._is_tensor)
+        classes = map(_class_name, browser.nodes(descriptions[others]))
+        self._is_tensor[others] = [name != "BytesStorageMetadata" for name in classes]
+        self._shapes = fields.tuples(sizes, padding=1)
+        self._fault(self._is_tensor & (self._shapes.lengths < 0), _no_valid("size"))
+        self._dtypes = self._read_dtypes(fields, properties)
+        self._chunks = self._read_chunks(fields, chunks)
         paths = _planned_paths(browser.nodes(planner_data)[0])
-        self.items: list[Item] = []
-        for position, shape in enumerate(unpadded(shapes.matrix, shapes.lengths)):
-            name = self.names[position]
-            path = _checked_path(name, paths.get(name), fields.memory)
-            if position in self._problems:
-                self.items.append(Item(path, problem=self._problems[position]))
-            elif is_tensor[position]:
-                self.items.append(_tensor_item(path, shape, dtypes[position]))
-            else:
-                self.items.append(Item(path))
+        self._paths = [_checked_path(name, paths.get(name), memory) for name in self.names]
 
     def _fault(self, is_faulty: Array, text: str) -> None:
         for position in np.flatnonzero(is_faulty).tolist():
             self._problems.setdefault(position, Problem("corrupt", text))
 
-    def _read_storage(
-        self, storage_data: Array, files: dict[str, int], transforms: dict[str, int]
-    ) -> _Stored:
-        fields = self._fields
+    def _read_storage(self, fields: _Fields, storage_data: Array) -> _Stored:
         indices, infos = fields.mapping(storage_data, "storage_data")
         fqns, saved_offsets = fields.attributes(indices, "fqn", "offset")
         paths, start, length, descriptors = fields.attributes(
             infos, "relative_path", "offset", "length", "transform_descriptors"
         )
-        name, names = self._browser.texts(fqns)
-        path, relative_paths = self._browser.texts(paths)
+        name, names = fields.browser.texts(fqns)
+        file, relative_paths = fields.browser.texts(paths)
         offsets = fields.tuples(saved_offsets, padding=0)
         for what, is_invalid in (
-            ("storage entry", (name < 0) | (path < 0)),
+            ("storage entry", (name < 0) | (file < 0)),
             ("offset", (start < 0) | ((offsets.lengths < 0) & (saved_offsets != NONE))),
             ("length", length < 0),
         ):
             if is_invalid.any():
                 raise CorruptCheckpointError(_no_valid(what))
 
-        positions = {text: position for position, text in enumerate(self.names)}
-        item = vector(positions.setdefault(text, len(positions)) for text in names)[name]
-        file = vector(files.setdefault(confined(text), len(files)) for text in relative_paths)[path]
-        places = Places(file, start, length, self._read_transforms(descriptors, transforms))
-        return _Stored(item, offsets, places)
+        self.files = [confined(path) for path in relative_paths]
+        transform, self.transforms = _read_transforms(fields, descriptors)
+        item = _numbered(names, {text: at for at, text in enumerate(self.names)})[name]
+        return _Stored(item, offsets, Places(file, start, length, transform))
 
-    def _read_transforms(self, descriptors: Array, transforms: dict[str, int]) -> Array:
-        """Return the position in `transforms` of each list of extensions, adding the new ones."""
-        found = np.zeros(len(descriptors), np.int64)
-        given = np.flatnonzero(descriptors != NONE)
-        lengths, items = self._fields.sequences(descriptors[given])
-        positions, texts = self._browser.texts(items)
-        if (lengths < 0).any() or (positions < 0).any():
-            raise CorruptCheckpointError(_no_valid("transforms"))
-        names = [texts[position][:_LONGEST_TRANSFORM] for position in positions.tolist()]
-        ends = lengths.cumsum()
-        bounds = zip((ends - lengths).tolist(), ends.tolist(), strict=True)
-        lists = (", ".join(names[first:last]) for first, last in bounds)
-        found[given] = vector(transforms.setdefault(text, len(transforms)) for text in lists)
-        return found
-
-    def _are_saved_whole(self, descriptions: Array, sizes: Array, chunks: Array) -> Array:
-        """Return which items are not tensors."""
-        is_whole = (sizes == NONE) & (chunks == NONE)
-        nodes = self._browser.nodes(descriptions[is_whole])
-        is_whole[is_whole.copy()] = [_class_name(node) == "BytesStorageMetadata" for node in nodes]
-        return np.asarray(is_whole)
-
-    def _read_dtypes(self, properties: Array) -> list[str | None]:
+    def _read_dtypes(self, fields: _Fields, properties: Array) -> list[str | None]:
         """Return the dtype in each item's properties, whose state is a tuple or else a dict."""
-        states = self._browser.states(properties)
-        lengths, items = self._fields.sequences(states)
-        handles = self._fields.attributes(properties, "dtype")[0].copy()
+        lengths, items = fields.sequences(fields.browser.states(properties))
+        handles = fields.attributes(properties, "dtype")[0].copy()
         filled = lengths[lengths > 0]
         handles[lengths > 0] = items[filled.cumsum() - filled]
 
         distinct = list(set(handles.tolist()))
-        nodes = dict(zip(distinct, self._browser.nodes(vector(distinct)), strict=True))
+        nodes = dict(zip(distinct, fields.browser.nodes(vector(distinct)), strict=True))
         dtypes: list[str | None] = [None] * len(properties)
         for position in np.flatnonzero(properties != NONE).tolist():
             node = nodes[int(handles[position])]
             if type(node) is not Global or node.module != "torch":
                 self._problems.setdefault(position, Problem("corrupt", _no_valid("dtype")))
             elif node.name not in DTYPES:
-                error = UnsupportedError(f"its dtype {quote(node.name)} is unknown")
-                self._problems.setdefault(position, Problem.of(error))
+                text = f"its dtype {quote(node.name)} is unknown"
+                self._problems.setdefault(position, Problem("unsupported", text))
             else:
                 dtypes[position] = node.name
         return dtypes
 
-    def _read_entries(
-        self, is_tensor: Array, chunks: Array, shapes: _Tuples, stored: _Stored
-    ) -> Entries:
-        """Return an entry for each chunk that is not empty, and then for each other item."""
-        counts, boxes = self._fields.sequences(chunks)
-        self._fault(is_tensor & (counts < 0), _no_valid("chunks"))
-        item = spread(np.maximum(counts, 0))[0]
-        saved_offsets, saved_sizes = self._fields.attributes(boxes, "offsets", "sizes")
-        offsets = self._fields.tuples(saved_offsets, padding=0)
-        sizes = self._fields.tuples(saved_sizes, padding=1)
-        for what, tuples in (("offsets", offsets), ("sizes", sizes)):
-            self._fault(np.bincount(item[tuples.lengths < 0]), _no_valid(what))
+    def _read_chunks(self, fields: _Fields, lists: Array) -> _Chunks:
+        counts, boxes = fields.sequences(lists)
+        self._fault(self._is_tensor & (counts < 0), _no_valid("chunks"))
+        item = np.arange(len(counts)).repeat(np.maximum(counts, 0))
+        offsets, sizes = fields.attributes(boxes, "offsets", "sizes")
+        chunks = _Chunks(item, fields.tuples(offsets, padding=0), fields.tuples(sizes, padding=1))
+        self._fault(np.bincount(item[chunks.offsets.lengths < 0]), _no_valid("offsets"))
+        self._fault(np.bincount(item[chunks.sizes.lengths < 0]), _no_valid("sizes"))
+        return chunks
 
+    def items(self) -> dict[str, Item]:
+        """Return its items. Some problems are known only once `entries` has been called."""
+        items = {}
+        shapes = unpadded(self._shapes.matrix, self._shapes.lengths)
+        for position, (name, shape) in enumerate(zip(self.names, shapes, strict=True)):
+            path = self._paths[position]
+            if position in self._problems:
+                items[name] = Item(path, problem=self._problems[position])
+            elif self._is_tensor[position]:
+                items[name] = _tensor_item(path, shape, self._dtypes[position])
+            else:
+                items[name] = Item(path)
+        return items
+
+    def entries(self) -> Entries:
+        """Return an entry for each chunk that is not empty, and then for each other item."""
+        item, offsets, sizes = self._chunks
         # A rank with no share of a tensor lists an empty chunk, at offsets that mean nothing.
         is_filled = sizes.matrix.all(axis=0)
-        ndim = shapes.lengths[item]
+        ndim = self._shapes.lengths[item]
         misfits = is_filled & ((offsets.lengths != ndim) | (sizes.lengths != ndim))
         for chunk in np.flatnonzero(misfits).tolist():
             if item[chunk] not in self._problems:
-                text = lies_outside(shapes.get(item[chunk]), offsets.get(chunk), sizes.get(chunk))
+                whole = self._shapes.get(item[chunk])
+                text = lies_outside(whole, offsets.get(chunk), sizes.get(chunk))
                 self._problems[int(item[chunk])] = Problem("corrupt", text)
 
         kept = np.flatnonzero(is_filled & ~misfits)
-        others = np.flatnonzero(~is_tensor)
-        axes = max(len(offsets.matrix), len(sizes.matrix), len(stored.offsets.matrix))
-        self._fields.memory.spend((len(kept) + len(stored.item)) * axes * Cost.AXIS)
+        others = np.flatnonzero(~self._is_tensor)
+        axes = max(len(offsets.matrix), len(sizes.matrix), len(self._stored.offsets.matrix))
+        self._memory.spend((len(kept) + len(self._stored.item)) * axes * Cost.AXIS)
         no_box = np.zeros((axes, len(others)), np.int64)
         item = np.append(item[kept], others)
         corner = np.hstack([_with_rows(offsets.matrix[:, kept], axes, 0), no_box])
         shape = np.hstack([_with_rows(sizes.matrix[:, kept], axes, 1), no_box + 1])
         lengths = np.append(ndim[kept], np.full(len(others), -1))
-        row = self._find(stored, item, _Tuples(corner, lengths))
+        row = self._find(item, _Tuples(corner, lengths))
         found = np.flatnonzero(row >= 0)
-        return Entries(
-            item[found], corner[:, found], shape[:, found], stored.places.take(row[found])
-        )
+        places = self._stored.places.take(row[found])
+        return Entries(item[found], corner[:, found], shape[:, found], places)
 
-    def _find(self, stored: _Stored, item: Array, offsets: _Tuples) -> Array:
+    def _find(self, item: Array, offsets: _Tuples) -> Array:
         """Return the row of the `storage_data` for each item at its offsets, or -1."""
+        stored = self._stored
         count = len(stored.item)
         stored_offsets = _with_rows(stored.offsets.matrix, len(offsets.matrix), 0)
         first = firsts(
@@ -373,6 +378,22 @@ class _MetadataFile:
                 text = f"the metadata does not say where {what} is stored"
                 self._problems[int(item[entry])] = Problem("corrupt", text)
         return row
+
+
+def _read_transforms(fields: _Fields, descriptors: Array) -> tuple[Array, list[str]]:
+    """Return each list of extensions as a position among the distinct ones, and those as text."""
+    given = np.flatnonzero(descriptors != NONE)
+    lengths, items = fields.sequences(descriptors[given])
+    positions, texts = fields.browser.texts(items)
+    if (lengths < 0).any() or (positions < 0).any():
+        raise CorruptCheckpointError(_no_valid("transforms"))
+    names = [texts[position][:_LONGEST_TRANSFORM] for position in positions.tolist()]
+    ends = lengths.cumsum()
+    bounds = zip((ends - lengths).tolist(), ends.tolist(), strict=True)
+    transforms = {"": 0}
+    found = np.zeros(len(descriptors), np.int64)
+    found[given] = _numbered((", ".join(names[first:last]) for first, last in bounds), transforms)
+    return found, list(transforms)
 
 
 def _class_name(node: Node) -> str | None:
