@@ -149,18 +149,18 @@ impl<'a> Describer<'a> {
 
     /// A state that is a dict, or a dict and slots.
     fn attributes(&mut self, state: Option<Item>) -> Result<Option<Steps>> {
-        let (own, slots) = match state {
-            Some(Item::Dict(own)) => (own, &[][..]),
-            Some(Item::Tuple(&[own, slots])) => {
-                match (self.graph.item(own), self.graph.item(slots)) {
-                    (Some(Item::Dict(own)), Some(Item::Dict(slots))) => (own, slots),
+        let (dict, slots) = match state {
+            Some(Item::Dict(dict)) => (dict, &[][..]),
+            Some(Item::Tuple(&[dict, slots])) => {
+                match (self.graph.item(dict), self.graph.item(slots)) {
+                    (Some(Item::Dict(dict)), Some(Item::Dict(slots))) => (dict, slots),
                     (Some(Item::None), Some(Item::Dict(slots))) => (&[][..], slots),
                     _ => return Ok(None),
                 }
             }
             _ => return Ok(None),
         };
-        let mut steps = self.keyed(own)?;
+        let mut steps = self.keyed(dict)?;
         steps.try_extend(self.keyed(slots)?)?;
         Ok(Some(steps))
     }
@@ -227,8 +227,8 @@ impl<'a> Describer<'a> {
     fn without_attributes(&mut self, steps: &mut Steps) -> Result<()> {
         let graph = self.graph;
         for at in 0..steps.len() {
-            if let (step, Child::Meaning(own @ Meaning::Tensor(tensor))) = steps[at]
-                && let Some(&state) = graph.attributes.get(&own)
+            if let (step, Child::Meaning(meaning @ Meaning::Tensor(tensor))) = steps[at]
+                && let Some(&state) = graph.attributes.get(&meaning)
             {
                 steps[at].1 = Child::Bare(tensor);
                 let attributes = self.attributes(graph.item(state))?.unwrap_or_default();
@@ -328,18 +328,21 @@ impl<'a> Describer<'a> {
             Child::Note(note) => Shape::Note(note),
             Child::Unnamed(value) => self.describe_unnamed(value)?,
             Child::Attribute(meaning) => self.describe(Child::Meaning(meaning))?,
-            Child::Meaning(own @ Meaning::Tensor(tensor))
-                if graph.attributes.contains_key(&own) =>
+            Child::Meaning(meaning @ Meaning::Tensor(tensor))
+                if graph.attributes.contains_key(&meaning) =>
             {
-                self.attributed(own, vec![(Step::Through, Child::Bare(tensor))])?
+                self.attributed(meaning, vec![(Step::Through, Child::Bare(tensor))])?
             }
             Child::Meaning(Meaning::Tensor(tensor)) | Child::Bare(tensor) => {
                 Shape::Leaf(Leaf { tensor, partial: false })
             }
-            Child::Meaning(own @ Meaning::Sparse(index)) => {
+            Child::Meaning(meaning @ Meaning::Sparse(index)) => {
                 let step =
                     |&(name, part)| (Step::Label(name), Child::Meaning(Meaning::Tensor(part)));
-                self.attributed(own, graph.sparse[index as usize].parts.iter().map(step).collect())?
+                self.attributed(
+                    meaning,
+                    graph.sparse[index as usize].parts.iter().map(step).collect(),
+                )?
             }
             Child::Constants(tuple) => Shape::Fork(
                 Kind::Mapping,

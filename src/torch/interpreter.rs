@@ -5,7 +5,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 
 use super::layout::Embedded;
-use super::vocabulary::{self, Word};
+use super::vocabulary::{self, Callee};
 use super::{Graph, Meaning, Storage, label, qualified};
 use crate::error::{corrupt, expect, malformed, quote, unsupported};
 use crate::limits::{Meter, Parsing, cost};
@@ -69,7 +69,9 @@ pub(crate) struct Interpreter<'a> {
     /// Work on a string is done once, however many calls share it.
     pub(super) encoded: HashMap<Value, Option<Value>>,
     pub(super) embedded: HashMap<Value, Option<Embedded>>,
-    words: Vec<Option<Word>>,
+    /// The vocabulary's entry for each global, once it has been looked up.
+    callees: Vec<Option<Callee>>,
+    /// The calls being interpreted, outermost first.
     open: Vec<u32>,
     /// The calls that the pickles have made so far.
     calls: u64,
@@ -84,7 +86,7 @@ impl Interpreter<'_> {
             keyed: HashMap::default(),
             encoded: HashMap::default(),
             embedded: HashMap::default(),
-            words: Vec::new(),
+            callees: Vec::new(),
             open: Vec::new(),
             calls: 0,
         }
@@ -101,7 +103,7 @@ impl Interpreter<'_> {
         self.graph.meanings.try_reserve(new.len())?;
         self.graph.meanings.resize(new.end, None);
         // dill's calls for built-in types each add a global.
-        self.words.try_reserve(self.graph.arena.globals.len() + new.len())?;
+        self.callees.try_reserve(self.graph.arena.globals.len() + new.len())?;
         for index in new {
             self.meter.hold(0)?;
             self.resolve(Value::Call(index as u32))?;
@@ -206,13 +208,13 @@ impl Interpreter<'_> {
 
     /// The vocabulary's entry for a value that is a global.
     #[inline]
-    pub(super) fn word(&mut self, value: Value) -> Word {
-        let Value::Global(index) = value else { return Word::Unknown };
-        if self.words.len() <= index as usize {
-            self.words.resize(self.graph.arena.globals.len(), None);
+    pub(super) fn look_up(&mut self, value: Value) -> Callee {
+        let Value::Global(index) = value else { return Callee::Unknown };
+        if self.callees.len() <= index as usize {
+            self.callees.resize(self.graph.arena.globals.len(), None);
         }
-        *self.words[index as usize]
-            .get_or_insert_with(|| Word::of(&qualified(&self.graph.arena, value)))
+        *self.callees[index as usize]
+            .get_or_insert_with(|| Callee::of(&qualified(&self.graph.arena, value)))
     }
 
     pub(super) fn label(&self, value: Value) -> Option<&[u8]> {

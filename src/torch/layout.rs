@@ -84,37 +84,37 @@ pub(super) struct Embedded {
 }
 
 /// Under plain `pickle.dump`, each storage is a whole legacy stream of its own.
-pub(super) fn embedded_storage(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+pub(super) fn embedded_storage(interpreter: &mut Interpreter, args: &Args) -> Result<Meaning> {
     expect(args.len == 1, "bytes")?;
-    let data = words.value(args[0])?;
-    expect(matches!(words.item(data), Item::Bytes(_) | Item::OldText(_)), "bytes")?;
-    if !words.embedded.contains_key(&data) {
+    let data = interpreter.value(args[0])?;
+    expect(matches!(interpreter.item(data), Item::Bytes(_) | Item::OldText(_)), "bytes")?;
+    if !interpreter.embedded.contains_key(&data) {
         let mut arena = Arena::default();
-        let found = match locate(words, &mut arena, data) {
+        let found = match locate(interpreter, &mut arena, data) {
             Err(error) if !error.is_local() => return Err(error),
             outcome => outcome.ok(),
         };
         for parts in arena.named_globals() {
-            words.meter.hold(0)?;
-            words.graph.embedded_globals.try_reserve(1)?;
-            words.graph.embedded_globals.insert(parts.map(Vec::from));
+            interpreter.meter.hold(0)?;
+            interpreter.graph.embedded_globals.try_reserve(1)?;
+            interpreter.graph.embedded_globals.insert(parts.map(Vec::from));
         }
-        words.embedded.try_push((data, found))?;
+        interpreter.embedded.try_push((data, found))?;
     }
-    let Some(Embedded { dtype, device, span }) = words.embedded[&data].clone() else {
+    let Some(Embedded { dtype, device, span }) = interpreter.embedded[&data].clone() else {
         return Err(corrupt!("the storage embedded in its pickle is damaged"));
     };
-    let storage = words.inline(span)?.tensor(dtype, words.device(device));
-    words.made(storage)
+    let storage = interpreter.inline(span)?.tensor(dtype, interpreter.device(device));
+    interpreter.made(storage)
 }
 
-fn locate(words: &mut Interpreter, arena: &mut Arena, data: Value) -> Result<Embedded> {
-    let outer = &mut words.graph.arena;
+fn locate(interpreter: &mut Interpreter, arena: &mut Arena, data: Value) -> Result<Embedded> {
+    let outer = &mut interpreter.graph.arena;
     let (range, heap) = (outer.span(data), Span::whole(&outer.heap));
     let mut cursor = Cursor::new(&heap, range.start as u64..range.end as u64);
-    let magic = pickle::load(arena, &mut words.meter, &mut cursor)?;
+    let magic = pickle::load(arena, &mut interpreter.meter, &mut cursor)?;
     expect(is_magic(arena.get(magic)), "a legacy stream")?;
-    let stream = read(arena, &mut words.meter, &mut cursor)?;
+    let stream = read(arena, &mut interpreter.meter, &mut cursor)?;
     let id = storage_id(arena, stream.root)?.filter(|id| id.window.is_none());
     let id = id.ok_or_else(|| malformed("a storage"))?;
     let record = stream.records.iter().find(|record| record.name == id.key);

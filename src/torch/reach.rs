@@ -2,7 +2,7 @@
 
 use super::{Graph, Meaning};
 use crate::Result;
-use crate::memory::{Growing, Watch, append, collected, filled};
+use crate::memory::{Growing, Watch, append, filled};
 use crate::pickle::{Item, Value};
 
 /// Whether each of a graph's calls and tensors was reached. With no flags, none was.
@@ -13,15 +13,6 @@ pub(crate) struct Reached {
 }
 
 impl Reached {
-    /// All that lies in objects, which are the calls that stand for no tensor or plain value.
-    pub fn from_objects(graph: &Graph) -> Result<Self> {
-        let calls = (0..graph.arena.calls.len() as u32).map(Value::Call);
-        let objects = collected(
-            calls.filter(|&call| matches!(graph.meaning(call), Meaning::Value(Value::Call(_)))),
-        )?;
-        if objects.is_empty() { Ok(Self::default()) } else { Self::from(graph, objects) }
-    }
-
     pub fn from(graph: &Graph, mut pending: Vec<Value>) -> Result<Self> {
         let (arena, watch) = (&graph.arena, Watch::new());
         let mut nodes = filled(arena.nodes.len(), false)?;

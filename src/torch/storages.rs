@@ -1,7 +1,7 @@
 //! Storages: persistent ids, storage classes, and numbers given as lists.
 
 use super::interpreter::{Args, integer, sequence};
-use super::vocabulary::Word;
+use super::vocabulary::Callee;
 use super::{Interpreter, Meaning, label, qualified};
 use crate::error::{corrupt, expect, malformed, quote, unsupported};
 use crate::memory::{append, collected};
@@ -115,44 +115,48 @@ impl StorageId {
     }
 }
 
-pub(super) fn persistent(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+pub(super) fn persistent(interpreter: &mut Interpreter, args: &Args) -> Result<Meaning> {
     let id = args[0];
-    let class = words.graph.arena.items(id).get(1).copied().unwrap_or_default();
-    let known = if let Word::StorageClass(dtype) = words.word(class) { Some(dtype) } else { None };
-    if let Some(found) = StorageId::parse(&words.graph.arena, id, known)? {
-        return words.made(referenced(words, &found)?);
+    let class = interpreter.graph.arena.items(id).get(1).copied().unwrap_or_default();
+    let known = if let Callee::StorageClass(dtype) = interpreter.look_up(class) {
+        Some(dtype)
+    } else {
+        None
+    };
+    if let Some(found) = StorageId::parse(&interpreter.graph.arena, id, known)? {
+        return interpreter.made(referenced(interpreter, &found)?);
     }
-    match words.item(id) {
-        Item::Tuple(&[tag, class, _, _]) if words.label(tag) == Some(b"module") => {
-            words.resolve(class)
+    match interpreter.item(id) {
+        Item::Tuple(&[tag, class, _, _]) if interpreter.label(tag) == Some(b"module") => {
+            interpreter.resolve(class)
         }
         Item::Tuple(&[tag, _, function, tuple])
-            if words.label(tag) == Some(b"reduce_package")
-                && matches!(words.item(tuple), Item::Tuple(_)) =>
+            if interpreter.label(tag) == Some(b"reduce_package")
+                && matches!(interpreter.item(tuple), Item::Tuple(_)) =>
         {
-            Ok(words.restated_with(args, function, tuple)?.inert())
+            Ok(interpreter.restated_with(args, function, tuple)?.inert())
         }
         Item::Tuple(&[class @ Value::Global(_), _, _]) => Ok(Meaning::Value(class)),
         Item::Tuple(_) => Ok(args.inert()),
-        _ if words.keyed.is_empty() => Ok(args.inert()),
+        _ if interpreter.keyed.is_empty() => Ok(args.inert()),
         key => {
             let key = storage_key(key)?;
             let missing = || corrupt!("the TAR has no tensor or storage {}", quote(&key));
-            words.keyed.get(&key).map(|&index| Meaning::Tensor(index)).ok_or_else(missing)
+            interpreter.keyed.get(&key).map(|&index| Meaning::Tensor(index)).ok_or_else(missing)
         }
     }
 }
 
 #[inline]
-fn referenced(words: &Interpreter, id: &StorageId) -> Result<Tensor> {
-    let Some(find) = &words.find_storage else {
+fn referenced(interpreter: &Interpreter, id: &StorageId) -> Result<Tensor> {
+    let Some(find) = &interpreter.find_storage else {
         return Err(Error::NotACheckpoint(
             "it is a pickle whose storages are kept elsewhere, such as a checkpoint's data.pkl; \
              load the whole checkpoint, or the folder that it was unzipped to"
                 .into(),
         ));
     };
-    let device = words.device(id.device);
+    let device = interpreter.device(id.device);
     let lost = |problem| Ok(flat(id.dtype, id.elements, device, Err(problem)));
     // TorchScript writes an empty record for a meta tensor.
     if matches!(device, Device::Meta) {
@@ -163,7 +167,7 @@ fn referenced(words: &Interpreter, id: &StorageId) -> Result<Tensor> {
         if size == declared {
             return Ok(storage.tensor(id.dtype, device));
         }
-        let entry = words.graph.records[storage.place.record].entry();
+        let entry = interpreter.graph.records[storage.place.record].entry();
         Err(corrupt!("its storage, {entry}, has {size} bytes, but the pickle says {declared}"))
     });
     match (found, id.window) {
@@ -174,8 +178,8 @@ fn referenced(words: &Interpreter, id: &StorageId) -> Result<Tensor> {
 }
 
 /// Numbers given as nested lists, as the earliest torch pickled them.
-pub(super) fn listed(words: &mut Interpreter, value: Value, dtype: DType) -> Result<View> {
-    let arena = &words.graph.arena;
+pub(super) fn listed(interpreter: &mut Interpreter, value: Value, dtype: DType) -> Result<View> {
+    let arena = &interpreter.graph.arena;
     let row = |value: &Value| sequence(arena.get(*value)).ok();
     let (mut shape, mut level) = (Dims::new(), vec![value]);
     while let Some(length) = level.first().and_then(row).map(<[_]>::len) {
@@ -185,14 +189,14 @@ pub(super) fn listed(words: &mut Interpreter, value: Value, dtype: DType) -> Res
             "rows",
         )?;
         shape.push(length as i64);
-        words.meter.steps((level.len() as u64).saturating_mul(length as u64))?;
+        interpreter.meter.steps((level.len() as u64).saturating_mul(length as u64))?;
         level = collected(level.iter().filter_map(row).flatten().copied())?;
     }
     expect(!shape.is_empty(), "a list")?;
     let bytes = encode_numbers(level.iter().map(|&value| arena.get(value)), dtype)?;
-    words.widen(shape.len())?;
-    let stored = words.graph.arena.string(&bytes, Node::Bytes)?;
-    let place = Place { dtype, ..words.inline(words.graph.arena.span(stored))?.place };
+    interpreter.widen(shape.len())?;
+    let stored = interpreter.graph.arena.string(&bytes, Node::Bytes)?;
+    let place = Place { dtype, ..interpreter.inline(interpreter.graph.arena.span(stored))?.place };
     Ok(View { place, strides: row_major(&shape), shape })
 }
 
@@ -228,13 +232,21 @@ pub(super) fn real(item: Item) -> Result<f64> {
 }
 
 /// The one list, if any, that an old tensor or storage class was called with.
-pub(super) fn listed_argument(words: &mut Interpreter, args: &Args, dtype: DType) -> Result<View> {
+pub(super) fn listed_argument(
+    interpreter: &mut Interpreter,
+    args: &Args,
+    dtype: DType,
+) -> Result<View> {
     expect(args.len <= 1, "a list")?;
-    let list = if args.len == 1 { args[0] } else { words.graph.arena.tuple(&[])? };
-    listed(words, list, dtype)
+    let list = if args.len == 1 { args[0] } else { interpreter.graph.arena.tuple(&[])? };
+    listed(interpreter, list, dtype)
 }
 
-pub(super) fn old_storage(words: &mut Interpreter, args: &Args, dtype: DType) -> Result<Meaning> {
-    let view = listed_argument(words, args, dtype)?;
-    words.made(flat(dtype, elements(&view.shape) as i64, Device::Cpu, Ok(view.place)))
+pub(super) fn old_storage(
+    interpreter: &mut Interpreter,
+    args: &Args,
+    dtype: DType,
+) -> Result<Meaning> {
+    let view = listed_argument(interpreter, args, dtype)?;
+    interpreter.made(flat(dtype, elements(&view.shape) as i64, Device::Cpu, Ok(view.place)))
 }

@@ -16,7 +16,7 @@ type Handler = fn(&mut Interpreter, &Args) -> Result<Meaning>;
 
 /// What a global is known to be.
 #[derive(Clone, Copy)]
-pub(super) enum Word {
+pub(super) enum Callee {
     Unknown,
     /// A call that only says which class an object has.
     Constructor(Handler),
@@ -30,9 +30,9 @@ pub(super) enum Word {
     TensorClass(DType),
 }
 
-impl Word {
+impl Callee {
     pub fn of(name: &str) -> Self {
-        use Word::{Constructor, Plain, Rebuild};
+        use Callee::{Constructor, Plain, Rebuild};
         match name {
             "torch._utils._rebuild_tensor" => Rebuild(tensors::rebuild_v1),
             "torch._utils._rebuild_tensor_v2" => Rebuild(tensors::rebuild_v2),
@@ -65,20 +65,26 @@ impl Word {
             "torch_npu.utils.storage._rebuild_npu_tensor" => Rebuild(tensors::rebuild_v1),
             "fastai.torch_core._rebuild_from_type" => Self::FromType,
             "fastai.torch_core._fa_rebuild_tensor" => {
-                Rebuild(|words, args| tensors::rebuild_v2(words, &args.rest()))
+                Rebuild(|interpreter, args| tensors::rebuild_v2(interpreter, &args.rest()))
             }
             "fastai.torch_core._fa_rebuild_qtensor" => {
-                Rebuild(|words, args| tensors::quantized(words, &args.rest()))
+                Rebuild(|interpreter, args| tensors::quantized(interpreter, &args.rest()))
             }
 
             "copyreg._reconstructor" => Constructor(reconstructor),
             "copyreg.__newobj__" => Constructor(new_object),
 
             "builtins.dict" | "collections.OrderedDict" | "collections.Counter" => Plain(mapping),
-            "collections.defaultdict" => Plain(|words, args| with_entries(words, args, Vec::new())),
-            "builtins.list" | "collections.deque" => Plain(|w, args| members(w, args, Node::List)),
-            "builtins.set" => Plain(|words, args| members(words, args, Node::Set)),
-            "builtins.frozenset" => Plain(|words, args| members(words, args, Node::FrozenSet)),
+            "collections.defaultdict" => {
+                Plain(|interpreter, args| with_entries(interpreter, args, Vec::new()))
+            }
+            "builtins.list" | "collections.deque" => {
+                Plain(|interpreter, args| members(interpreter, args, Node::List))
+            }
+            "builtins.set" => Plain(|interpreter, args| members(interpreter, args, Node::Set)),
+            "builtins.frozenset" => {
+                Plain(|interpreter, args| members(interpreter, args, Node::FrozenSet))
+            }
             "builtins.bytes" => Plain(empty_bytes),
             "_codecs.encode" => Plain(encode),
             "dill._dill._load_type" | "dill.dill._load_type" => Plain(load_type),
@@ -97,141 +103,152 @@ impl Word {
 
     /// Evaluate a call of it, if it makes a tensor. Any other call stays inert.
     #[inline]
-    pub fn make_tensor(self, words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    pub fn make_tensor(self, interpreter: &mut Interpreter, args: &Args) -> Result<Meaning> {
         match self {
-            Self::Rebuild(handler) => handler(words, args),
-            Self::FromType => tensors::from_type(words, args),
-            Self::WrapperSubclass => tensors::wrapper(words, args),
-            Self::StorageClass(dtype) => storages::old_storage(words, args, dtype),
-            Self::TensorClass(dtype) => tensors::old_tensor(words, args, dtype),
+            Self::Rebuild(handler) => handler(interpreter, args),
+            Self::FromType => tensors::from_type(interpreter, args),
+            Self::WrapperSubclass => tensors::wrapper(interpreter, args),
+            Self::StorageClass(dtype) => storages::old_storage(interpreter, args, dtype),
+            Self::TensorClass(dtype) => tensors::old_tensor(interpreter, args, dtype),
             Self::Unknown | Self::Constructor(_) | Self::Plain(_) => Ok(args.inert()),
         }
     }
 }
 
 /// Give one call its meaning.
-pub(super) fn interpret(words: &mut Interpreter, call: u32) -> Result<Meaning> {
-    let mut args = words.args(call);
-    let outcome = if words.call(&args).function == Value::None {
-        storages::persistent(words, &args)
+pub(super) fn interpret(interpreter: &mut Interpreter, call: u32) -> Result<Meaning> {
+    let mut args = interpreter.args(call);
+    let outcome = if interpreter.call(&args).function == Value::None {
+        storages::persistent(interpreter, &args)
     } else {
-        let mut word = callee(words, &args)?;
-        if let Word::Constructor(handler) = word {
-            if let Meaning::Value(Value::Call(restated)) = as_value(words, &args, handler)? {
-                args = words.args(restated);
+        let mut function = callee(interpreter, &args)?;
+        if let Callee::Constructor(handler) = function {
+            if let Meaning::Value(Value::Call(restated)) = as_value(interpreter, &args, handler)? {
+                args = interpreter.args(restated);
             }
-            word = callee(words, &args)?;
+            function = callee(interpreter, &args)?;
         }
-        if let Word::Plain(handler) = word {
-            return as_value(words, &args, handler);
+        if let Callee::Plain(handler) = function {
+            return as_value(interpreter, &args, handler);
         }
-        word.make_tensor(words, &args)
+        function.make_tensor(interpreter, &args)
     };
-    outcome.or_else(|error| words.made(Tensor::broken(Problem::of(error)?)))
+    outcome.or_else(|error| interpreter.made(Tensor::broken(Problem::of(error)?)))
 }
 
 #[inline]
-fn callee(words: &mut Interpreter, args: &Args) -> Result<Word> {
-    words.value(words.call(args).function).map(|function| words.word(function))
+fn callee(interpreter: &mut Interpreter, args: &Args) -> Result<Callee> {
+    interpreter.value(interpreter.call(args).function).map(|function| interpreter.look_up(function))
 }
 
-fn as_value(words: &mut Interpreter, args: &Args, handler: Handler) -> Result<Meaning> {
-    match handler(words, args) {
+fn as_value(interpreter: &mut Interpreter, args: &Args, handler: Handler) -> Result<Meaning> {
+    match handler(interpreter, args) {
         Err(Error::Corrupt(_)) => Ok(args.inert()),
         outcome => outcome,
     }
 }
 
-fn with_entries(words: &mut Interpreter, args: &Args, mut entries: Vec<Value>) -> Result<Meaning> {
-    append(&mut entries, words.call(args).entries())?;
-    words.built(Node::Dict(entries))
+fn with_entries(
+    interpreter: &mut Interpreter,
+    args: &Args,
+    mut entries: Vec<Value>,
+) -> Result<Meaning> {
+    append(&mut entries, interpreter.call(args).entries())?;
+    interpreter.built(Node::Dict(entries))
 }
 
-fn mapping(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
-    let given = if args.len > 0 { words.copy_entries(args[0])? } else { Some(Vec::new()) };
+fn mapping(interpreter: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    let given = if args.len > 0 { interpreter.copy_entries(args[0])? } else { Some(Vec::new()) };
     if let Some(entries) = given {
-        return with_entries(words, args, entries);
+        return with_entries(interpreter, args, entries);
     }
     let mut entries = Vec::new();
-    for pair in words.copy_sequence(args[0])? {
-        let pair = words.sequence(pair)?;
+    for pair in interpreter.copy_sequence(args[0])? {
+        let pair = interpreter.sequence(pair)?;
         expect(pair.len() == 2, "a pair")?;
         append(&mut entries, pair)?;
     }
-    with_entries(words, args, entries)
+    with_entries(interpreter, args, entries)
 }
 
-fn members(words: &mut Interpreter, args: &Args, kind: fn(Vec<Value>) -> Node) -> Result<Meaning> {
-    let mut items = if args.len > 0 { words.copy_sequence(args[0])? } else { Vec::new() };
-    append(&mut items, words.call(args).items())?;
-    words.built(kind(items))
+fn members(
+    interpreter: &mut Interpreter,
+    args: &Args,
+    kind: fn(Vec<Value>) -> Node,
+) -> Result<Meaning> {
+    let mut items = if args.len > 0 { interpreter.copy_sequence(args[0])? } else { Vec::new() };
+    append(&mut items, interpreter.call(args).items())?;
+    interpreter.built(kind(items))
 }
 
-fn first_argument(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+fn first_argument(interpreter: &mut Interpreter, args: &Args) -> Result<Meaning> {
     expect(args.len >= 1, "an argument")?;
-    words.resolve(args[0])
+    interpreter.resolve(args[0])
 }
 
-fn empty_bytes(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
-    if args.len > 0 { Ok(args.inert()) } else { words.built(Node::Bytes(0..0)) }
+fn empty_bytes(interpreter: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    if args.len > 0 { Ok(args.inert()) } else { interpreter.built(Node::Bytes(0..0)) }
 }
 
-fn encode(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
-    expect(args.len == 2 && matches!(words.item(args[0]), Item::Text(_)), "text")?;
-    expect(matches!(words.label(args[1]), Some(b"latin1" | b"latin-1")), "Latin-1")?;
-    if !words.encoded.contains_key(&args[0]) {
-        let arena = &mut words.graph.arena;
+fn encode(interpreter: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    expect(args.len == 2 && matches!(interpreter.item(args[0]), Item::Text(_)), "text")?;
+    expect(matches!(interpreter.label(args[1]), Some(b"latin1" | b"latin-1")), "Latin-1")?;
+    if !interpreter.encoded.contains_key(&args[0]) {
+        let arena = &mut interpreter.graph.arena;
         let (count, fits) = code_points(arena.bytes(args[0]))
             .fold((0, true), |(count, fits), code| (count + 1, fits && code < 256));
         // They are decoded apart, and then copied to the heap.
-        words.meter.hold(2 * count)?;
+        interpreter.meter.hold(2 * count)?;
         let bytes = collected(code_points(arena.bytes(args[0])).map(|code| code as u8))?;
         let encoded = fits.then(|| arena.string(&bytes, Node::Bytes)).transpose()?;
-        words.encoded.try_push((args[0], encoded))?;
+        interpreter.encoded.try_push((args[0], encoded))?;
     }
-    words.encoded[&args[0]].map(Meaning::Value).ok_or_else(|| malformed("Latin-1"))
+    interpreter.encoded[&args[0]].map(Meaning::Value).ok_or_else(|| malformed("Latin-1"))
 }
 
-fn load_type(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
-    expect(words.label(args[0]).is_some_and(|name| DILL_TYPES.contains(&name)), "a known type")?;
-    let module = words.graph.arena.string(b"builtins", Node::OldText)?;
-    words.graph.arena.global(module, args[0]).map(Meaning::Value)
-}
-
-fn check_class(words: &mut Interpreter, class: Value) -> Result<()> {
+fn load_type(interpreter: &mut Interpreter, args: &Args) -> Result<Meaning> {
     expect(
-        matches!(words.resolve(class)?, Meaning::Value(Value::Global(_) | Value::Call(_))),
+        interpreter.label(args[0]).is_some_and(|name| DILL_TYPES.contains(&name)),
+        "a known type",
+    )?;
+    let module = interpreter.graph.arena.string(b"builtins", Node::OldText)?;
+    interpreter.graph.arena.global(module, args[0]).map(Meaning::Value)
+}
+
+fn check_class(interpreter: &mut Interpreter, class: Value) -> Result<()> {
+    expect(
+        matches!(interpreter.resolve(class)?, Meaning::Value(Value::Global(_) | Value::Call(_))),
         "a class",
     )
 }
 
-fn new_object(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
-    check_class(words, args[0])?;
-    words.meter.steps(args.len as u64 - 1)?;
-    let rest = copied(&words.graph.arena.items(words.call(args).args)[1..])?;
-    Ok(words.restated(args, args[0], &rest)?.inert())
+fn new_object(interpreter: &mut Interpreter, args: &Args) -> Result<Meaning> {
+    check_class(interpreter, args[0])?;
+    interpreter.meter.steps(args.len as u64 - 1)?;
+    let rest = copied(&interpreter.graph.arena.items(interpreter.call(args).args)[1..])?;
+    Ok(interpreter.restated(args, args[0], &rest)?.inert())
 }
 
 /// Protocols 0 and 1 pass an object's built-in part after its class and its base.
-fn reconstructor(words: &mut Interpreter, args: &Args) -> Result<Meaning> {
+fn reconstructor(interpreter: &mut Interpreter, args: &Args) -> Result<Meaning> {
     expect(args.len == 3, "a class, a base and a value")?;
-    let part = words.value(args[2])?;
-    check_class(words, args[0])?;
-    let args = &words.restated(args, args[0], &[])?;
-    match words.item(part) {
+    let part = interpreter.value(args[2])?;
+    check_class(interpreter, args[0])?;
+    let args = &interpreter.restated(args, args[0], &[])?;
+    match interpreter.item(part) {
         Item::None => {}
-        Item::Tuple(_) => words.call_mut(args).args = part,
+        Item::Tuple(_) => interpreter.call_mut(args).args = part,
         Item::Dict(_) => {
-            let mut entries = words.copy_entries(part)?.unwrap_or_default();
-            append(&mut entries, words.call(args).entries())?;
-            words.call_mut(args).changes().entries = entries;
+            let mut entries = interpreter.copy_entries(part)?.unwrap_or_default();
+            append(&mut entries, interpreter.call(args).entries())?;
+            interpreter.call_mut(args).changes().entries = entries;
         }
         Item::List(_) => {
-            let mut items = words.copy_sequence(part)?;
-            append(&mut items, words.call(args).items())?;
-            words.call_mut(args).changes().items = items;
+            let mut items = interpreter.copy_sequence(part)?;
+            append(&mut items, interpreter.call(args).items())?;
+            interpreter.call_mut(args).changes().items = items;
         }
-        _ => words.call_mut(args).args = words.graph.arena.tuple(&[part])?,
+        _ => interpreter.call_mut(args).args = interpreter.graph.arena.tuple(&[part])?,
     }
     Ok(args.inert())
 }

@@ -12,8 +12,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 Node: TypeAlias = Any
 
-#: The opcodes that make a call. INST and OBJ do the same, and so do both kinds of persistent id.
-REDUCE, NEWOBJ, NEWOBJ_EX, INST, PERSISTENT = b"R\x81\x92oQ"
+# The opcodes that make a call.
+REDUCE = ord("R")
+NEWOBJ = 0x81
+NEWOBJ_EX = 0x92
+#: OBJ, which stands for INST too, since they do the same.
+INST = ord("o")
+#: BINPERSID, which stands for PERSID too.
+PERSISTENT = ord("Q")
 
 _RENAMED_MODULES = {
     "__builtin__": "builtins",
