@@ -197,3 +197,9 @@ def test_only_stored_needs_ml_dtypes(monkeypatch):
     assert_same(pthrs.load(fixtures.path("dtypes.pth")), fixtures.expected("dtypes.pth"))
     with pytest.raises(ImportError, match="ml_dtypes"):
         pthrs.load(fixtures.path("model.pth"), dtype="stored")
+
+
+def test_a_computed_scalar_is_converted():
+    negated = forge.view(forge.Storage(np.array([7], "i2")), 0, (), (), {"neg": True})
+    loaded = pthrs.load(forge.checkpoint(negated), dtype="float32", cast="all")
+    assert_identical(loaded["tensor"], np.array(-7, "f4"))

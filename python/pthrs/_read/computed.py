@@ -206,7 +206,7 @@ def _assign_by_engine(backend: Backend, values: Array, dtype: str, target: str, 
     """Have the engine read an array as if it were a file."""
     source = BufferSource(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
     copies = of_buffer(source, dtype, out.shape)
-    outputs = np.array([[CODES[target], out.ndim, *out.shape]], np.int64).T
+    outputs = np.array([[CODES[target], out.ndim, *(out.shape or (1,))]], np.int64).T
     plan = Plan(outputs, [], copies, np.zeros(1, np.int64), np.full(1, UNCHECKED, np.int64))
     return bool(backend.execute(plan, 0, 1, [out], None, 1, None).overflowed)
 
