@@ -119,7 +119,7 @@ def _holds_other_value(top: Node, leaves: set[int], seen: set[int]) -> bool:
         if type(value) not in _PLAIN_CONTAINERS or id(value) in seen:
             return ()
         seen.add(id(value))
-        return value.entries[1::2] if type(value) is Dict else children(value)  # type: ignore[no-any-return]
+        return value.entries[1::2] if type(value) is Dict else children(value)
 
     values = map(meaning, walk([top], unseen_values))
     return any(type(v) not in _PLAIN_CONTAINERS and id(v) not in leaves for v in values)

@@ -247,7 +247,7 @@ def _with_attributes(node: Call, state: Node) -> Call:
         container = copy(node)
         container.states = [*node.states[:-1], state]
         return container
-    wrappers = []
+    wrappers: list[Call] = []
     for call in makers.layers(node):
         position = makers.attributes_position(call)
         if position is not None:

@@ -285,9 +285,12 @@ def _module_contents(attributes: list[Step], budget: Budget | None) -> Contents 
 
     transient = set(_member_names(by_name.get("_non_persistent_buffers_set"), budget))
     steps = members("_parameters")
-    unnamed = []
+    unnamed: list[Step] = []
     for buffer in members("_buffers"):
-        (unnamed if buffer.name in transient else steps).append(buffer)
+        if buffer.name in transient:
+            unnamed.append(buffer)
+        else:
+            steps.append(buffer)
     for attribute in attributes:
         if called_name(meaning(attribute.value)) == SCRIPT_OBJECT:
             steps.append(attribute)
