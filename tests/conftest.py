@@ -1,9 +1,13 @@
 """Options and fixtures for the whole suite."""
 
 import importlib
+import os
 import shutil
 
 import pytest
+
+# Here, so that worker processes have it too. No S3 client is to ask a cloud's metadata service.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 BACKENDS = ("rust", "python")
 
@@ -86,6 +90,17 @@ def client(external):
         distributed.Client(cluster, set_as_default=False) as client,
     ):
         yield client
+
+
+@pytest.fixture(scope="session")
+def s3_options(external, tmp_path_factory):
+    """fsspec's options for an S3 server on this machine, which has the bucket `models`."""
+    from support.servers import seaweedfs
+
+    s3fs, program = external.module("s3fs"), external.program("weed")
+    with seaweedfs(program, tmp_path_factory.mktemp("s3")) as options:
+        s3fs.S3FileSystem(**options).mkdir("models")
+        yield options
 
 
 @pytest.fixture(scope="session")

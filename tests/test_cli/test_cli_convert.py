@@ -1,7 +1,6 @@
 """`pthrs convert`."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -91,16 +90,21 @@ def test_a_final_slash_makes_a_folder_of_one_file(tmp_path, flags, name):
     cli.run("convert", MODEL, tmp_path / "new", *flags).assert_error("/", "--max-shard-size")
 
 
-def test_the_warning_of_a_loss_is_shown_while_it_can_still_be_stopped(tmp_path, monkeypatch):
-    def interrupt(_):
-        raise KeyboardInterrupt
-
+def test_a_training_checkpoint_is_not_stripped_in_place(tmp_path):
     source = shutil.copy(fixtures.path("last.ckpt"), tmp_path)
-    monkeypatch.setattr(os, "fsync", interrupt)
-    result = cli.run("convert", source, source, "--overwrite")
-    assert (result.status, result.err.count("pthrs: warning: ")) == (130, 1)
-    assert "'epoch'" in result.err
+    cli.run("convert", source, source, "--overwrite").assert_error("'epoch'", "rewrite")
     assert Path(source).read_bytes() == fixtures.data("last.ckpt")
+
+
+def test_rename_and_like(tmp_path):
+    base, out = tmp_path / "base", tmp_path / "out"
+    assert cli.run("convert", MODEL, f"{base}/", "--rename", "embed.=tokens.").status == 0
+    assert "tokens.weight" in load_file(base / "model.safetensors")
+    (base / "config.json").write_text("{}")
+    line = ["convert", fixtures.path("last.ckpt"), out, "--like", base]
+    cli.run(*line).assert_error("'tokens.weight'", "--rename")
+    assert cli.run(*line, "--root", "auto", "--rename", "embed.=tokens.").status == 0
+    assert cli.run("diff", base, out).status == 0
 
 
 def test_skipping(tmp_path):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pthrs
-from pthrs._write import layout
+from pthrs._write import copying
 from support.writing import contents
 
 pytestmark = pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
@@ -62,7 +62,7 @@ def test_training_resumes(torch, pt, backend, out, mmap):
 
 @pytest.mark.parametrize("dtype", [None, "float64"])
 def test_views_keep_their_strides_and_storage(torch, pt, backend, out, monkeypatch, dtype):
-    monkeypatch.setattr(layout, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(copying, "CHUNK_BYTES", 64)
     whole = torch.nn.Parameter(torch.arange(60.0).reshape(6, 10))
     saved = {"whole": whole, "again": whole, "part": whole.detach()[1::2].T, "n": torch.arange(2)}
     pt.save_object(saved, out, dtype=dtype)

@@ -1,6 +1,7 @@
 """`convert`: values, selection, what it refuses, damage, limits and streaming."""
 
 import gzip
+import json
 import sys
 import sysconfig
 import warnings
@@ -12,9 +13,10 @@ import safetensors.numpy
 
 import pthrs
 from pthrs._read import reader
-from pthrs._write import layout
+from pthrs._write import copying
 from support import fixtures, forge, serving
 from support.fixtures import assert_same
+from support.model_folders import built
 from support.writing import OUTPUTS, arrays, contents, forged, whole, written
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -24,13 +26,13 @@ pytestmark = pytest.mark.usefixtures("backend")
 def chunking(request, monkeypatch):
     """Small tensors as they are, and then treated as large ones are."""
     if request.param == "chunked":
-        monkeypatch.setattr(layout, "CHUNK_BYTES", 512)
+        monkeypatch.setattr(copying, "CHUNK_BYTES", 512)
         monkeypatch.setattr(reader, "ROUND_BYTES", 2048)
 
 
-@pytest.mark.parametrize("name", fixtures.COMPLETE)
+@pytest.mark.parametrize("name", sorted(set(fixtures.COMPLETE) - {"sparse.pth"}))
 def test_every_sample_keeps_pytorchs_values(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(layout, "CHUNK_BYTES", 256)
+    monkeypatch.setattr(copying, "CHUNK_BYTES", 256)
     dtype = "float32" if name == "quantized.pth" else None
     (path,) = pthrs.convert(fixtures.path(name), tmp_path / "out.pt", dtype=dtype)
     assert_same(pthrs.load(path), fixtures.expected(name))
@@ -140,9 +142,43 @@ def test_what_would_only_look_right_is_refused_or_left_out(tmp_path, source, mes
 
 
 def test_one_ranks_part_is_not_answered_with_advice_to_skip_it(tmp_path):
-    with pytest.raises(pthrs.UnsupportedError, match=r"folder.*distributed\.checkpoint") as caught:
+    with pytest.raises(pthrs.UnsupportedError, match="open their folder") as caught:
         pthrs.convert(forge.checkpoint({"a": ONE_RANK}), tmp_path / "a.pt")
     assert "skip" not in str(caught.value)
+
+
+def with_dense_module(folder):
+    modules = [{"path": ""}, {"path": "2_Dense"}]
+    layout = dict.fromkeys(("model.safetensors", "2_Dense/model.safetensors"), arrays())
+    return built(folder / "in", {"modules.json": json.dumps(modules), **layout})
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda _: fixtures.path("sparse.pth"), "'coo.indices'.* sparse"),
+        (lambda _: forge.checkpoint({"w": ONES, "ema": forge.checkpoint(ONES)}), "bytes.*'ema'"),
+        (with_dense_module, "2_Dense"),
+    ],
+    ids=["sparse", "bytes", "module"],
+)
+@pytest.mark.filterwarnings("ignore:.*left out the weights")
+def test_part_of_a_model_is_written_only_on_request(tmp_path, make, message):
+    source, path = make(tmp_path), tmp_path / "out.safetensors"
+    with pytest.raises(pthrs.UnsupportedError, match=f"not be the whole model.*{message}"):
+        pthrs.convert(source, path)
+    assert not path.exists()
+    with pytest.warns(pthrs.CheckpointWarning, match=message):
+        pthrs.convert(source, path, errors="skip")
+    assert not any(name.startswith("coo.") for name in pthrs.open(path))
+
+
+@pytest.mark.parametrize("write", [pthrs.convert, pthrs.rewrite])
+@pytest.mark.parametrize("folder", ["llama2", "fsdp2"])
+def test_one_ranks_file_does_not_pass_for_the_model(tmp_path, write, folder):
+    first = max((fixtures.FOLDER / "ranks" / folder).glob("*.pt*"))
+    with pytest.raises(pthrs.UnsupportedError, match="one rank's part"):
+        write(first, tmp_path / "out.safetensors")
 
 
 def test_an_open_checkpoint_is_converted_and_left_open(tmp_path):
@@ -150,8 +186,8 @@ def test_an_open_checkpoint_is_converted_and_left_open(tmp_path):
     with pthrs.open(fixtures.path("last.ckpt"), root="auto") as checkpoint:
         assert_same(pthrs.load(pthrs.convert(checkpoint, tmp_path / "a.pt")[0]), wanted)
         assert_same(checkpoint.load(), wanted)
-        with pytest.raises(TypeError, match="pass 'root' to open"):
-            pthrs.convert(checkpoint, tmp_path / "b.pt", root="auto")
+        with pytest.raises(TypeError, match="pass 'member' to open"):
+            pthrs.convert(checkpoint, tmp_path / "b.pt", member="a")
     with pytest.raises(ValueError, match="closed"):
         pthrs.convert(checkpoint, tmp_path / "b.pt")
     assert list(contents(tmp_path)) == ["a.pt"]
@@ -198,7 +234,7 @@ def test_a_storage_that_is_only_partly_used_is_checked_too(tmp_path, deflate):
 
 @pytest.mark.parametrize("dtype", [None, "float16"])
 def test_a_large_storage_is_read_once(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(layout, "CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr(copying, "CHUNK_BYTES", 1 << 16)
     monkeypatch.setattr(reader, "ROUND_BYTES", 1 << 17)
     data = forge.checkpoint({"a": forge.tensor(np.ones(1 << 18))})
     file = serving.WatchedFile(data)

@@ -1,8 +1,7 @@
-"""Converting a checkpoint onto itself: the names that stay, and the warning of what goes."""
+"""Converting a checkpoint onto itself: the names that stay, and the refusal to lose anything."""
 
 import json
 import shutil
-import warnings
 
 import numpy as np
 import pytest
@@ -45,10 +44,9 @@ def test_an_adapter_stays_in_the_one_file_that_peft_reads(tmp_path):
     paths = pthrs.convert(tmp_path, tmp_path, policy=pthrs.MaxShardSize("1GB"), overwrite=True)
     assert list(tmp_path.iterdir()) == paths == [tmp_path / "adapter_model.safetensors"]
     assert_holds_arrays(*paths)
-    with pytest.warns(pthrs.CheckpointWarning, match="PEFT .* one file"):
-        *shards, index = pthrs.convert(tmp_path, tmp_path, overwrite=True, **SHARDS)
-    assert index.name == "adapter_model.safetensors.index.json"
-    assert_holds_arrays(*shards)
+    with pytest.raises(pthrs.UnsupportedError, match=r"PEFT .* one file"):
+        pthrs.convert(tmp_path, tmp_path, overwrite=True, **SHARDS)
+    assert_holds_arrays(*paths)
 
 
 @pytest.mark.parametrize(
@@ -94,27 +92,23 @@ TRAINING = forge.checkpoint(
 @pytest.mark.parametrize(
     ("data", "keywords", "lost"),
     [
-        (TRAINING, {}, "under 'epoch', 'loop';"),
-        (TRAINING, {"exclude": "moments.*"}, "under 'epoch', 'loop';"),
-        (TRAINING, {"root": "auto"}, "under 'epoch', 'moments', 'loop';"),
-        (TRAINING, {"root": "loop"}, "under 'loop.at';"),
+        (TRAINING, {}, "under 'epoch', 'loop',"),
+        (TRAINING, {"exclude": "moments.*"}, "under 'epoch', 'loop',"),
+        (TRAINING, {"root": "auto"}, "under 'epoch', 'moments', 'loop',"),
+        (TRAINING, {"root": "loop"}, "under 'loop.at',"),
         (fixtures.data("module.pth"), {}, "class and settings"),
         (fixtures.data("script.pt"), {}, "its code"),
         (safetensors.numpy.save({"a": np.ones(1)}, {"by": "me"}), {}, r"metadata \('by'\)"),
-        (forge.tarred({"a.pt": forge.checkpoint(ONES), "notes": b"1"}), {}, "in the archive"),
+        (forge.tarred({"a.pt": forge.checkpoint(ONES), "notes": b"1"}), {}, "the archive"),
     ],
     ids=["all", "exclude", "auto", "root", "module", "script", "metadata", "archive"],
 )
-def test_a_loss_is_warned_of_before_anything_is_written(tmp_path, data, keywords, lost):
+def test_a_loss_is_refused_before_anything_is_written(tmp_path, data, keywords, lost):
     (path := tmp_path / "a.pt").write_bytes(data)
-    keywords = {"overwrite": True, **keywords}
-    with warnings.catch_warnings(action="error"), pytest.raises(pthrs.CheckpointWarning):
-        pthrs.convert(path, path, progress=lambda *_: pytest.fail("it has begun"), **keywords)
-    assert contents(tmp_path) == {"a.pt": data}
-    with pytest.warns(pthrs.CheckpointWarning, match=f"{lost}.* another path") as caught:
+    keywords = {"overwrite": True, "progress": lambda *_: pytest.fail("it has begun"), **keywords}
+    with pytest.raises(pthrs.UnsupportedError, match=f"{lost}.* another path"):
         pthrs.convert(path, path, **keywords)
-    assert len(caught) == 1
-    assert path.read_bytes() != data
+    assert contents(tmp_path) == {"a.pt": data}
 
 
 @pytest.mark.parametrize(
@@ -129,9 +123,11 @@ def test_a_loss_is_warned_of_before_anything_is_written(tmp_path, data, keywords
     ],
     ids=["root", "names", "state dict", "exclude", "safetensors", "tensor"],
 )
-def test_no_warning_if_nothing_goes_unasked(tmp_path, data, keywords):
+def test_it_goes_ahead_if_nothing_goes_unasked(tmp_path, data, keywords):
     (path := tmp_path / "a.pt").write_bytes(data)
+    wanted = pthrs.load(path, **{key: keywords[key] for key in keywords.keys() - {"format"}})
     pthrs.convert(path, path, overwrite=True, **keywords)
+    assert_same(pthrs.load(path), wanted)
 
 
 def test_every_way_to_replace_the_source_is_noticed(tmp_path):
@@ -146,17 +142,18 @@ def test_every_way_to_replace_the_source_is_noticed(tmp_path):
             (tmp_path, f"{tmp_path}/"),
             (tmp_path, path),
         ]:
-            with pytest.raises(pthrs.CheckpointWarning, match="'epoch'"):
+            with pytest.raises(pthrs.UnsupportedError, match="'epoch'"):
                 pthrs.convert(source, destination, overwrite=True)
     pthrs.convert(path, link, format="torch", overwrite=True)
     assert path.read_bytes() == TRAINING
 
 
-def test_a_distributed_checkpoint_loses_its_other_values_but_not_its_nesting(tmp_path):
+def test_a_distributed_checkpoint_keeps_its_nesting_and_is_not_stripped_in_place(tmp_path):
     folder = shutil.copytree(folders.FOLDER / "dcp", tmp_path / "dcp")
-    with pytest.warns(pthrs.CheckpointWarning, match="under 'optimizer', 'pair', 'epoch';"):
+    with pytest.raises(pthrs.UnsupportedError, match="under 'optimizer', 'pair', 'epoch',"):
         pthrs.convert(folder, folder, overwrite=True, **OUTPUTS["split"][1])
-    saved = pthrs.load_object(folder)
+    pthrs.convert(folder, tmp_path / "out", **OUTPUTS["split"][1])
+    saved = pthrs.load_object(tmp_path / "out")
     folders.assert_is_model(saved["model"])
     assert saved["optimizer"] == {"groups": {"1": {"step": 4}}}
 

@@ -67,12 +67,17 @@ def test_a_config_that_cannot_be_read_matters_only_if_it_must_change(tmp_path):
     assert config_after(tmp_path, CONFIG[:-3]).decode() == CONFIG[:-3]
 
 
-def test_a_quantized_model_is_converted_only_by_pattern(tmp_path):
-    config = '{"dtype": "@", "quantization_config": {"dtype": "float32"}}'
-    with pytest.raises(pthrs.UnsupportedError, match="quantized"):
-        config_after(tmp_path, config.replace("@", "float32"), dtype="fp16")
-    after = config_after(tmp_path, config.replace("@", "float32"), dtype={"*.weight": "fp16"})
-    assert after.decode() == config.replace("@", "float16")
+def test_integer_codes_keep_their_scales_and_their_config(tmp_path):
+    config = '{"dtype": "@", "quantization_config": {"quant_method": "gptq", "dtype": "float32"}}'
+    quantized = {"q.qweight": np.ones((2, 8), np.int32), "q.scales": np.ones((1, 8), np.float32)}
+    layout = {
+        "config.json": config.replace("@", "float32"),
+        "model.safetensors": TENSORS | quantized,
+    }
+    new = rewritten(tmp_path, layout, dtype="fp16")
+    assert (new / "config.json").read_text() == config.replace("@", "float16")
+    loaded = load_file(new / "model.safetensors")
+    assert [loaded[name].dtype for name in ("a.weight", *quantized)] == ["f2", "i4", "f4"]
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -109,13 +114,13 @@ def tied(head="shared"):
         ({"tie_word_embeddings": True}, "shared", True),
         ({"tie_word_embeddings": True}, "equal", True),
         ({"tie_word_embeddings": True}, "other", False),
-        ({"text_config": {"tie_word_embeddings": True}}, "shared", True),
+        ({"text_config": {"tie_word_embeddings": True}}, "shared", False),
         (
             {"tie_word_embeddings": False, "text_config": {"tie_word_embeddings": True}},
             "shared",
             False,
         ),
-        ({"model_type": "gpt2"}, "shared", True),
+        ({"model_type": "llama"}, "shared", False),
         ({"model_type": "llama"}, "equal", False),
         ({"model_type": "custom", "auto_map": {}}, "shared", False),
         ({}, "shared", False),

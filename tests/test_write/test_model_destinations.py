@@ -2,10 +2,8 @@
 
 import errno
 import os
-import warnings
 import zipfile
 
-import numpy as np
 import pytest
 
 import pthrs
@@ -28,26 +26,6 @@ def test_a_new_folder_appears_at_once(old, tmp_path, monkeypatch):
     assert {names and tuple(names) for names in seen} == {None, tuple(files(new))}
 
 
-def test_in_place_each_model_is_whole_at_every_step(tmp_path, monkeypatch):
-    layout = {"config.json": CONFIG} | sharded("model", "safetensors")
-    old = built(tmp_path / "old", {f"{part}/{n}": c for part in "ab" for n, c in layout.items()})
-    seen = []
-
-    def look():
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*left out the weights")
-            parts = [pthrs.load(old / part) for part in "ab"]
-        for part in parts:
-            dtype = part["a.bias"].dtype
-            np.testing.assert_equal(part, {n: a.astype(dtype) for n, a in TENSORS.items()})
-        seen.append(tuple(part["a.bias"].itemsize for part in parts))
-
-    before_each_step(monkeypatch, look)
-    pthrs.rewrite(old, old, policy=SHARDS, dtype="fp16", overwrite=True)
-    assert list(dict.fromkeys(seen)) == [(4, 4), (2, 4), (2, 2)]
-    assert not list(old.rglob(".*"))
-
-
 @pytest.mark.parametrize("in_place", [False, True])
 def test_damage_in_the_last_part_changes_nothing(in_place, old, tmp_path):
     data = folders.saved(TENSORS).replace(TENSORS["a.bias"].tobytes(), bytes(64))
@@ -67,8 +45,8 @@ def test_a_full_disk_names_the_file_and_leaves_nothing(old, tmp_path, monkeypatc
 
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space") as caught:
-        pthrs.rewrite(old, tmp_path / "new")
-    assert caught.value.filename == str(tmp_path / "new/text_encoder/pytorch_model.bin")
+        pthrs.rewrite(old, tmp_path / "new", dtype="fp16")
+    assert caught.value.filename == str(tmp_path / "new/text_encoder/config.json")
     assert os.listdir(tmp_path) == ["old"]
 
 
@@ -95,13 +73,18 @@ def test_nothing_is_replaced_unasked(there, old, tmp_path):
 
 def test_overwriting_removes_the_earlier_weights_and_nothing_else(old, tmp_path):
     earlier = {f"text_encoder/{n}": c for n, c in sharded("model", "safetensors").items()}
-    kept = {"notes.txt": "", "text_encoder/.metadata": "", "text_encoder/model.ema.safetensors": ""}
+    kept = {"notes.txt": "", "text_encoder/.metadata": ""}
     new = built(tmp_path / "new", earlier | kept)
-    with pytest.warns(
-        pthrs.CheckpointWarning, match=r"also holds 'text_encoder/model.ema.s\w+', w"
-    ):
-        pthrs.rewrite(old, new, overwrite=True)
+    pthrs.rewrite(old, new, overwrite=True)
     assert files(new) == files(PIPELINE | kept)
+
+
+@pytest.mark.parametrize("stranger", ["model.fp16.safetensors", "adapter_model.safetensors"])
+def test_no_weights_of_the_earlier_model_are_left_under_the_new_config(stranger, old, tmp_path):
+    before = contents(new := built(tmp_path / "new", {f"text_encoder/{stranger}": TENSORS}))
+    with pytest.raises(pthrs.UnsupportedError, match=f"also holds 'text_encoder/{stranger}'"):
+        pthrs.rewrite(old, new, overwrite=True)
+    assert contents(new) == before
 
 
 @pytest.mark.parametrize("obstacle", ["file", "link", "folder"])

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import fsspec
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import pthrs
-from support import folders
+from support import fixtures, folders, forge, serving
 from support.model_folders import CONFIG, HALVED, PIPELINE, TENSORS, built, dtypes, files, sharded
 from support.writing import contents
 
@@ -79,7 +79,8 @@ def test_with_an_executor(old, new):
 def test_progress_is_one_count_of_all_the_files(old, new):
     calls = []
     paths = pthrs.rewrite(old, new, progress=lambda *call: calls.append(call))
-    total = sum(path.stat().st_size for path in paths)
+    others = sum(path.stat().st_size for path in paths if path.suffix in (".json", ".txt"))
+    total = others + len(HALVED) * sum(array.nbytes for array in TENSORS.values())
     assert (calls[0], calls[-1]) == ((0, total), (total, total))
     assert calls == sorted(set(calls))
     assert len(calls) > 4
@@ -150,17 +151,64 @@ def test_a_distributed_checkpoint_is_refused(keywords, old, new):
         pthrs.rewrite(old, new, **keywords)
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_second_format_does_not_stay_behind(in_place, tmp_path, new):
+def test_a_second_format_is_neither_copied_nor_lost(tmp_path, new):
     stale = sharded("pytorch_model", "bin")
     old = built(tmp_path / "old", {"model.safetensors": {"new": np.ones(1)}} | stale)
-    new = old if in_place else new
-    with warns(
-        pthrs.CheckpointWarning, match=r"(deletes|left out) .*'pytorch_model.bin.index.json'"
-    ):
-        pthrs.rewrite(old, new, format="torch", overwrite=True)
-    assert files(new) == ["pytorch_model.bin"]
-    assert list(pthrs.load(new)) == ["new"]
+    with warns(pthrs.CheckpointWarning, match=r"left out 'pytorch_model.bin.index.json'"):
+        pthrs.rewrite(old, new, format="torch")
+    pthrs.rewrite(old, old, format="torch", drop="pytorch_model*", overwrite=True)
+    for folder in (old, new):
+        assert files(folder) == ["pytorch_model.bin"]
+        assert list(pthrs.load(folder)) == ["new"]
+
+
+def test_an_index_and_each_shard_keep_their_own_metadata(tmp_path, new):
+    old = built(tmp_path / "old", layout := sharded("model", "safetensors"))
+    *shards, index = layout
+    for number, name in enumerate(shards):
+        save_file(layout[name], old / name, {"format": "pt", "part": str(number)})
+    (old / index).write_text(json.dumps({"licence": "MIT", **json.loads(layout[index])}))
+    pthrs.rewrite(old, new, dtype="fp16")
+    assert json.loads((new / index).read_text())["licence"] == "MIT"
+    assert [pthrs.open(new / name).metadata["part"] for name in shards] == ["0", "1"]
+
+
+def test_merged_ranks_keep_the_files_beside_them(tmp_path, new):
+    source = fixtures.FOLDER / "ranks/llama3"
+    pthrs.rewrite(source, new)
+    assert files(new) == ["consolidated.00.pth", "params.json"]
+    fixtures.assert_same(pthrs.load(new), pthrs.load(source))
+
+
+def test_deepspeeds_files_are_kept_for_their_optimizer(tmp_path, new):
+    old = built(
+        shutil.copytree(fixtures.FOLDER / "ranks/zero2_bf16", tmp_path / "old"), {"a.json": "1"}
+    )
+    pthrs.rewrite(old, new, format="safetensors")
+    assert files(new) == sorted([*files(old), "model.safetensors"])
+    np.testing.assert_equal(load_file(new / "model.safetensors"), pthrs.load(old))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_folder_may_have_more_parts_than_the_process_has_descriptors(tmp_path, new, in_place):
+    old = built(tmp_path / "old", {f"{n}/model.safetensors": {"w": np.ones(1)} for n in range(70)})
+    script = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
+        pthrs.rewrite(sys.argv[1], sys.argv[2], dtype="fp16", overwrite=True)
+    """
+    serving.run(script, old, new := old if in_place else new)
+    assert list(dtypes(new).values()) == [{"float16"}] * 70
+
+
+def test_a_link_out_of_the_folder_is_not_copied_through(old, new, tmp_path):
+    (tmp_path / "private.txt").write_text("made-up private text")
+    (old / "unet/LICENSE").symlink_to(tmp_path / "private.txt")
+    with pytest.raises(pthrs.UnsupportedError, match=r"'unet/LICENSE'.*drop=.*cp -"):
+        pthrs.rewrite(old, new)
+    assert not new.exists()
+    pthrs.rewrite(old, new, drop="unet/LICENSE")
+    assert files(new) == files(PIPELINE)
 
 
 VARIANTS = {
@@ -224,13 +272,23 @@ TRAINER = {
 }
 
 
-def test_a_trainers_state_is_copied_as_it_is(tmp_path, new):
-    old = built(tmp_path / "old", TRAINER)
-    pthrs.rewrite(old, new, dtype="fp16")
-    changed = [path for path, data in contents(new).items() if data != contents(old)[path]]
-    assert changed == ["checkpoint-5/model.safetensors", "model.safetensors"]
-    with warns(pthrs.CheckpointWarning, match=r"'optimizer.pt'.* will stay unchanged"):
-        pthrs.rewrite(old, new, plain=True, overwrite=True)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_trainers_state_and_earlier_checkpoints_stay_as_they_are(in_place, tmp_path, new):
+    before = contents(old := built(tmp_path / "old", TRAINER))
+    pthrs.rewrite(old, new := old if in_place else new, dtype="fp16", overwrite=True)
+    changed = [path for path, data in contents(new).items() if data != before[path]]
+    assert changed == ["model.safetensors"]
+
+
+def test_plain_covers_every_pickle(tmp_path, new):
+    arguments = forge.checkpoint(forge.Call("argparse.Namespace", state={"lr": 0.5}))
+    paths = ["training_args.bin", "checkpoint-5/training_args.bin", "extra/settings"]
+    old = built(tmp_path / "old", TRAINER | dict.fromkeys(paths, arguments))
+    with warns(pthrs.CheckpointWarning, match="argparse.Namespace"):
+        pthrs.rewrite(old, new, plain=True)
+    assert files(new) == files(old)
+    assert [pthrs.load_object(new / path) for path in paths] == [{"lr": 0.5}] * 3
+    assert pthrs.check(new).ok
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -238,6 +296,7 @@ def test_a_trainers_state_is_copied_as_it_is(tmp_path, new):
     ("drop", "gone"),
     [
         ("optimizer.pt", ["optimizer.pt"]),
+        ("*.pt", ["checkpoint-5/optimizer.pt", "optimizer.pt"]),
         ("./*.pt", ["checkpoint-5/optimizer.pt", "optimizer.pt"]),
         ("checkpoint-*/", ["checkpoint-5", *(path for path in files(TRAINER) if "/" in path)]),
     ],
@@ -248,13 +307,13 @@ def test_files_can_be_dropped(drop, gone, in_place, tmp_path, new):
     assert [path for path in before if not (new / path).exists()] == gone
 
 
-def test_a_pattern_with_no_slash_takes_no_file(tmp_path):
-    old = built(tmp_path / "old", TRAINER)
-    with pytest.raises(KeyError, match=r"'optimizer\*'.*'optimizer.pt'"):
-        pthrs.rewrite(old, old, drop="optimizer*", overwrite=True)
+def test_a_pattern_that_matches_tensors_takes_no_file(tmp_path):
+    old = built(tmp_path / "old", layout := TRAINER | {"bias_report.txt": ""})
+    pthrs.rewrite(old, old, drop="*bias*", overwrite=True)
+    assert "a.bias" not in load_file(old / "model.safetensors")
     with pytest.raises(ValueError, match="leaves none of its weights"):
-        pthrs.rewrite(old, old, drop="./*.safetensors", overwrite=True)
-    assert files(old) == files(TRAINER)
+        pthrs.rewrite(old, old, drop="*.safetensors", overwrite=True)
+    assert files(old) == files(layout)
 
 
 def test_other_checkpoints_are_copied_with_a_warning(old, new):
@@ -273,6 +332,8 @@ def test_a_folders_only_checkpoint_keeps_its_name_and_its_neighbours(tmp_path, n
 def test_a_cache_of_links_becomes_files_and_is_never_written_through(old, new, tmp_path):
     blobs = tmp_path / "blobs"
     blobs.mkdir()
+    (tmp_path / "snapshots").mkdir()
+    old = old.rename(tmp_path / "snapshots/0123abc")
     for number, path in enumerate(files(old)):
         (old / path).rename(blobs / str(number))
         (old / path).symlink_to(os.path.relpath(blobs / str(number), (old / path).parent))
@@ -298,14 +359,14 @@ def test_what_is_not_copied_is_named(old, new):
     built(old, {".git/HEAD": "", ".gitattributes": ""})
     (old / "broken").symlink_to("nowhere")
     os.mkfifo(old / "pipe")
-    with warns(pthrs.CheckpointWarning, match=r"left out '.git/', 'broken', 'pipe'"):
+    with warns(pthrs.CheckpointWarning, match=r"left out '.git', 'broken', 'pipe'"):
         pthrs.rewrite(old, new)
     assert files(new) == [".gitattributes", *files(PIPELINE)]
 
 
 def test_a_broken_link_to_weights_is_an_error(old, new):
     (old / "unet/diffusion_pytorch_model.safetensors").symlink_to("nowhere")
-    with pytest.raises(FileNotFoundError, match=r"diffusion_pytorch_model.safetensors"):
+    with pytest.raises(pthrs.CheckpointError, match=r"diffusion_pytorch_model.safetensors"):
         pthrs.rewrite(old, new)
 
 

@@ -1,4 +1,4 @@
-"""The warning of finite values that became infinite. NumPy and ml_dtypes say which do."""
+"""A tensor whose finite values would become infinite stays as stored. NumPy says which would."""
 
 import re
 import warnings
@@ -11,20 +11,29 @@ import pytest
 
 import pthrs
 from pthrs._read import reader
-from pthrs._write import layout
+from pthrs._write import copying
 from support import forge, serving
+from support.fixtures import assert_identical
 from support.writing import OUTPUTS, contents, forged
 
 pytestmark = pytest.mark.usefixtures("backend")
 
 
-def named(call, *args, **keywords):
-    """The tensors that the call warns of."""
+def named(write, source, destination, **keywords):
+    """The tensors that the call warns of, which must be just those that it did not convert."""
     with warnings.catch_warnings(record=True, action="always") as caught:
-        call(*args, **keywords)
+        warnings.filterwarnings("ignore", ".*does not fit in a shard")
+        write(source, destination, **keywords)
     assert [warning.category for warning in caught] in ([], [pthrs.CheckpointWarning])
-    texts = (str(warning.message).partition("became infinite")[2] for warning in caught)
-    return {name for text in texts for name in re.findall(r" '([^']*)'", text)}
+    texts = (str(warning.message).partition("will stay as stored")[0] for warning in caught)
+    names = {name for text in texts for name in re.findall(r" '([^']*)'", text)}
+
+    before = source if isinstance(source, dict) else pthrs.load(source, dtype="stored")
+    after = pthrs.load(destination, dtype="stored")
+    for name, array in before.items():
+        stays = name in names or (array.dtype.kind in "iu" and "cast" not in keywords)
+        assert_identical(after[name], array if stays else array.astype(keywords["dtype"]))
+    return names
 
 
 @pytest.mark.parametrize(
@@ -60,7 +69,7 @@ def test_just_the_values_that_round_to_infinity(tmp_path, stored, dtype, edge):
 
 @pytest.mark.parametrize("kind", OUTPUTS)
 def test_in_any_chunk_of_any_shard(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(layout, "CHUNK_BYTES", 1024)
+    monkeypatch.setattr(copying, "CHUNK_BYTES", 1024)
     monkeypatch.setattr(reader, "ROUND_BYTES", 2048)
     tensors = {f"w{at}": np.ones((40, 50), np.float32) for at in range(5)}
     tensors["w0"][0, 0], tensors["w2"][21, 7], tensors["w4"][-1, -1] = 1e5, -1e5, 1e5
@@ -91,6 +100,13 @@ def test_bfloat16_integers_and_tied_names(tmp_path):
     keywords = {"dtype": "float16", "overwrite": True}
     assert named(pthrs.convert, source, tmp_path / "a.pt", **keywords) == {"a", "b"}
     assert named(pthrs.convert, source, tmp_path / "a.pt", cast="all", **keywords) == set("abi")
+
+
+@pytest.mark.parametrize("write", [pthrs.convert, pthrs.rewrite])
+def test_a_pattern_for_the_tensor_itself_converts_as_torch_does(tmp_path, write):
+    source = serving.saved({"bn.running_var": np.array([1e5, 1], np.float32)})
+    (path,) = write(source, tmp_path / "a.pt", dtype={"*.running_var": "fp16"})
+    assert_identical(pthrs.load(path)["bn.running_var"], np.array([np.inf, 1], np.float16))
 
 
 def test_made_an_error_it_leaves_nothing(tmp_path):

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import shutil
 import stat
@@ -55,26 +56,28 @@ def test_overwriting_a_folder_removes_its_weights_and_nothing_else(tmp_path, old
     for name in ("used", "fresh"):
         add_others(tmp_path / name)
     pthrs.save(arrays(1) | {"extra": arrays()["cube"]}, tmp_path / "used", **OUTPUTS[old][1])
-    (tmp_path / "used/pytorch_model.bin").write_text("stale")
+    if "shards" in old:
+        (tmp_path / "used/pytorch_model.bin").write_text("stale")
     pthrs.save(arrays(2), tmp_path / "used", overwrite=True, **OUTPUTS[new][1])
     pthrs.save(arrays(2), tmp_path / "fresh", **OUTPUTS[new][1])
     assert contents(tmp_path / "used") == contents(tmp_path / "fresh")
     assert all((tmp_path / "used" / name).read_text() == name for name in OTHERS)
 
 
-@pytest.mark.filterwarnings("ignore:.*also holds 'adapter_model.bin'")
-def test_an_earlier_index_can_have_only_its_own_weights_removed(tmp_path):
+@pytest.mark.parametrize("other", ["../outside.bin", "config.json", "sub/model.safetensors"])
+def test_an_earlier_index_can_have_only_its_own_weights_removed(tmp_path, other):
     folder = tmp_path / "out"
     add_others(folder)
     for name in ("../outside.bin", "part1.bin", "adapter_model.bin"):
         (folder / name).write_text(name)
-    (folder / "pytorch_model.bin.index.json").write_text(
-        '{"weight_map": {"a": "../outside.bin", "b": "config.json", "c": "part1.bin"}}'
-    )
+    index = {"weight_map": {"a": other, "b": "part1.bin"}}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
     before = contents(tmp_path)
-    pthrs.save(arrays(), folder, overwrite=True, format="dcp")
+    pthrs.save(arrays(), f"{folder}/", overwrite=True)
     removed = before.keys() - contents(tmp_path).keys()
-    assert removed == {"out/part1.bin", "out/pytorch_model.bin.index.json"}
+    # One that names a file outside its folder is not believed at all.
+    shards = set() if other.startswith("..") else {"out/part1.bin"}
+    assert removed == {"out/pytorch_model.bin.index.json", *shards}
 
 
 @pytest.mark.parametrize("kind", OUTPUTS)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pthrs
-from pthrs._write import layout
+from pthrs._write import copying
 from support import fixtures, forge
 from support.fixtures import assert_identical, assert_same
 from support.writing import arrays, contents
@@ -80,7 +80,7 @@ def test_an_executor_writes_the_same_file(out, kind):
 
 
 def test_only_what_views_cover_is_kept(backend, out, monkeypatch):
-    monkeypatch.setattr(layout, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(copying, "CHUNK_BYTES", 64)
     spans = {"a": (10, (20,), (1,)), "b": (25, (2, 5), (1, 2)), "far": (4000, (7,), (1,))}
     source = views(forge.Storage(FLAT), **spans, empty=(0, (0,), (1,)), all=(0, (4096,), (1,)))
     pthrs.rewrite(source, out, drop="all")
@@ -138,6 +138,7 @@ def test_dtype_converts_floats_and_cast_all_the_rest(backend, out):
     for cast, kinds in ("floats", "f"), ("all", "fiu"):
         pthrs.rewrite(source, out, dtype="float32", cast=cast, overwrite=True)
         wanted = {n: a.astype("f4") if a.dtype.kind in kinds else a for n, a in arrays().items()}
+        wanted["scalar"] = arrays()["scalar"]
         assert_same(pthrs.load(out), wanted)
 
 
@@ -160,12 +161,13 @@ def test_a_storage_of_an_unknown_function_keeps_all_of_itself(backend, out):
     assert_identical(pthrs.load_object(out)["x"].args[0], FLAT)
 
 
-def test_overflow_names_the_views_that_have_it(backend, out):
+def test_only_the_views_that_would_overflow_stay_as_stored(backend, out):
     data = forge.Storage(np.array([1, 2, 1e9, np.inf, 3], "f4"))
     source = views(data, fine=(0, (2,), (1,)), big=(2, (1,), (1,)), saved=(3, (2,), (1,)))
-    with pytest.warns(pthrs.CheckpointWarning, match="became infinite in 'big';"):
+    with pytest.warns(pthrs.CheckpointWarning, match=": 'big' will stay as stored"):
         pthrs.rewrite(source, out, dtype="float16")
-    with pytest.warns(pthrs.CheckpointWarning, match="became infinite in 'w';"):
+    assert [array.itemsize for array in pthrs.load(out).values()] == [2, 4, 2]
+    with pytest.warns(pthrs.CheckpointWarning, match=": 'w' will stay as stored"):
         pthrs.rewrite(pickle.dumps({"w": data.array}), out, dtype="float16", overwrite=True)
 
 
@@ -210,30 +212,96 @@ def test_in_place(backend, tmp_path):
     assert calls[-1] == (sum(storages(path)),) * 2
 
 
-def test_in_place_it_warns_first_of_what_the_call_has_not_named(out):
+def test_in_place_it_loses_only_what_the_call_has_named(out):
     out.write_bytes(data := fixtures.data("last.ckpt"))
-    with pytest.raises(pthrs.CheckpointWarning, match="loses all that is outside 'state_dict'"):
+    with pytest.raises(pthrs.UnsupportedError, match="lose all that is outside 'state_dict'"):
         pthrs.rewrite(out, out, root="auto", overwrite=True)
-    with pytest.raises(pthrs.CheckpointWarning, match=r"or use pthrs\.rewrite"):
+    with pytest.raises(pthrs.UnsupportedError, match=r"pthrs\.rewrite keeps"):
         pthrs.convert(out, out, overwrite=True)
     assert out.read_bytes() == data
-    with zipfile.ZipFile(out, "w") as archive:
-        archive.writestr("a.pt", data)
-        archive.writestr("b.pt", data)
-    with pytest.raises(pthrs.CheckpointWarning, match="other files in the archive"):
-        pthrs.rewrite(out, out, member="a.pt", overwrite=True)
+    pthrs.rewrite(out, out, root="state_dict", overwrite=True)
+    assert_same(pthrs.load(out), fixtures.expected("model.pth"))
 
 
-def test_what_a_torch_file_cannot_hold_is_warned_of(out):
+def test_metadata_has_no_place_in_a_torch_file(out):
     pthrs.save({"w": FLAT}, source := out.with_name("a.safetensors"), metadata={"by": "me"})
-    with pytest.raises(pthrs.CheckpointWarning, match=r"no place for its metadata \('by'\)"):
+    with pytest.warns(pthrs.CheckpointWarning, match=r"no place for its metadata \('by'\)"):
         pthrs.rewrite(source, out)
-    with zipfile.ZipFile(file := io.BytesIO(fixtures.data("tiny.pth")), "a") as archive:
-        archive.writestr(archive.namelist()[0].split("/")[0] + "/notes.txt", "mine")
-    with pytest.raises(pthrs.CheckpointWarning, match=r"no place for.*notes\.txt"):
-        pthrs.rewrite(file.getvalue(), out)
-    with pytest.raises(pthrs.CheckpointWarning, match="will be a ZIP"):
-        pthrs.rewrite(fixtures.path("plain.pkl"), out.with_suffix(".pkl"))
+    with pytest.raises(pthrs.UnsupportedError, match="lose its metadata"):
+        pthrs.rewrite(source, source, format="torch", overwrite=True)
+    pthrs.rewrite(source, source, format="torch", metadata={}, overwrite=True)
+    assert zipfile.is_zipfile(source)
+
+
+def test_records_that_another_program_added_are_kept(out):
+    out.write_bytes(fixtures.data("tiny.pth"))
+    with zipfile.ZipFile(out, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(archive.namelist()[0].split("/")[0] + "/extra/notes.txt", "mine")
+    with pytest.raises(pthrs.UnsupportedError, match=r"lose the entries.*notes\.txt"):
+        pthrs.convert(out, out, overwrite=True)
+    pthrs.rewrite(out, out, dtype="fp16", overwrite=True)
+    with zipfile.ZipFile(out) as archive:
+        assert archive.read("archive/extra/notes.txt") == b"mine"
+
+
+def test_a_pickle_stays_a_pickle(backend, tmp_path):
+    (path := tmp_path / "a.pkl").write_bytes(pickle.dumps({"w": FLAT, "log": [1], "n": 2}))
+    pthrs.rewrite(path, path, drop="log", dtype="float64", overwrite=True)
+    np.testing.assert_equal(pickle.loads(path.read_bytes()), {"w": FLAT.astype("f8"), "n": 2})
+    with pytest.raises(pthrs.UnsupportedError, match="plain pickle cannot hold"):
+        pthrs.rewrite(fixtures.path("tiny.pth"), tmp_path / "b.pkl")
+
+
+@pytest.mark.parametrize("name", ["model.pkl", "checkpoint.tar", "model.zip"])
+def test_a_torch_file_stays_one_under_any_name(tmp_path, name):
+    (path := tmp_path / name).write_bytes(fixtures.data("tiny.pth"))
+    pthrs.rewrite(path, path, overwrite=True)
+    assert pthrs.open(path).format == "zip"
+
+
+def test_a_compressed_file_is_not_replaced_by_one_that_is_not(tmp_path):
+    (path := tmp_path / "a.pt.gz").write_bytes(gzip.compress(fixtures.data("tiny.pth")))
+    with pytest.raises(pthrs.UnsupportedError, match="no compressed files"):
+        pthrs.rewrite(path, path, overwrite=True)
+
+
+def test_the_files_beside_an_archives_weights_are_not_left_behind(out):
+    files = {"model_weights.ckpt": fixtures.data("tiny.pth"), "settings.json": b"{}"}
+    with pytest.raises(pthrs.UnsupportedError, match=r"also holds 'settings\.json'.*member="):
+        pthrs.rewrite(forge.zipped(files), out)
+    pthrs.rewrite(forge.zipped(files), out, member="model_weights.ckpt")
+    assert_same(pthrs.load(out), fixtures.expected("tiny.pth"))
+
+
+@pytest.mark.parametrize("keywords", [{"drop": "private"}, {"root": "public"}])
+@pytest.mark.parametrize("seed", range(8))
+def test_no_dropped_element_stays_between_those_of_a_view(out, seed, keywords):
+    rng = np.random.default_rng(seed)
+    values = rng.permutation(120).astype(np.float32) + 0.5
+    storage = forge.Storage(values)
+    first, second = sorted(rng.choice(range(1, 10), 2, replace=False).tolist())
+    columns = {"a": (0, first), "b": (first, second)}
+    public = {n: forge.view(storage, a, (12, b - a), (10, 1)) for n, (a, b) in columns.items()}
+    public["row"] = forge.view(storage, 0, (first,), (1,))
+    private = forge.view(storage, second, (12, 10 - second), (10, 1))
+    pthrs.rewrite(forge.checkpoint({"public": public, "private": private}), out, **keywords)
+
+    grid = values.reshape(12, 10)
+    wanted = {name: grid[:, start:end] for name, (start, end) in columns.items()}
+    loaded = pthrs.load(out, root="public" if "drop" in keywords else None)
+    assert_same(loaded, {**wanted, "row": grid[0, :first]})
+    with zipfile.ZipFile(out) as archive:
+        stored = np.frombuffer(archive.read("archive/data/0"), np.float32)
+    assert not np.isin(grid[:, second:], stored).any()
+
+
+def test_a_distributed_checkpoint_keeps_its_values(backend, tmp_path):
+    source = fixtures.FOLDER / "sharded/dcp"
+    pthrs.rewrite(source, tmp_path / "out")
+    assert (tmp_path / "out/.metadata").exists()
+    np.testing.assert_equal(pthrs.load_object(tmp_path / "out"), pthrs.load_object(source))
+    pthrs.rewrite(tmp_path / "out", tmp_path / "out", drop="epoch", overwrite=True)
+    assert pthrs.load_object(source).keys() - pthrs.load_object(tmp_path / "out") == {"epoch"}
 
 
 def test_safetensors_stays_safetensors(backend, tmp_path):
@@ -280,9 +348,9 @@ def test_bad_arguments(out, keywords, error):
 
 
 @pytest.mark.parametrize("write", [pthrs.rewrite, pthrs.convert])
-def test_in_place_it_warns_first_of_the_later_saves(out, write):
+def test_in_place_it_does_not_lose_the_later_saves(out, write):
     out.write_bytes(data := forge.legacy({"w": forge.tensor(FLAT)}) * 2)
-    with pytest.raises(pthrs.CheckpointWarning, match="loses the saves after the first"):
+    with pytest.raises(pthrs.UnsupportedError, match="lose the saves after the first"):
         write(out, out, overwrite=True)
     assert out.read_bytes() == data
 
@@ -303,4 +371,4 @@ def test_an_optimizers_count_is_rounded_only_on_request(tmp_path, name, keywords
     (path,) = pthrs.rewrite(source, tmp_path / name, **keywords)
     found = {name.rpartition(".")[2]: array for name, array in pthrs.load(path).items()}
     assert float(found["step"]) == count
-    assert_identical(found["exp_avg"], FLAT.astype(np.float16))
+    assert_identical(found["exp_avg"], FLAT.astype(np.float16 if count == 2048 else np.float32))

@@ -87,7 +87,11 @@ def test_processes_that_reshard_one_folder_at_once(tmp_path):
     script = """
         for turn in range(8):
             size = 9000 + 4000 * (turn % 2)
-            pthrs.convert(sys.argv[1], sys.argv[1], policy=pthrs.MaxShardSize(size), overwrite=True)
+            policy = pthrs.MaxShardSize(size)
+            try:
+                pthrs.convert(sys.argv[1], sys.argv[1], policy=policy, overwrite=True)
+            except OSError as error:
+                assert "changed while" in str(error)
     """
     paths = pthrs.save(arrays(1), tmp_path, policy=pthrs.MaxShardSize(13000))
     with ThreadPoolExecutor(2) as pool:
@@ -161,7 +165,7 @@ def test_an_interrupt_at_any_step_finishes_or_rolls_back(tmp_path, interrupt, ki
             assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
             outcomes.append(generation(folder))
             # What is thrown into the clearing up of staged files can only stop that.
-            assert not list(folder.glob(".pthrs-*-*" if interrupt is press else ".pthrs-[!s]*-*"))
+            assert not list(folder.glob(".pthrs-*-*" if interrupt is press else "*/journal"))
     finally:
         signal.signal(signal.SIGINT, earlier)
     assert outcomes == sorted(outcomes)

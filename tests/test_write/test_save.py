@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 import pthrs
-from pthrs._write import layout, zip
+from pthrs._write import copying, zip
 from support.fixtures import assert_identical, assert_same
 from support.writing import OUTPUTS, arrays, contents, written
 
@@ -33,9 +33,9 @@ def test_no_tensors(tmp_path, kind):
     assert len(pthrs.open(tmp_path / name)) == 0
 
 
-@pytest.mark.parametrize("wide", [zip.WIDE, 100])
+@pytest.mark.parametrize("wide", [zip.ZIP64_FROM, 100])
 def test_zip_records_are_aligned_and_have_real_crcs(tmp_path, monkeypatch, wide):
-    monkeypatch.setattr(zip, "WIDE", wide)
+    monkeypatch.setattr(zip, "ZIP64_FROM", wide)
     (path,) = pthrs.save(arrays(), tmp_path / "a.pt")
     data = path.read_bytes()
     with zipfile.ZipFile(path) as archive:
@@ -73,7 +73,7 @@ def test_hugging_face_index(tmp_path):
 
 @pytest.mark.parametrize("chunk", [16, 100, 1 << 20])
 def test_any_memory_layout(tmp_path, monkeypatch, chunk):
-    monkeypatch.setattr(layout, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(copying, "CHUNK_BYTES", chunk)
     base = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
     tensors = {
         "transposed": base.transpose(2, 0, 1),
@@ -162,10 +162,10 @@ def test_what_a_format_cannot_hold(tmp_path, name, dtype, kind, message):
         ({}, "a.pt", {"metadata": {"a": "b"}}, ValueError, "only safetensors"),
         ({}, "a.safetensors", {"metadata": {"a": 1}}, TypeError, "str to str"),
         ({}, "a.safetensors", {"metadata": {"a": "\udc00"}}, pthrs.UnsupportedError, "Unicode"),
-        ({}, "absent/a.pt", {}, FileNotFoundError, "absent.*a.pt"),
+        ({}, "absent/a.pt", {}, FileNotFoundError, "'a.pt' in.*absent"),
         ({}, ".", {"format": "torch"}, IsADirectoryError, "policy"),
         ({}, "", {"format": "dcp"}, ValueError, "empty"),
-        ({}, "s3://bucket/a.pt", {}, ValueError, "local path"),
+        ({}, "http://127.0.0.1/a.pt", {}, ValueError, "cannot write there"),
     ],
 )
 def test_bad_calls_write_nothing(tmp_path, monkeypatch, tensors, name, keywords, error, message):

@@ -30,10 +30,10 @@ def assert_equal_bits(torch, actual, wanted):
         assert bits(actual[name]) == bits(wanted[name]), name
 
 
-@pytest.mark.parametrize("wide", [zip.WIDE, 100], ids=["zip", "zip64"])
+@pytest.mark.parametrize("wide", [zip.ZIP64_FROM, 100], ids=["zip", "zip64"])
 @pytest.mark.parametrize("name", ["model.pth", "dtypes.pth", "views.pth", "conj_neg.pth"])
 def test_torch_load(tmp_path, monkeypatch, torch, backend, name, wide):
-    monkeypatch.setattr(zip, "WIDE", wide)
+    monkeypatch.setattr(zip, "ZIP64_FROM", wide)
     (path,) = pthrs.convert(fixtures.path(name), tmp_path / "a.pt")
     wanted = torch.load(fixtures.path(name), weights_only=True)
     for mmap in (True, False):

@@ -14,23 +14,33 @@ Write a checkpoint's tensors as one file or as a folder of shards, streaming. On
 kept; `pthrs rewrite` keeps the rest too."""
 EXAMPLES = (
     "last.ckpt model.safetensors --root auto",
+    "last.ckpt release/ --like base-model --dtype bf16",
     "model.pth half.pth --dtype float16 --exclude 'lm_head.*'",
     "model.pth shards --max-shard-size 2GB",
 )
 
 
 def configure(parser: ArgumentParser) -> None:
-    destination = "a file, or a folder: for shards, or ending in /"
-    writing.add_flags(parser, destination, "default: from the suffix")
+    writing.add_flags(
+        parser,
+        destination_help="a file, or a folder: with --like, for shards, or ending in /",
+        format_help="default: from the suffix",
+    )
+    parser.add_argument(
+        "--like",
+        metavar="BASE",
+        help="write a model folder with this folder's names, config and tokenizer",
+    )
     options.add_selection(parser)
     options.add_opening(parser)
 
 
 def run(args: Namespace, screen: Screen) -> Report:
-    keywords, source, names = writing.keywords(args), options.location(args.source), None
-    if args.names or args.exclude:
-        # Patterns are matched in a first opening, and a pipe can be read only once.
-        source = source.read() if args.source == "-" else source
-        with pthrs.open(source, **options.opening(args)) as checkpoint:
-            names = options.selected(args, checkpoint)
-    return writing.report(screen, pthrs.convert, source=source, names=names, **keywords)
+    paths = pthrs.convert(
+        options.location(args.source),
+        args.destination,
+        like=args.like,
+        **options.selection(args),
+        **writing.keywords(args),
+    )
+    return writing.report(screen, paths)

@@ -1,129 +1,84 @@
-"""Rewriting a checkpoint's tensors, a few megabytes at a time."""
+"""`convert`: which tensors make a whole model, and what writing only those would lose."""
 
-from __future__ import annotations
+from itertools import compress, filterfalse
+from typing import NamedTuple
 
-import os
-from collections.abc import Mapping
-from concurrent.futures import Executor
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+import numpy as np
 
-from .._base.errors import Within, listing, warn
-from .._base.limits import Limits
-from .._base.progress import ProgressOption
-from .._checkpoint import BaseCheckpoint, Checkpoint, opening
-from .._formats.locations import Location
-from .._loading import name_rules
-from .._read.options import Cast, Errors, Verify, read_options
-from .._selection import Names, Rename, renamed
-from . import losses
-from .conversion import Conversion
-from .origin import Origin, origin_of
-from .output import Draft, FormatName, Output
-from .plan import Policy
-from .tasks import check_executor
-from .transfer import for_writing
+from .._base.errors import UnsupportedError, listing
+from .._catalogue import Catalogue
+from .._edits.nesting import other_values
+from .._graph.nodes import Sparse, meaning
+from .._graph.walk import walk
+from .._notices import passed_over
+from .._table.lossless import lossless
+from .options import WriteOptions
+from .rewriting import PROGRAMS, describe_places, lost_metadata, lost_records, require_not_one_rank
 
 
-def convert(
-    source: Location | BaseCheckpoint[Any],
-    destination: str | os.PathLike[str],
-    *,
-    names: Names | None = None,
-    exclude: Names | None = None,
-    rename: Rename | None = None,
-    root: str | None = None,
-    member: str | None = None,
-    variant: str | None = None,
-    limits: Limits | None = None,
-    backend: str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    dtype: Any = None,
-    cast: Cast = "floats",
-    verify: Verify = "auto",
-    errors: Errors = "raise",
-    threads: int | None = None,
-    progress: ProgressOption = None,
-    format: FormatName | None = None,
-    policy: Policy | None = None,
-    metadata: Mapping[str, str] | None = None,
-    overwrite: bool = False,
-    executor: Executor | None = None,
-) -> list[Path]:
-    """Write a checkpoint's tensors in another format, dtype or sharding. Returns the paths written.
+class WholeModel(NamedTuple):
+    """The names to write, and what the caller is to be told of the rest."""
 
-    No tensor has to fit in memory, and the output appears whole or not at all.
+    names: list[str]
+    notices: list[str]
+
+
+def whole_model(catalogue: Catalogue, names: list[str], *, listed: bool, skip: bool) -> WholeModel:
+    """Return what to write of these tensors. Raise if they would only look like a whole model.
 
     Args:
-        source: As for `load`, or an open `Checkpoint`, which is left open.
-        names, exclude, rename, root, member, variant, limits, backend, storage_options, cast,
-            threads, progress: As for `load`.
-        destination, format, policy, overwrite: As for `save`.
-        dtype: By default, tensors keep their stored dtypes. Quantized ones need a floating one.
-            A mapping's patterns are matched before `rename`.
-        metadata: Text for each safetensors header. By default, the source's.
-        verify: Unless `False`, the CRC of every storage read from is checked.
-        errors: `"skip"` leaves out, with a warning, what is damaged or cannot be written.
-        executor: Runs one task for each shard. Its workers must see the source and destination.
-
-    Raises:
-        FileExistsError: There is an earlier output, and `overwrite` is not set.
-        UnsupportedError: A tensor has no values, or only part of them, or the format cannot hold
-            its name or dtype.
+        listed: The caller chose the tensors by `names`, and so has said what to leave out.
+        skip: The caller accepts a warning of what cannot be written.
     """
-    options, keywords = read_options(**locals()), opening(locals())
-    options = for_writing(options)
-    check_executor(executor)
-    is_open = isinstance(source, BaseCheckpoint)
-    if is_open and (given := [name for name, value in keywords.items() if value is not None]):
-        raise TypeError(f"the checkpoint is open already; pass {listing(given)} to open instead")
-    origin = origin_of(source, destination)
-    output = Output(
-        destination, format, policy, metadata, overwrite, origin.path if origin else None
-    )
-
-    with ExitStack() as staging:
-        with ExitStack() as reading:
-            with output.steady():
-                if isinstance(source, BaseCheckpoint):
-                    checkpoint = source
-                else:
-                    checkpoint = reading.enter_context(Checkpoint(source, **keywords))
-                reading.enter_context(Within(checkpoint.source))
-                of_member = checkpoint._keywords["member"] is not None
-                facts = checkpoint.files, checkpoint.format, of_member
-                replaces = origin and output.follow(origin, *facts)
-            chosen = checkpoint._select(names, exclude)
-            catalogue, new = checkpoint._catalogue, renamed(chosen, rename)
-            name_rules(catalogue, options, ())  # for its warning of patterns that match nothing
-            conversion = Conversion(checkpoint, catalogue, options, chosen, new, output)
-            draft = conversion.draft()
-            output.review(draft)
-            if origin and replaces:
-                _warn_of_losses(checkpoint, draft, origin, names is not None)
-            draft, staged = conversion.write(draft, staging, executor)
-            # Before publishing, so that a warning made an error leaves nothing behind.
-            conversion.warn()
-        # The source is closed by now: Windows would not let it be replaced otherwise.
-        return output.publish(draft, staged)
-
-
-def _warn_of_losses(
-    checkpoint: BaseCheckpoint[Any], draft: Draft, origin: Origin, listed: bool
-) -> None:
-    """Say what the source has that the output, which will replace it, has not."""
-    beyond: list[str] = []
-    lost: list[str] = []
-    if not listed:  # Such a call has said what to leave out, though only of the checkpoint itself.
-        chosen_root = checkpoint._keywords["root"] == "auto"
-        beyond = losses.beyond_tensors(checkpoint._catalogue, chosen_root)
-        lost = beyond + losses.of_header(checkpoint, draft)
-    lost += losses.of_file(checkpoint, origin)
-    if lost:
-        other = beyond and checkpoint.format not in losses.PROGRAMS
-        warn(
-            f"{checkpoint.source}: it is being replaced by tensors alone, which loses "
-            f"{' and '.join(lost)}; to keep that, write to another path"
-            + (", or use pthrs.rewrite, which keeps the structure" if other else "")
+    notices = []
+    if skip and (parts := list(compress(names, catalogue.columns(names).partial))):
+        notices.append(f"left out {listing(parts)}, each only one rank's part of a DTensor")
+        names = list(filterfalse(set(parts).__contains__, names))
+    require_not_one_rank(catalogue, names)
+    if sparse := _sparse_parts(catalogue, names):
+        notices.append(
+            f"left out {listing(sparse)}, which are parts of sparse tensors whose sizes a flat "
+            "file has no place for"
         )
+        names = [name for name in names if name not in sparse]
+    if not listed:
+        notices += passed_over(catalogue, names)
+        if catalogue.opened and (modules := catalogue.opened.declared_left_out()):
+            members = listing(module.member for module in modules)
+            notices.append(f"left out {members}, which the folder declares as a part of the model")
+    if notices and not skip:
+        raise UnsupportedError(
+            f"the output would not be the whole model: convert would have {notices[0]}. "
+            "pthrs.rewrite keeps all of it, and errors='skip' writes the rest"
+        )
+    if catalogue.table.continues:
+        notices.append("further saves follow in the same file; only the first was read")
+    if catalogue.opened and not catalogue.table.length:
+        notices.append("it holds no tensors; pthrs.rewrite keeps what it does hold")
+    return WholeModel(names, notices)
+
+
+def _sparse_parts(catalogue: Catalogue, names: list[str]) -> dict[str, None]:
+    """Return those of these names that are the indices or values of a sparse tensor."""
+    if not any("sparse" in name for name in catalogue.table.globals()):
+        return {}
+    graph = lossless(catalogue.table)
+    sparse = (meaning(node) for node in walk([graph.root]) if type(meaning(node)) is Sparse)
+    slots = [graph.slot(part) for tensor in sparse for _, part in tensor.parts]
+    is_part = np.isin(catalogue.columns(names).slots, [slot for slot in slots if slot is not None])
+    return dict.fromkeys(names[position] for position in np.flatnonzero(is_part).tolist())
+
+
+def conversion_losses(
+    catalogue: Catalogue, format: str, options: WriteOptions, *, listed: bool
+) -> list[str]:
+    """Return, in words, what the source holds beyond the tensors, and the call has not named."""
+    if catalogue.table.format in PROGRAMS:
+        return ["its code"]
+    losses = lost_metadata(catalogue, format, options) + lost_records(catalogue)
+    if not listed:
+        # What is outside the root counts only if pthrs chose the root, and not the caller.
+        graph = catalogue.table.graph()
+        if places := other_values(graph, catalogue.root, outside_root=catalogue.is_auto):
+            losses.insert(0, f"{describe_places(places)}, which pthrs.rewrite keeps")
+    return losses

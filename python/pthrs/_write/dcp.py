@@ -1,114 +1,149 @@
-"""Writing a `torch.distributed.checkpoint` folder: a save for each piece, and `.metadata`."""
+"""The layout of a `torch.distributed.checkpoint` folder: a save for each item, and `.metadata`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from itertools import chain
+from typing import NamedTuple
 
+from .._edits.nesting import loadable
+from .._formats.weight_names import Stem
 from .._graph.nodes import NEWOBJ, Call, Dict, Global, Node
 from .._graph.pickler import dumps_tree
 from .._table.records import Shape
-from .layout import Format, Layout, Listing, Pieces, Shard
-from .naming import Stem
-from .nesting import loadable
-from .plan import Piece, data_size
-from .torch_zip import add_archive, saved_tensor
+from .._table.table import Path
+from .files import Layout
+from .layout import FileFormat, Pieces, Shard, TensorList, data_size
+from .sharding import Piece
+from .torch_file import contiguous_tensor, torch_archive
 from .zip import ALIGNMENT
 
-_PACKAGE = "torch.distributed.checkpoint"
-_METADATA = f"{_PACKAGE}.metadata"
-_STORAGE_INFO = Global(f"{_PACKAGE}.filesystem", "_StorageInfo")
+_METADATA_MODULE = "torch.distributed.checkpoint.metadata"
+_STORAGE_INFO = Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
 _STRIDED = Call(Global("torch.serialization", "_get_layout"), ("torch.strided",))
-_CONTIGUOUS = Call(Global(_METADATA, "_MEM_FORMAT_ENCODING"), (0,))
+_CONTIGUOUS = Call(Global(_METADATA_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
+
+
+class SavedValue(NamedTuple):
+    """An item that is no tensor, such as an epoch or a learning rate, as a whole torch file."""
+
+    path: Path
+    content: bytes
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, self.path))
+
+
+class Distributed(FileFormat):
+    """`paths` gives, for each tensor, the keys and list positions by which a loader nests it."""
+
+    name = "dcp"
+    suffix = ".distcp"
+    holds_pieces = True
+
+    def __init__(
+        self, tensors: TensorList, paths: Callable[[], list[Path]], values: Sequence[SavedValue]
+    ) -> None:
+        super().__init__(tensors)
+        self._paths = paths
+        self._values = values
+
+    def objections(self, *, indexed: bool) -> dict[int, str]:
+        return {}
+
+    def cost(self, piece: Piece, dtype: str) -> int:
+        size = _piece_archive(dtype, piece.shape).size
+        return size + -size % ALIGNMENT
+
+    def lay_out(self, pieces: Pieces) -> Shard:
+        layout = Layout()
+        ranges = []
+        for piece, dtype in self.tensors.each(pieces):
+            archive = _piece_archive(dtype, piece.shape)
+            layout.add_bytes(bytes(-layout.size % ALIGNMENT))
+            ranges.append((layout.size, archive.size))
+            layout.add_layout(archive)
+        return Shard(layout, pieces, pieces, ranges)
+
+    def further_shards(self) -> list[Shard]:
+        """Return the file of the values that are not tensors, if there are any."""
+        if not self._values:
+            return []
+        layout = Layout()
+        ranges = []
+        for value in self._values:
+            ranges.append((layout.size, len(value.content)))
+            layout.add_bytes(value.content)
+        no_pieces = self.tensors.whole().take(slice(0))
+        return [Shard(layout, no_pieces, no_pieces, ranges)]
+
+    def shard_names(self, stem: Stem, count: int) -> list[str]:
+        return [f"__{position}_0{self.suffix}" for position in range(count)]
+
+    def index_name(self, stem: Stem) -> str:
+        return ".metadata"
+
+    def index(self, shards: Mapping[str, Shard], template: Mapping[str, object]) -> bytes:
+        chunks: dict[str, list[Call]] = {name: [] for name in self.tensors.names}
+        storage_data: list[tuple[Node, Node]] = []
+        for file_name, shard in shards.items():
+            keys = []
+            for piece, _ in self.tensors.each(shard.pieces):
+                offsets = _size(piece.offsets)
+                number = len(chunks[piece.name])
+                keys.append(_record("MetadataIndex", fqn=piece.name, index=number, offset=offsets))
+                chunk = _record("ChunkStorageMetadata", offsets=offsets, sizes=_size(piece.shape))
+                chunks[piece.name].append(chunk)
+            if shard.ranges and not keys:
+                keys = [_record("MetadataIndex", fqn=v.name, index=None) for v in self._values]
+            for key, (offset, length) in zip(keys, shard.ranges, strict=True):
+                place = {"relative_path": file_name, "offset": offset, "length": length}
+                storage_data.append((key, _instance(_STORAGE_INFO, _mapping(place.items()))))
+
+        items = {
+            piece.name: _tensor_metadata(dtype, piece.shape, chunks[piece.name])
+            for piece, dtype in self.tensors.each(self.tensors.whole())
+        }
+        items |= {value.name: _record("BytesStorageMetadata") for value in self._values}
+        paths = loadable([*self._paths(), *(value.path for value in self._values)])
+        metadata = _record(
+            "Metadata",
+            state_dict_metadata=_mapping(items.items()),
+            planner_data=_mapping(zip(items, paths, strict=True)),
+            storage_data=_mapping(storage_data),
+            storage_meta=None,
+            version="1.0.0",
+        )
+        return dumps_tree(metadata)
+
+
+@lru_cache(maxsize=4096)
+def _piece_archive(dtype: str, shape: Shape) -> Layout:
+    """Return the save of one piece, which is the same for all of a dtype and shape."""
+    pickled = dumps_tree(contiguous_tensor(dtype, shape, key=0))
+    return torch_archive(pickled, [data_size(shape, dtype)])
 
 
 def _instance(kind: Global, state: Node) -> Call:
-    made = Call(kind, (), NEWOBJ)
-    made.state = state
-    return made
+    instance = Call(kind, (), NEWOBJ)
+    instance.state = state
+    return instance
 
 
 def _mapping(items: Iterable[tuple[Node, Node]]) -> Dict:
-    return Dict(list(chain.from_iterable(items)))
+    return Dict([part for item in items for part in item])
 
 
-def _object(kind: str, **state: Node) -> Call:
-    return _instance(Global(_METADATA, kind), _mapping(state.items()))
+def _record(kind: str, **fields: Node) -> Call:
+    """Return an instance of one of the dataclasses that `.metadata` is made of."""
+    return _instance(Global(_METADATA_MODULE, kind), _mapping(fields.items()) if fields else None)
 
 
 def _size(sizes: Shape) -> Call:
     return Call(Global("torch", "Size"), (sizes,))
 
 
-def _add_piece(layout: Layout, dtype: str, shape: Shape) -> None:
-    layout.add(bytes(-layout.size % ALIGNMENT))
-    start = layout.size
-    add_archive(layout, dumps_tree(saved_tensor(dtype, shape, 0)), [data_size(shape, dtype)])
-    layout.ranges.append((start, layout.size - start))
-
-
-@lru_cache(maxsize=4096)
-def _stored_size(dtype: str, shape: Shape) -> int:
-    """A policy asks about the same few shapes again and again."""
-    layout = Layout()
-    _add_piece(layout, dtype, shape)
-    return layout.size + -layout.size % ALIGNMENT
-
-
-class Distributed(Format):
-    name = "dcp"
-    holds_splits = True
-
-    @classmethod
-    def objections(cls, listing: Listing, *, indexed: bool) -> dict[int, str]:
-        return {}
-
-    def per_piece(self, piece: Piece, dtype: str) -> int:
-        return _stored_size(dtype, piece.shape)
-
-    def layout(self, pieces: Pieces) -> tuple[Layout, Pieces]:
-        layout = Layout()
-        for piece, dtype in self.listing.each(pieces):
-            _add_piece(layout, dtype, piece.shape)
-        return layout, pieces
-
-    def file_names(self, stem: Stem, count: int, indexed: bool) -> tuple[list[str], str | None]:
-        return [f"__{position}_0.distcp" for position in range(count)], ".metadata"
-
-    def _paths(self) -> Iterable[tuple[str | int, ...]]:
-        """Where each tensor goes when a loader nests them again."""
-        if self.listing.paths is None:
-            return zip(self.listing.names)
-        return loadable(list(map(self.listing.paths().__getitem__, self.listing.key.tolist())))
-
-    def index(self, shards: Sequence[Shard]) -> bytes:
-        chunks: dict[str, list[Call]] = {name: [] for name in self.listing.names}
-        places = []
-        for shard in shards:
-            pieces = zip(self.listing.each(shard.pieces), shard.layout.ranges, strict=True)
-            for ((name, offsets, shape), _), (start, length) in pieces:
-                corner = _size(offsets)
-                key = _object("MetadataIndex", fqn=name, index=len(chunks[name]), offset=corner)
-                place = {"relative_path": shard.file, "offset": start, "length": length}
-                places.append((key, _instance(_STORAGE_INFO, _mapping(place.items()))))
-                chunks[name].append(
-                    _object("ChunkStorageMetadata", offsets=corner, sizes=_size(shape))
-                )
-        return dumps_tree(
-            _object(
-                "Metadata",
-                state_dict_metadata=_mapping(
-                    (name, _described(dtype, shape, chunks[name]))
-                    for (name, _, shape), dtype in self.listing.each(self.listing.whole())
-                ),
-                planner_data=_mapping(zip(self.listing.names, self._paths(), strict=True)),
-                storage_data=_mapping(places),
-                storage_meta=None,
-                version="1.0.0",
-            )
-        )
-
-
-def _described(dtype: str, shape: Shape, chunks: list[Call]) -> Call:
+def _tensor_metadata(dtype: str, shape: Shape, chunks: list[Call]) -> Call:
+    # dtype, layout, requires_grad, memory_format and pin_memory.
     state = (Global("torch", dtype), _STRIDED, False, _CONTIGUOUS, False)
-    properties = _instance(Global(_METADATA, "TensorProperties"), state)
-    return _object("TensorStorageMetadata", properties=properties, size=_size(shape), chunks=chunks)
+    properties = _instance(Global(_METADATA_MODULE, "TensorProperties"), state)
+    return _record("TensorStorageMetadata", properties=properties, size=_size(shape), chunks=chunks)

@@ -1,77 +1,62 @@
-"""A file worked out to the byte before any of it is written, and what each format provides."""
+"""The files of an output, worked out before any is written, and what each format provides."""
 
 from __future__ import annotations
 
 import json
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import NAMES, WIDTHS, Array
-from .._table.info import TensorInfo
-from .._table.records import row_major
+from .._base.dtypes import DTYPES, NAMES, WIDTHS, Array
+from .._base.limits import exceeded
+from .._formats.weight_names import Stem
+from .._table.columns import Tensors
+from .._table.records import INT64_MAX, Shape
 from .._table.slices import Boxes
-from .._table.vectors import firsts, unpadded
-from .naming import Stem
-from .plan import Piece
-
-#: The most of a tensor to hold at once: enough that the Python work for each is lost in copying.
-CHUNK_BYTES = 8 << 20
+from .._table.vectors import unpadded
+from .files import Layout
+from .sharding import Piece
 
 
-class Listing(NamedTuple):
-    """The tensors as they will be written."""
+class TensorList(NamedTuple):
+    """Named tensors as they will be written, in columns.
+
+    Attributes:
+        dtype: A dtype's code for each.
+        shape: A row for each axis, padded with ones beyond `ndim`.
+        tie: Equal for tensors that will have the same bytes because they are tied.
+    """
 
     names: list[str]
     dtype: Array
     ndim: Array
     shape: Array
-    #: Equal for tied weights.
     tie: Array
-    #: The caller's number for each.
-    key: Array
-    #: Gives the device and the pieces that a key's tensor was saved with.
-    origin: Callable[[int], tuple[str, Any]] = lambda _: ("cpu", ())
-    #: Gives, by key, the keys and list positions that spell each name, if the source had any.
-    paths: Callable[[], Sequence[tuple[str | int, ...]]] | None = None
-
-    def take(self, chosen: Array) -> Listing:
-        columns: list[Any] = [each[..., chosen] for each in cast(Any, self[1:6])]
-        names = list(map(self.names.__getitem__, chosen.tolist()))
-        return Listing._make([names, *columns, self.origin, self.paths])
 
     def whole(self) -> Pieces:
-        return Pieces(np.arange(len(self.names)), 0 * self.shape, self.shape)
+        """Return one piece for each tensor."""
+        return Pieces(np.arange(len(self.names)), np.zeros_like(self.shape), self.shape)
 
     def nbytes(self, pieces: Pieces) -> Array:
+        """Return the bytes of each piece's elements."""
         sizes: Array = pieces.shape.prod(axis=0) * WIDTHS[self.dtype[pieces.tensor]]
         return sizes
 
-    def boxes(self, pieces: Pieces) -> Boxes:
-        return Boxes.at(pieces.offsets, pieces.shape, self.ndim[pieces.tensor])
-
     def each(self, pieces: Pieces) -> Iterator[tuple[Piece, str]]:
-        """The pieces as objects, each with its dtype."""
-        ndim, names = self.ndim[pieces.tensor], map(self.names.__getitem__, pieces.tensor.tolist())
-        made = map(Piece, names, unpadded(pieces.offsets, ndim), unpadded(pieces.shape, ndim))
-        return zip(made, map(NAMES.__getitem__, self.dtype[pieces.tensor].tolist()), strict=True)
-
-    def described(self, shares_tied: bool) -> dict[str, TensorInfo]:
-        """What a policy is given, with `alias_of` only where the format will share them."""
-        tensors, leaders = {}, firsts(self.tie).tolist()
-        for at, ((name, _, shape), dtype) in enumerate(self.each(self.whole())):
-            device, pieces = self.origin(self.key[at])
-            alias = self.names[leaders[at]] if shares_tied and leaders[at] != at else None
-            facts: Any = {"name": name, "shape": shape, "dtype": dtype, "strides": row_major(shape)}
-            tensors[name] = TensorInfo(**facts, device=device, pieces=pieces, alias_of=alias)
-        return tensors
+        """Yield the pieces as objects, each with its dtype."""
+        ndim = self.ndim[pieces.tensor]
+        names = [self.names[position] for position in pieces.tensor.tolist()]
+        dtypes = [NAMES[code] for code in self.dtype[pieces.tensor].tolist()]
+        objects = map(Piece, names, unpadded(pieces.offsets, ndim), unpadded(pieces.shape, ndim))
+        return zip(objects, dtypes, strict=True)
 
 
 class Pieces(NamedTuple):
-    """Rectangles of a listing's tensors."""
+    """Rectangles of tensors, in columns. `tensor` has positions in a `TensorList`."""
 
     tensor: Array
     offsets: Array
@@ -81,114 +66,152 @@ class Pieces(NamedTuple):
         return Pieces(self.tensor[chosen], self.offsets[:, chosen], self.shape[:, chosen])
 
 
-class Crc(NamedTuple):
-    """The place of the four-byte CRC of the layout's data with this number."""
-
-    data: int
-
-
-class Layout:
-    """A file as its known bytes, and the gaps between them where tensor data goes.
-
-    Attributes:
-        frame: All but the data, with zeros for CRCs.
-        gaps: For each run of data: where in the frame it goes, and its length.
-        crcs: For the number of a run of data, where in the frame its CRC goes.
-        ranges: The offset and length of each piece, for a format whose index gives them.
-    """
-
-    def __init__(self) -> None:
-        self.frame, self.size = bytearray(), 0
-        self.gaps: list[tuple[int, int]] = []
-        self.crcs: dict[int, tuple[int, ...]] = {}
-        self.ranges: list[tuple[int, int]] = []
-
-    def add(self, *segments: bytes | int | Crc) -> None:
-        """Add bytes, a run of data of some length, or a CRC."""
-        for segment in segments:
-            if isinstance(segment, Crc):
-                self.crcs[segment.data] = (*self.crcs.get(segment.data, ()), len(self.frame))
-                segment = bytes(4)
-            if isinstance(segment, int):
-                self.gaps.append((len(self.frame), segment))
-                self.size += segment
-            else:
-                self.frame += segment
-                self.size += len(segment)
+class OutputFile(NamedTuple):
+    name: str
+    layout: Layout
 
 
 class Shard(NamedTuple):
-    """One file: the pieces that it holds, and those whose elements fill its gaps, row-major."""
+    """A file of named tensors.
 
-    file: str
-    pieces: Pieces
+    Attributes:
+        pieces: Those that it holds.
+        stored: Those whose elements fill its gaps, in that order. Tied ones may be stored once.
+        ranges: The offset and length of each piece, for a format whose index gives them.
+    """
+
     layout: Layout
+    pieces: Pieces
     stored: Pieces
+    ranges: Sequence[tuple[int, int]] = ()
+
+
+class TensorSlices(NamedTuple):
+    """Boxes of a source's tensors whose elements, row-major, fill the gaps of some files in turn.
+
+    Attributes:
+        slots, boxes, dtype: For each slice: its tensor, its box, and the code of its new dtype.
+        may_overflow: For each slice, whether the caller accepts that finite values become infinite.
+        counts: How many slices each file takes.
+    """
+
+    tensors: Tensors
+    slots: Array
+    boxes: Boxes
+    dtype: Array
+    may_overflow: Array
+    counts: Sequence[int]
+
+
+class Index(NamedTuple):
+    """The file that makes shards one checkpoint.
+
+    Attributes:
+        content: Gives its bytes, for shards whose names have a given prefix.
+    """
+
+    name: str
+    content: Callable[[str], bytes]
+
+
+class OutputPlan(NamedTuple):
+    """The files that one checkpoint becomes, and the data that fills them."""
+
+    format: str
+    files: list[OutputFile]
+    data: TensorSlices
+    shard_index: Index | None = None
+
+    def names(self) -> list[str]:
+        """Return the files' names. The last is the entry, which a loader starts from."""
+        names = [file.name for file in self.files]
+        return [*names, self.shard_index.name] if self.shard_index else names
+
+    def size(self) -> int:
+        """Return the bytes of all the files."""
+        index_size = len(self.shard_index.content("")) if self.shard_index else 0
+        return index_size + sum(file.layout.size for file in self.files)
+
+    def data_size(self) -> int:
+        """Return the bytes of tensor data."""
+        return int((self.data.boxes.shape.prod(axis=0) * WIDTHS[self.data.dtype]).sum())
+
+
+def require_within_limit(nbytes: int, max_bytes: int) -> None:
+    """Raise if an output would pass `max_bytes`, so that a small file cannot fill a disk."""
+    limit = min(max_bytes, INT64_MAX)
+    if nbytes > limit:
+        raise exceeded("max_bytes", limit, "the files to write")
+
+
+def data_size(shape: Shape, dtype: str) -> int:
+    return math.prod(shape) * DTYPES[dtype].width
 
 
 def has_surrogate(text: str) -> bool:
+    """Return whether text has a lone surrogate, which a pickle can hold and UTF-8 cannot."""
     return not text.isascii() and re.search("[\ud800-\udfff]", text) is not None
 
 
-class Format(ABC):
-    """How one format stores these tensors. A folder has a Hugging Face index, unless overridden."""
+class FileFormat(ABC):
+    """How one format stores a list of tensors. Shards have a Hugging Face index by default.
+
+    Attributes:
+        shares_tied: Tied tensors in one file are stored once.
+        holds_pieces: A tensor may be split between files.
+    """
 
     name: ClassVar[str]
     suffix: ClassVar[str]
     shares_tied: ClassVar[bool] = False
-    holds_splits: ClassVar[bool] = False
+    holds_pieces: ClassVar[bool] = False
 
-    def __init__(self, listing: Listing, metadata: Mapping[str, str]) -> None:
-        self.listing, self.metadata = listing, metadata
+    def __init__(self, tensors: TensorList) -> None:
+        self.tensors = tensors
 
-    @classmethod
-    def objections(cls, listing: Listing, *, indexed: bool) -> dict[int, str]:
-        """Why the format cannot hold some tensors, by position."""
-        if not (indexed and has_surrogate("".join(listing.names))):
+    def objections(self, *, indexed: bool) -> dict[int, str]:
+        """Return why the format cannot hold some of the tensors, by position."""
+        names = self.tensors.names
+        if not (indexed and has_surrogate("".join(names))):
             return {}
-        why = "its name is not valid Unicode, which JSON needs; give it another with rename="
-        return {at: why for at, name in enumerate(listing.names) if has_surrogate(name)}
+        reason = "its name is not valid Unicode, which JSON needs; give it another with rename="
+        return {position: reason for position, name in enumerate(names) if has_surrogate(name)}
 
-    def per_file(self) -> int:
-        """At most the bytes that a file takes beyond the sum of `per_piece`."""
+    def cost_per_file(self) -> int:
+        """Return at most the bytes that a file takes beyond the cost of its pieces."""
         return 0
 
     @abstractmethod
-    def per_piece(self, piece: Piece, dtype: str) -> int:
-        """At most the bytes that a piece adds to a file."""
+    def cost(self, piece: Piece, dtype: str) -> int:
+        """Return at most the bytes that a piece adds to a file."""
 
     @abstractmethod
-    def layout(self, pieces: Pieces) -> tuple[Layout, Pieces]:
-        """The file that holds these pieces, and those that it stores, in its order."""
+    def lay_out(self, pieces: Pieces) -> Shard:
+        """Return the file that holds these pieces."""
 
-    def file_names(self, stem: Stem, count: int, indexed: bool) -> tuple[list[str], str | None]:
-        """Those of a folder's shards, and of its index. Only a lone shard can do without one."""
-        if count == 1 and not indexed:
-            return [stem.single(self.suffix)], None
-        shards = [stem.shard(self.suffix, position, count) for position in range(count)]
-        return shards, stem.index_name(self.suffix)
+    def further_shards(self) -> list[Shard]:
+        """Return the files that it needs beyond those of the tensors."""
+        return []
 
-    def index(self, shards: Sequence[Shard]) -> bytes:
-        """The file that makes the shards one checkpoint."""
-        files, listing = np.zeros(len(self.listing.names), np.int64), self.listing
-        for number, shard in enumerate(shards):
-            files[shard.pieces.tensor] = number
-        names = map([shard.file for shard in shards].__getitem__, files.tolist())
+    def shard_names(self, stem: Stem, count: int) -> list[str]:
+        return [stem.shard(self.suffix, position, count) for position in range(count)]
+
+    def index_name(self, stem: Stem) -> str:
+        return stem.index_name(self.suffix)
+
+    def index(self, shards: Mapping[str, Shard], template: Mapping[str, object]) -> bytes:
+        """Return the index of shards with these names. `template` has further keys for it."""
+        file_names = [""] * len(self.tensors.names)
+        total_size = 0
+        for file_name, shard in shards.items():
+            total_size += int(self.tensors.nbytes(shard.stored).sum())
+            for position in shard.pieces.tensor.tolist():
+                file_names[position] = file_name
+        metadata = template.get("metadata")
+        metadata = metadata if isinstance(metadata, dict) else {}
         content = {
-            "metadata": {"total_size": sum(int(listing.nbytes(s.stored).sum()) for s in shards)},
-            "weight_map": dict(zip(listing.names, names, strict=True)),
+            **template,
+            "metadata": {**metadata, "total_size": total_size},
+            "weight_map": dict(zip(self.tensors.names, file_names, strict=True)),
         }
         return json.dumps(content, indent=2).encode() + b"\n"
-
-
-class Cost:
-    """A policy's `cost`: at most the bytes that a piece takes, in whichever of these formats."""
-
-    def __init__(self, tensors: Mapping[str, TensorInfo], *formats: Format) -> None:
-        self._tensors, self._formats = tensors, formats
-        self.per_file = max(format.per_file() for format in formats)
-
-    def __call__(self, piece: Piece) -> int:
-        plain = Piece(piece.name, tuple(map(int, piece.offsets)), tuple(map(int, piece.shape)))
-        dtype = self._tensors[piece.name].dtype
-        return self.per_file + max(format.per_piece(plain, dtype) for format in self._formats)

@@ -1,12 +1,10 @@
 """Values that are in memory, or on a device, as a checkpoint that can be read like any other."""
 
-import io
 import math
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import fields
-from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,8 +22,6 @@ from .._table.records import bare_record, reach
 from .._table.table import Table, listed
 from .._table.vectors import dense_strides, padded, vector
 from .._values.saving import dtype_name, graph_to_save
-from .layout import Layout
-from .torch_zip import one_archive
 
 #: The most that is copied at once from a device, or from an array that is not contiguous.
 COPY_BYTES = 8 << 20
@@ -389,62 +385,3 @@ def open_value(value: Any, label: str, *, arrays_as_tensors: bool) -> OpenValue:
     if storages.split:
         warn(f"{label}: tensors that view one storage in other dtypes will not share it")
     return OpenValue(_new_context(label), pickled, storages.source)
-
-
-# FORWARD: all that follows goes once saving_objects.py uses `open_value`.
-
-_Read: TypeAlias = Callable[[slice], Array]
-
-
-class Held(_Storages):
-    @property
-    def sizes(self) -> list[int]:
-        return self.source.sizes
-
-    @property
-    def parted(self) -> bool:
-        return self.split
-
-    def chunks(self) -> Iterator[Array]:
-        return self.source.views(0, self.source.size)
-
-    def as_file(self, pickled: bytes, name: str) -> "Unwritten":
-        def reader(start: int, size: int) -> _Read:
-            def read(where: slice) -> Array:
-                low, high, _ = where.indices(size)
-                return np.frombuffer(self.source.read(start + low, high - low), np.uint8)
-
-            return read
-
-        reads = map(reader, accumulate([0, *self.sizes]), self.sizes)
-        first = np.frombuffer(pickled, np.uint8).__getitem__
-        return Unwritten(one_archive(len(pickled), self.sizes), [first, *reads], name)
-
-
-class Unwritten(io.RawIOBase):
-    """A file that is only laid out, to be read as if it had been written."""
-
-    def __init__(self, laid_out: Layout, reads: Sequence[_Read], name: str) -> None:
-        frame, done, sizes = np.frombuffer(laid_out.frame, np.uint8), 0, list[int]()
-        self.name, self._position, self._reads = name, 0, list[_Read]()
-        for (place, length), read in zip(laid_out.gaps, reads, strict=True):
-            self._reads += frame[done:place].__getitem__, read
-            sizes += place - done, length
-            done = place
-        self._reads.append(frame[done:].__getitem__)
-        self._starts = [0, *accumulate(sizes), laid_out.size]
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        self._position = offset + (0, self._position, self._starts[-1])[whence]
-        return self._position
-
-    def read(self, size: int = -1, /) -> Any:
-        if (at := bisect_right(self._starts, self._position) - 1) == len(self._reads):
-            return b""
-        start = self._position - self._starts[at]
-        data = self._reads[at](slice(start, None if size < 0 else start + size))
-        self._position += len(data)
-        return data.data

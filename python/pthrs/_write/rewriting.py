@@ -1,126 +1,291 @@
-"""Changing a checkpoint, and keeping all that is not to change."""
+"""`rewrite` of one checkpoint: its graph with the call's edits, in a format that holds it all."""
 
-from __future__ import annotations
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
 
-import os
-from collections.abc import Iterable, Mapping
-from concurrent.futures import Executor
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+from .._base.errors import UnsupportedError, listing, quote, warn
+from .._base.limits import Budget
+from .._base.patterns import Rename, refuse_unmatched, renamed, unmatched_keys
+from .._catalogue import Catalogue
+from .._dtype_policy import for_dtype, require_dtype_matches
+from .._edits.dropping import drop
+from .._edits.nesting import other_values
+from .._edits.renaming import rename
+from .._edits.roots import at_root, some_paths
+from .._graph.nodes import Dict, Node, meaning
+from .._graph.steps import entry_steps
+from .._graph.walk import walk
+from .._table.lossless import Lossless, lossless
+from .._table.table import Path
+from .contents import Contents
+from .dcp import SavedValue
+from .flat import FileChoice, FlatContents, without_sharding_keys
+from .options import WriteOptions
+from .structured import GraphContents, added_records
 
-from .._base.errors import Within, quote, warn
-from .._base.limits import Limits
-from .._base.progress import ProgressOption
-from .._checkpoint import Checkpoint, opening
-from .._formats.locations import Location
-from .._read.options import Cast, Errors, Verify
-from . import losses
-from .job import Job, changes_of
-from .model_folders.rewriting import rewrite_folder
-from .origin import Origin, origin_of
-from .output import FormatName, Output, suffix_format
-from .plan import Policy
-from .tasks import check_executor
-
-#: For a destination that names no format, by the source's. Any other gives a torch file.
-_LIKE_SOURCE = {"safetensors": "safetensors", "huggingface": "safetensors", "dcp": "dcp"}
-_MISLEADING = (".pkl", ".pickle", ".gz", ".bz2", ".xz")
+#: The formats whose tensors come with the code that uses them.
+PROGRAMS = ("torchscript", "pt2", "package")
+#: What `FileChoice.format` is for a pickle that is no torch file.
+PICKLE = "pickle"
+# PyTorch's own flattening of a distributed checkpoint recurses, so goes no deeper than this.
+_DEEPEST_ITEM = 200
 
 
-def rewrite(
-    source: Location,
-    destination: str | os.PathLike[str],
-    *,
-    drop: str | Iterable[str] | None = None,
-    plain: bool = False,
-    root: str | None = None,
-    member: str | None = None,
-    variant: str | None = None,
-    limits: Limits | None = None,
-    backend: str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    dtype: Any = None,
-    cast: Cast = "floats",
-    verify: Verify = "auto",
-    errors: Errors = "raise",
-    threads: int | None = None,
-    progress: ProgressOption = None,
-    format: FormatName | None = None,
-    policy: Policy | None = None,
-    metadata: Mapping[str, str] | None = None,
-    overwrite: bool = False,
-    executor: Executor | None = None,
-) -> list[Path]:
-    """Write the same checkpoint with changes. Returns the paths written.
+class Edits(NamedTuple):
+    """What `rewrite` is to change, apart from dtypes. `root` is beyond the catalogue's own."""
 
-    Classes, parameters, attributes, shared storages and cycles are kept, and nothing is run. So
-    unless it is `plain`, the output is as dangerous to unpickle as the source. No storage has to
-    fit in memory, and the output appears whole or not at all, even in the source's place.
+    root: str | None = None
+    drop: tuple[str, ...] = ()
+    rename: Rename | None = None
+    plain: bool = False
 
-    A model folder that goes to a folder stays one that its library loads: the weights of each
-    subfolder are rewritten under their own names, the other files are copied, and `config.json`
-    gets the new dtype. There, `drop` also takes files, by their names or by patterns with a slash.
+
+class EditedCheckpoint:
+    """An open checkpoint with edits made to its graph. None of its storages has been read.
 
     Args:
-        source, member, variant, limits, backend, storage_options, cast, threads, progress: As for
-            `load`.
-        drop: Dotted paths or glob patterns, under `root`, of the values to remove.
-        plain: Leave only what `torch.load(weights_only=True)` accepts.
-        root: Make the value under this path the whole. `"auto"` finds the model.
-        dtype: Converts floating tensors; a mapping does so by pattern. Quantized ones stay so.
-        destination, policy, metadata, verify, overwrite, executor: As for `convert`.
-        format: By default from the suffix, or else the source's. Only one torch file holds more
-            than tensors.
-        errors: `"skip"` leaves out damaged tensors, with a warning.
+        in_place: The output may replace the source.
 
-    Raises:
-        KeyError: `root`, or one of `drop`, matches nothing.
-        FileExistsError: There is an earlier output, and `overwrite` is not set.
-        UnsupportedError: The source holds code, or values that the format has no place for.
+    Attributes:
+        catalogue: The source's tensors under the root.
+        unmatched_drops: The patterns of `drop` that match nothing here.
     """
-    arguments = dict(locals())
-    changes, keywords = changes_of(arguments), opening(arguments)
-    keywords["root"] = root if root == "auto" else None
-    check_executor(executor)
-    if (paths := rewrite_folder(arguments, changes)) is not None:
-        return paths
-    origin = origin_of(source, destination)
-    path = os.fsdecode(destination) if isinstance(destination, str | os.PathLike) else ""
-    unnamed = format is None and policy is None and suffix_format(path) is None
-    place = os.path.join(path, "") if unnamed and os.path.isdir(path) else destination
-    writing = policy, metadata, overwrite, origin.path if origin else None
-    output = Output(place, "safetensors" if unnamed else format, *writing)
 
-    with ExitStack() as staging:
-        with ExitStack() as reading:
-            with output.steady():
-                checkpoint = reading.enter_context(Checkpoint(source, **keywords))
-                reading.enter_context(Within(checkpoint.source))
-                if unnamed:
-                    output = Output(place, _LIKE_SOURCE.get(checkpoint.format, "torch"), *writing)
-                facts = checkpoint.files, checkpoint.format, member is not None
-                replaced = origin if origin and output.follow(origin, *facts) else None
-            job = Job(checkpoint, changes)
-            job.require_matches()
-            output.review(draft := job.draft(output))
-            if replaced:
-                _warn_of_losses(checkpoint, replaced)
-            if output.is_one_torch_file and path.lower().endswith(_MISLEADING):
-                warn(f"{output.label}: whatever its suffix, it will be a ZIP, for torch.load")
-            draft, staged = job.write(draft, staging, executor)
-            # Before publishing, so that a warning made an error leaves nothing behind.
-            job.warn()
-        return output.publish(draft, staged)
+    def __init__(
+        self, catalogue: Catalogue, edits: Edits, options: WriteOptions, *, in_place: bool
+    ) -> None:
+        table = catalogue.table
+        if table.format in PROGRAMS:
+            raise UnsupportedError(
+                f"it is a program ({table.format}), whose code pthrs cannot write; "
+                "pthrs.convert writes its tensors"
+            )
+        if table.skip_data:
+            raise UnsupportedError("it was saved under skip_data, so its tensors have no values")
+        self._edits = edits
+        self.options = options
+        self._in_place = in_place
+        self._opened = for_dtype(catalogue, options.read, keep_structure=True)
+        self.catalogue = self._opened
+        self._names: Mapping[str, int] = {}
+        # A root may hold values and no tensor.
+        with suppress(KeyError):
+            self.catalogue = self._opened.under(edits.root) if edits.root else self._opened
+            names = self.catalogue.names()
+            self._names = dict(
+                zip(names, self.catalogue.columns(names).slots.tolist(), strict=True)
+            )
+        self._all_names = self._names
+        self._dropped_graph: Lossless | None = None
+        self.unmatched_drops: list[str] = []
+        if edits.drop:
+            parsing = self.catalogue.context.parsing()
+            dropped = drop(self._rooted, edits.drop, self._names, parsing, auto=catalogue.is_auto)
+            self._dropped_graph = dropped.graph
+            self._names = dropped.names
+            self.unmatched_drops = dropped.unmatched
 
-
-def _warn_of_losses(checkpoint: Checkpoint, origin: Origin) -> None:
-    """Say what goes with the source that the call has not named."""
-    lost = losses.of_file(checkpoint, origin)
-    if checkpoint.root:
-        lost.append(f"all that is outside {quote(checkpoint.root)}")
-    if lost:
-        warn(
-            f"{checkpoint.source}: rewriting it in place loses {' and '.join(lost)}; "
-            "to keep that, write to another path"
+    @cached_property
+    def _rooted(self) -> Lossless:
+        """The graph from the root, with nothing dropped."""
+        opened = self._opened
+        edits = self._edits
+        graph = at_root(
+            lossless(opened.table),
+            opened.root,
+            label=opened.label,
+            auto=opened.is_auto,
+            wrappers=opened.wrappers,
         )
+        return at_root(graph, edits.root, label=opened.label) if edits.root else graph
+
+    def paths(self) -> list[str]:
+        """Return some of the paths that `drop` could have named, for a message."""
+        return some_paths(self._rooted.root)
+
+    def has_tensors(self) -> bool:
+        return bool(self._names)
+
+    def unmatched_renames(self) -> list[str]:
+        return unmatched_keys(self._edits.rename, self._all_names)
+
+    def require_matches(self) -> None:
+        """Raise `KeyError` for a pattern or a key that matches nothing."""
+        label = self.catalogue.label
+        if self.unmatched_drops:
+            refuse_unmatched(f"{label}: nothing matches drop's", self.unmatched_drops, self.paths())
+        unmatched = self.unmatched_renames()
+        refuse_unmatched(f"{label}: no tensor matches rename's", unmatched, self._all_names)
+        require_dtype_matches(self.catalogue, self.options.read)
+
+    @cached_property
+    def new_names(self) -> dict[str, str]:
+        """For each tensor that remains, its name in the source and then in the output."""
+        names = list(self._names)
+        return dict(zip(names, renamed(names, self._edits.rename), strict=True))
+
+    def contents(self, choice: FileChoice, *, without: frozenset[str] = frozenset()) -> Contents:
+        """Return what goes in the chosen files. A flat format leaves out the names `without`."""
+        if choice.format in ("torch", PICKLE) and choice.policy is None:
+            self.options.require_place_for_metadata(choice.format)
+            return self._graph_contents(
+                self._edited_graph(compact=True),
+                file_name=choice.single_name or choice.stem.single(".bin"),
+                as_pickle=choice.format == PICKLE,
+            )
+        require_not_one_rank(self.catalogue, list(self._names))
+        names = {old: new for old, new in self.new_names.items() if old not in without}
+        if choice.is_distributed() and type(meaning(self._rooted.root)) is Dict:
+            values = self._values_of(self._edited_graph())
+            names = _outside_of(names, values)
+            return FlatContents(
+                self.catalogue, names, choice, self.options, values, keeps_nesting=True
+            )
+        graph = self._made_plain(self._dropped_graph or self._rooted)
+        if places := other_values(graph):
+            raise UnsupportedError(
+                f"only one torch file can keep {describe_places(places)}; write that, leave the "
+                "rest out with drop= or root=, or use pthrs.convert, which writes the tensors alone"
+            )
+        if graph.slot(graph.root) is None:
+            self._warn_of_nesting(graph)
+        elif not names:
+            raise KeyError(f"{self.catalogue.label}: no tensor has a name under that root")
+        return FlatContents(self.catalogue, names, choice, self.options)
+
+    def _edited_graph(self, *, compact: bool = False) -> Lossless:
+        """Return the graph with every edit. If `compact`, plain data may have no nodes."""
+        opened = self._opened
+        is_unedited = not (opened.root or opened.is_auto or any(self._edits))
+        if compact and is_unedited and opened.table.compact:
+            return Lossless(*opened.table.compact(False))
+        graph = self._dropped_graph or self._rooted
+        if self._edits.rename is not None:
+            parsing = self.catalogue.context.parsing()
+            graph = rename(graph, self.new_names, self._names, parsing, auto=self._opened.is_auto)
+        return self._made_plain(graph)
+
+    def _made_plain(self, graph: Lossless) -> Lossless:
+        if not self._edits.plain:
+            return graph
+        from .._values.plain import plain
+
+        # As plain values, one rank's parts would no longer say that they are.
+        require_not_one_rank(self.catalogue, list(self._names))
+        return plain(graph, self.catalogue.context, in_place=self._in_place)
+
+    def _graph_contents(
+        self, graph: Lossless, *, file_name: str = "", as_pickle: bool = False
+    ) -> GraphContents:
+        return GraphContents(
+            self.catalogue,
+            graph,
+            self.options,
+            names=self._names,
+            file_name=file_name,
+            as_pickle=as_pickle,
+            is_plain=self._edits.plain,
+            other_records=added_records(self.catalogue),
+        )
+
+    def _values_of(self, graph: Lossless) -> list[SavedValue]:
+        """Return the items of a distributed checkpoint that are not tensors."""
+        limit = self.catalogue.context.limits.max_objects
+        budget = Budget("max_objects", limit, "the items of the distributed checkpoint")
+        items = [(path, node) for path, node in _items(graph, budget) if graph.slot(node) is None]
+        if not items:
+            return []
+        whole = self._graph_contents(graph)
+        return [SavedValue(path, whole.of_value(node)) for path, node in items]
+
+    def _warn_of_nesting(self, graph: Lossless) -> None:
+        steps = entry_steps(graph.root)
+        nested = [step.name or "" for step in steps if graph.slot(step.value) is None]
+        if nested or type(meaning(graph.root)) is not Dict:
+            where = f" under {listing(nested)}" if nested else ""
+            warn(
+                f"{self.catalogue.label}: the nesting{where} becomes dotted names; only one torch "
+                "file or a distributed checkpoint keeps it"
+            )
+
+    def without_a_place(self, contents: Contents, format: str) -> list[str]:
+        """Return, in words, what the source's container holds that this format cannot."""
+        lost = lost_metadata(self.catalogue, format, self.options)
+        return lost + lost_records(self.catalogue) if isinstance(contents, FlatContents) else lost
+
+    def losses(self, contents: Contents, format: str) -> list[str]:
+        """Return, in words, what the source holds that these contents do not."""
+        losses = self.without_a_place(contents, format)
+        if self._opened.is_auto and self._opened.root:
+            losses.append(f"all that is outside {quote(self._opened.root)}, which root= can name")
+        return losses
+
+
+def require_not_one_rank(catalogue: Catalogue, names: list[str]) -> None:
+    """Raise if any of these tensors is only one rank's part of a whole."""
+    if part := catalogue.rank_part(names):
+        raise UnsupportedError(str(part))
+
+
+def describe_places(places: list[str]) -> str:
+    """Return words for the places that `other_values` gives."""
+    if "" in places:
+        return "the saved object's class and settings"
+    return f"what it holds under {listing(places)}"
+
+
+def lost_metadata(catalogue: Catalogue, format: str, options: WriteOptions) -> list[str]:
+    """Return words for the header's text, unless the output has it or the call gave its own."""
+    keys = sorted(without_sharding_keys(catalogue.table.metadata).keys() - {"format"})
+    if keys and format != "safetensors" and options.metadata is None:
+        return [f"its metadata ({listing(keys)}), which metadata={{}} leaves out"]
+    return []
+
+
+def lost_records(catalogue: Catalogue) -> list[str]:
+    """Return words for what another program has added to a torch ZIP."""
+    names = [name.decode("utf-8", "replace") for name in added_records(catalogue)]
+    return [f"the entries that torch does not read ({listing(names)})"] if names else []
+
+
+def _items(graph: Lossless, budget: Budget) -> Iterator[tuple[Path, Node]]:
+    """Yield the saved object's items, as `torch.distributed.checkpoint` flattens it.
+
+    It enters every mapping, and every list that leads through lists to a mapping or a tensor.
+    """
+
+    def list_items(node: Node) -> Sequence[Node]:
+        return meaning(node) if type(meaning(node)) is list else ()
+
+    def is_entered(node: Node) -> bool:
+        inner = walk([node], list_items, budget=budget)
+        return any(type(meaning(n)) is Dict or graph.slot(n) is not None for n in inner)
+
+    pending: list[tuple[Path, Node]] = [((), graph.root)]
+    while pending:
+        path, node = pending.pop()
+        budget.spend(1 + len(path))
+        if len(path) > _DEEPEST_ITEM:
+            raise UnsupportedError("it is nested too deeply for a distributed checkpoint")
+        children: list[tuple[str | int, Node]]
+        if type(meaning(node)) is Dict:
+            children = [(step.name or "", step.value) for step in entry_steps(node)]
+        elif list_items(node) and is_entered(node):
+            children = list(enumerate(list_items(node)))
+        else:
+            yield path, node
+            continue
+        pending += [((*path, step), child) for step, child in reversed(children)]
+
+
+def _outside_of(names: Mapping[str, str], values: Sequence[SavedValue]) -> dict[str, str]:
+    """Return the names, less those of tensors that are saved within one of these values."""
+    value_names = {value.name for value in values}
+
+    def is_inside(name: str) -> bool:
+        return not value_names.isdisjoint(accumulate(name.split("."), "{}.{}".format))
+
+    return {old: new for old, new in names.items() if not is_inside(new)} if values else {**names}

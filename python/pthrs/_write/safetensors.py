@@ -1,88 +1,87 @@
-"""Writing safetensors."""
+"""The layout of a safetensors file."""
 
 import json
-from collections.abc import Iterable, Mapping
-from itertools import repeat
-from typing import Any
+from collections.abc import Mapping
+from json.encoder import encode_basestring
 
 import numpy as np
 
 from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS
 from .._base.errors import UnsupportedError, quote
+from .._formats.weight_names import SAFETENSORS
+from .._table.records import Shape
 from .._table.vectors import unpadded
-from .layout import Format, Layout, Listing, Pieces, has_surrogate
-from .naming import SAFETENSORS
-from .plan import Piece, data_size
+from .files import Layout
+from .layout import FileFormat, Pieces, Shard, TensorList, data_size, has_surrogate
+from .sharding import Piece
 
 _METADATA = "__metadata__"
 # The safetensors library reads no longer header.
 _LONGEST_HEADER = 100_000_000
 _ALIGNMENT = 8
-_CODES = [dtype.safetensors for dtype in DTYPES.values()]
-_FLOAT4 = _CODES.index("F4")
+#: By a dtype's code, what safetensors calls it, or None.
+_DTYPE_NAMES = [dtype.safetensors for dtype in DTYPES.values()]
+_FLOAT4 = _DTYPE_NAMES.index("F4")
 
 
-def _entries(names: Iterable[str], codes: list[int], shapes: Any, spans: Any) -> list[str]:
-    """The header's member for each tensor, given where its data begins and ends."""
-    # torch counts pairs of float4 values, and safetensors single ones.
-    pairs = zip(codes, shapes, strict=True)
-    sizes = [(*s[:-1], 2 * s[-1]) if code == _FLOAT4 and s else s for code, s in pairs]
-    texts = map(",".join, map(map, repeat(str), sizes))
-    rows = zip(map(json.encoder.encode_basestring, names), codes, texts, *spans, strict=True)
-    return [
-        f'{name}:{{"dtype":"{_CODES[code]}","shape":[{shape}],"data_offsets":[{begin},{end}]}}'
-        for name, code, shape, begin, end in rows
-    ]
+class Safetensors(FileFormat):
+    """`metadata` is the text for each file's header."""
 
-
-class Safetensors(Format):
     name = "safetensors"
     suffix = SAFETENSORS
 
-    def __init__(self, listing: Listing, metadata: Mapping[str, str]) -> None:
-        # transformers refuses a file whose metadata names no framework.
-        super().__init__(listing, dict(sorted({"format": "pt", **metadata}.items())))
-        opening = json.dumps({_METADATA: self.metadata}, ensure_ascii=False, separators=(",", ":"))
-        self._opening = opening[:-1]
-        self._last_offset = int(listing.nbytes(listing.whole()).sum())
-
-    @classmethod
-    def objections(cls, listing: Listing, *, indexed: bool) -> dict[int, str]:
-        found = super().objections(listing, indexed=True)
-        if _METADATA in listing.names:
-            why = "safetensors reserves that name; give it another with rename="
-            found[listing.names.index(_METADATA)] = why
-        absent = np.array([code is None for code in _CODES])[listing.dtype]
-        scalars = (listing.dtype == _FLOAT4) & (listing.ndim == 0)
-        advice = "write format='torch', or leave it out with exclude="
-        for at in np.flatnonzero(absent | scalars).tolist():
-            what = NAMES[listing.dtype[at]] + " scalars" * bool(scalars[at])
-            found[at] = f"safetensors has no {what}; {advice}"
-        return found
-
-    def per_file(self) -> int:
-        return 8 + len(self._opening.encode("utf-8", "surrogatepass")) + _ALIGNMENT
-
-    def per_piece(self, piece: Piece, dtype: str) -> int:
-        last = [[self._last_offset]] * 2
-        (entry,) = _entries([piece.name], [CODES[dtype]], [piece.shape], last)
-        return len(entry.encode("utf-8", "surrogatepass")) + 2 + data_size(piece.shape, dtype)
-
-    def layout(self, pieces: Pieces) -> tuple[Layout, Pieces]:
-        for key, value in self.metadata.items():
+    def __init__(self, tensors: TensorList, metadata: Mapping[str, str]) -> None:
+        super().__init__(tensors)
+        for key, value in metadata.items():
             if has_surrogate(key + value):
                 raise UnsupportedError(
                     f"the metadata under {quote(key)} is not valid Unicode; pass other metadata="
                 )
+        # transformers refuses a file whose metadata names no framework.
+        in_order = dict(sorted({"format": "pt", **metadata}.items()))
+        text = json.dumps({_METADATA: in_order}, ensure_ascii=False, separators=(",", ":"))
+        self._header_start = text.removesuffix("}")
+        self._largest_offset = int(tensors.nbytes(tensors.whole()).sum())
+
+    def objections(self, *, indexed: bool) -> dict[int, str]:
+        tensors = self.tensors
+        # The header is JSON too.
+        reasons = super().objections(indexed=True)
+        if _METADATA in tensors.names:
+            reason = "safetensors reserves that name; give it another with rename="
+            reasons[tensors.names.index(_METADATA)] = reason
+        lacks_dtype = np.array([name is None for name in _DTYPE_NAMES])[tensors.dtype]
+        is_float4_scalar = (tensors.dtype == _FLOAT4) & (tensors.ndim == 0)
+        for position in np.flatnonzero(lacks_dtype | is_float4_scalar).tolist():
+            dtype = NAMES[tensors.dtype[position]]
+            what = f"{dtype} scalars" if is_float4_scalar[position] else dtype
+            reasons[position] = (
+                f"safetensors has no {what}; write format='torch', or leave it out with exclude="
+            )
+        return reasons
+
+    def cost_per_file(self) -> int:
+        return 8 + len(self._header_start.encode()) + _ALIGNMENT
+
+    def cost(self, piece: Piece, dtype: str) -> int:
+        offset = self._largest_offset
+        entry = _header_entry(piece.name, CODES[dtype], piece.shape, offset, offset)
+        return len(entry.encode("utf-8", "surrogatepass")) + 2 + data_size(piece.shape, dtype)
+
+    def lay_out(self, pieces: Pieces) -> Shard:
+        tensors = self.tensors
+        codes = tensors.dtype[pieces.tensor]
+        sizes = tensors.nbytes(pieces)
         # The format allows no gaps, so only putting the widest first keeps every tensor aligned.
-        listing, codes = self.listing, self.listing.dtype[pieces.tensor]
-        order, sizes = (-WIDTHS[codes]).argsort(kind="stable"), listing.nbytes(pieces)
+        order = np.argsort(-WIDTHS[codes], kind="stable")
         ends = np.empty_like(sizes)
         ends[order] = sizes[order].cumsum()
-        names = map(listing.names.__getitem__, pieces.tensor.tolist())
-        shapes = unpadded(pieces.shape, listing.ndim[pieces.tensor])
-        entries = _entries(names, codes.tolist(), shapes, np.array([ends - sizes, ends]).tolist())
-        header = ",".join([self._opening, *entries]).encode() + b"}"
+
+        names = [tensors.names[position] for position in pieces.tensor.tolist()]
+        shapes = unpadded(pieces.shape, tensors.ndim[pieces.tensor])
+        starts = ends - sizes
+        entries = map(_header_entry, names, codes.tolist(), shapes, starts.tolist(), ends.tolist())
+        header = ",".join([self._header_start, *entries]).encode() + b"}"
         header += b" " * (-len(header) % _ALIGNMENT)
         if len(header) > _LONGEST_HEADER:
             raise UnsupportedError(
@@ -90,5 +89,18 @@ class Safetensors(Format):
                 f"{_LONGEST_HEADER}; write smaller shards, or format='torch'"
             )
         layout = Layout()
-        layout.add(len(header).to_bytes(8, "little"), header, int(sizes.sum()))
-        return layout, pieces.take(order)
+        layout.add_bytes(len(header).to_bytes(8, "little") + header)
+        layout.add_gap(int(sizes.sum()))
+        return Shard(layout, pieces, stored=pieces.take(order))
+
+
+def _header_entry(name: str, code: int, shape: Shape, start: int, end: int) -> str:
+    """Return the header's member for a tensor whose data lies between two offsets."""
+    if code == _FLOAT4 and shape:
+        # torch counts pairs of float4 values, and safetensors single ones.
+        shape = (*shape[:-1], 2 * shape[-1])
+    sizes = ",".join(map(str, shape))
+    return (
+        f'{encode_basestring(name)}:{{"dtype":"{_DTYPE_NAMES[code]}","shape":[{sizes}],'
+        f'"data_offsets":[{start},{end}]}}'
+    )

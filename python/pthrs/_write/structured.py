@@ -1,214 +1,401 @@
-"""A graph and its tensors, on their way to one torch file."""
+"""A saved object with its tensors, on its way to one torch file or one pickle."""
 
-from concurrent.futures import Executor
-from contextlib import ExitStack
-from copy import copy
-from functools import partial
-from typing import Any
+import io
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from .._base.dtypes import CODES, DTYPES
+from .._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, NAMES, NUMBERS, Array
 from .._base.errors import CheckpointError, UnsupportedError, listing, warn
 from .._base.progress import Progress
 from .._catalogue import Catalogue
-from .._checkpoint import BaseCheckpoint
-from .._graph.nodes import Call, Dict, Global, Node, meaning, reachable
-from .._graph.pickler import dumps
-from .._read.options import ReadOptions
-from .._read.overflow import warn_of_overflow
-from .._read.request import Omissions, Request
-from .._table.columns import joined
+from .._dtype_policy import Dtypes, weight_dtypes_by_slot
+from .._edits.dropping import without_tensors
+from .._edits.sites import Site, Survey
+from .._graph.makers import maker_call, saved_meta, with_arguments
+from .._graph.nodes import Call, Global, Node
+from .._graph.pickler import SavedTensor, dumps
+from .._read.planner import Outputs, plan_outputs
+from .._read.reader import Reader
+from .._table.columns import Tensors, joined
 from .._table.lossless import Lossless
+from .._table.records import Record
 from .._table.slices import Boxes
+from .._table.table import listed
 from .._table.vectors import vector
-from .arrays import converted, saved_array
-from .editing import changed, without
-from .feed import Staged
-from .output import Draft, Output
-from .places import keyed
-from .retyping import names_by_slot, retyped
-from .sites import Site, Survey, maker
-from .storages import Placement, Storages, Use
-from .torch_zip import one_archive, saved_meta, saved_view
-from .transfer import Cargo, allow, carry
+from .contents import Contents
+from .copying import FileToWrite, Problems, copy_to_files, plan_chunks
+from .files import Layout, StreamFile
+from .layout import OutputFile, OutputPlan, TensorSlices, require_within_limit
+from .memory import OpenValue
+from .options import WriteOptions
+from .storages import Placement, Run, Storages, Use, stored_view
+from .torch_file import torch_archive
+
+# The records that torch writes, today and once; folders; and what macOS adds to any ZIP.
+_USUAL_RECORD = re.compile(
+    rb"(?s)(.*/)?(data\.pkl|byteorder|version|\.format_version|\.storage_alignment|"
+    rb"(\.data|data|tensors)/[^/]*||\.DS_Store|__MACOSX/.*)"
+)
+# NumPy 2 moved this, but still answers to the name that NumPy 1 knows.
+_RECONSTRUCT = Global("numpy.core.multiarray", "_reconstruct")
 
 
-class Structured:
-    """`catalogue` names the tensors, if any has a name. A `plain` graph needs no POP."""
+class GraphContents(Contents):
+    """A graph, written with the storages that its tensors still view.
+
+    Args:
+        names: The slot of each named tensor in the graph.
+        file_name: What to call the file.
+        as_pickle: Write the pickle alone, for `pickle.load`, and not a torch file.
+        is_plain: The graph must load under `weights_only`.
+        other_records: What to put in the archive beside torch's own records, by name.
+        dtypes: The dtype policy's choice for each of the graph's slots, if it is known already.
+    """
 
     def __init__(
         self,
-        checkpoint: BaseCheckpoint[Any],
-        catalogue: Catalogue | None,
-        options: ReadOptions,
+        catalogue: Catalogue,
         graph: Lossless,
-        plain: bool,
+        options: WriteOptions,
+        *,
+        names: Mapping[str, int],
+        file_name: str,
+        as_pickle: bool = False,
+        is_plain: bool = False,
+        other_records: Mapping[bytes, bytes] | None = None,
+        dtypes: Dtypes | None = None,
     ) -> None:
-        self._checkpoint, self._catalogue, self._options = checkpoint, catalogue, options
-        self._plain, self._omissions = plain, Omissions(options.skip)
-        self._names = names_by_slot(catalogue, graph)
-        self._overflowed: set[int] = set()
-        self._look(graph)
-        #: Those of the tensors that it holds, or would if all were sound.
-        self.slots = set(self._survey.tensors)
+        super().__init__(catalogue, options)
+        self._file_name = file_name
+        self._as_pickle = as_pickle
+        self._is_plain = is_plain
+        self._other_records = other_records or {}
+        self._asked = dtypes or weight_dtypes_by_slot(catalogue, options.read, graph.tensors)
+        # A nested tensor goes by the names of its components.
+        nests = catalogue.table.components
+        nest_of = {part: slot for slot, parts in nests.items() for part in parts}
+        self._names: defaultdict[int, list[str]] = defaultdict(list)
+        for name, slot in names.items():
+            self._names[nest_of.get(slot, slot)].append(name)
+        self._graph = graph
+        self._survey = Survey(graph)
+        self._runs: list[Run] = []
+        #: The dtypes that change, by slot.
+        self._new_dtypes: dict[int, str] = {}
+        #: The names of tensors whose loader relies on their dtype.
+        self._fixed_names: list[str] = []
+        self._choose_dtypes()
 
-    def _look(self, graph: Lossless) -> None:
-        self._graph, self._survey = graph, Survey(graph)
-        self._new, self._refused = retyped(self._catalogue, self._options, graph, self._survey)
+    # dtypes
 
-    def _named(self, slot: int) -> list[str]:
-        whole = self._graph.slot(self._survey.wholes.get(slot))
-        return self._names.get(slot if whole is None else whole, ["<unnamed>"])
+    def _choose_dtypes(self) -> None:
+        """Take the policy's dtypes, except where the code that loads a tensor would break."""
+        survey = self._survey
+        kinds = {site.slot: site.kind for site in survey.sites}
+        codes = self._asked.codes.tolist()
+        for slot, tensor in survey.tensors.items():
+            asked = NAMES[codes[self._policy_slot(slot)]]
+            if asked == tensor.dtype or asked not in FLOAT_TARGETS or tensor.dtype not in DTYPES:
+                continue
+            # A quantized tensor stays so, unless it has no call to say how.
+            is_quantized = DTYPES[tensor.dtype].kind == "quantized" and kinds.get(slot) != "bare"
+            numpy_lacks_it = kinds.get(slot) == "array" and asked == "bfloat16"
+            if not (slot in survey.fixed or is_quantized or numpy_lacks_it):
+                self._new_dtypes[slot] = asked
+            elif survey.fixed.get(slot, slot not in survey.wholes):
+                self._fixed_names += self._names_of(slot)
+
+    def _policy_slot(self, slot: int) -> int:
+        """Return the slot whose dtype this one's follows: a nested tensor's, for its data."""
+        whole = self._whole_slot(slot)
+        is_data = self._survey.tensors[whole].dtype == self._survey.tensors[slot].dtype
+        return whole if is_data else slot
+
+    def _whole_slot(self, slot: int) -> int:
+        """Return the slot of the quantized or nested tensor that this is a part of, or itself."""
+        if slot not in self._survey.wholes:
+            return slot
+        whole = self._graph.slot(self._survey.wholes[slot])
+        return slot if whole is None else whole
+
+    def _names_of(self, slot: int) -> list[str]:
+        return self._names.get(self._whole_slot(slot)) or ["<unnamed>"]
+
+    def _dtype_of(self, site: Site) -> str:
+        return self._new_dtypes.get(site.slot, site.tensor.dtype)
 
     def dtypes(self) -> dict[str, str]:
-        """The dtype that each named tensor will have."""
-        kept = self._survey.tensors.items()
-        return {n: self._new.get(at, t.dtype) for at, t in kept for n in self._names.get(at, ())}
+        return {
+            name: self._new_dtypes.get(slot, tensor.dtype)
+            for slot, tensor in self._survey.tensors.items()
+            for name in self._names.get(slot, ())
+        }
+
+    def _keep_stored(self, slot: int) -> None:
+        """Leave a tensor that would overflow in its stored dtype, unless the caller insisted."""
+        if slot in self._new_dtypes and not self._asked.explicit[slot]:
+            self._too_large[self._new_dtypes.pop(slot)] += self._names_of(slot)
+
+    # Tensors that cannot be written
 
     def _objections(self) -> dict[int, CheckpointError]:
-        """What is only unsupported or has no values can be written as it was saved."""
-        tensors = self._survey.tensors.items()
-        found = {
-            at: t.problem.error() for at, t in tensors if t.problem and t.problem[0] == "corrupt"
+        """Return them by slot. What is only unsupported, or has no values, is written as saved."""
+        errors = {
+            slot: tensor.problem.error()
+            for slot, tensor in self._survey.tensors.items()
+            if tensor.problem and tensor.problem.kind == "corrupt"
         }
-        for kind, _, slot, tensor, _ in self._survey.sites:
-            if tensor.problem and kind in ("storage", "bare"):
-                if kind == "storage" or tensor.device != "meta":
-                    found[slot] = tensor.problem.error()
-            elif kind == "bare" and tensor.ragged:
-                found[slot] = UnsupportedError("it is nested; pthrs.convert writes its components")
-            elif kind == "bare" and DTYPES[self._new.get(slot, tensor.dtype)].kind == "quantized":
-                advice = "pass a dtype such as 'float32' to write its values"
-                found[slot] = UnsupportedError(
-                    f"it is quantized, with no call to say how; {advice}"
+        for site in self._survey.sites:
+            tensor = site.tensor
+            if site.kind == "storage" and tensor.problem:
+                errors[site.slot] = tensor.problem.error()
+            if site.kind != "bare":
+                continue
+            if tensor.problem:
+                if tensor.device != "meta":
+                    errors[site.slot] = tensor.problem.error()
+            elif tensor.ragged:
+                errors[site.slot] = UnsupportedError(
+                    "it is nested; pthrs.convert writes its components"
                 )
-        return found
+            elif DTYPES[self._dtype_of(site)].kind == "quantized":
+                errors[site.slot] = UnsupportedError(
+                    "it is quantized, with no call to say how; pass a dtype such as 'float32' to "
+                    "write its values"
+                )
+        return errors
 
-    def _leave_out(self, faults: dict[int, CheckpointError]) -> None:
-        """Raise, or take tensors out of their mappings and put `None` in any other place."""
-        graph, wholes, lost = self._graph, self._survey.wholes, set[int]()
-        leaves = dict(zip(graph.slots.tolist(), graph.leaves, strict=True))
-        for slot in sorted(faults, key=lambda slot: (slot not in self._names, slot)):
-            if slot in self._names or not lost:
-                for name in self._named(slot):
-                    self._omissions.fail(name, faults[slot])
-            part: int | None = slot
-            while part is not None and id(leaves[part]) not in lost:
-                lost.add(id(leaves[part]))
-                lost.add(id(whole := wholes.get(part, leaves[part])))
-                part = graph.slot(whole)
+    def _leave_out(self, errors: Mapping[int, CheckpointError]) -> None:
+        """Raise, or take these tensors out of the graph."""
+        named = [slot for slot in sorted(errors) if slot in self._names]
+        # A storage or a scale with no name fails together with the tensors that use it.
+        for slot in named or sorted(errors)[:1]:
+            for name in self._names_of(slot):
+                self._omissions.fail(name, errors[slot])
+        self._graph = without_tensors(self._graph, errors, self._survey.wholes)
+        self._survey = Survey(self._graph)
 
-        def is_lost(node: Node) -> bool:
-            return id(meaning(node)) in lost or graph.slot(node) in faults
-
-        every = partial(reachable, [graph.root, *graph.effects])
-        mappings = (node for node in every() if type(meaning(node)) is Dict)
-        graph = without(graph, (s for node in mappings for s in keyed(node) if is_lost(s.value)))
-        self._look(changed(graph, {id(node): None for node in every() if is_lost(node)}))
-
-    def draft(self, output: Output) -> Draft:
-        while objections := self._objections():
-            self._leave_out(objections)
-        graph, survey, self._output = self._graph, self._survey, output
-        sites = (s for s in survey.sites if s.kind in ("view", "bare", "storage"))
-        uses = [
-            Use(s, self._new.get(s.slot, s.tensor.dtype)) for s in sites if not s.tensor.problem
-        ]
-        ties = graph.tensors.ties(vector(use.site.slot for use in uses))
-        self._storages = Storages(uses, range(len(uses)) if ties is None else ties.tolist())
-        allow(self._checkpoint._context, sum(self._storages.sizes))
-        replaced = {**survey.replaced, **self._arrays()}
-        for site in survey.sites:
-            if (node := self._node(site)) is not None:
-                replaced[id(site.node)] = node
-        pickled = dumps(graph.root, replaced, graph.effects, restricted=self._plain)
-        draft = output.one_file(one_archive(pickled, self._storages.sizes))
-        allow(self._checkpoint._context, output.size(draft))
-        return draft
-
-    def _node(self, site: Site) -> Node:
-        """What to write in a site's place, or `None` if it stays as it is."""
-        kind, node, slot, tensor, at = site
-        dtype = self._new.get(slot, tensor.dtype)
-        place: Placement | None = self._storages.placements.get(id(node))
-        if kind == "typed" and slot in self._new:
-            return _with_arguments(node, {at: Global("torch", dtype)})
-        if kind == "bare" and place is None:
-            return saved_meta(dtype, tensor.shape, tensor.strides)
-        if place is None or kind == "storage":
-            return place and place.storage
-        if kind == "bare":
-            return saved_view(place.storage, dtype, place.offset, tensor.shape, place.strides)
-        # Before torch had scalars, an empty tensor was saved with no sizes.
-        view = place.storage, place.offset, tensor.shape, place.strides
-        new: dict[int, Node] = dict(enumerate(view, at))
-        if maker(node)[0].endswith("_v3"):
-            new[at + 6] = Global("torch", dtype)
-        return _with_arguments(node, new)
-
-    def _arrays(self) -> dict[int, Node]:
-        """The NumPy arrays whose dtypes change. They were in the pickle, so fit in memory."""
-        sites = [s for s in self._survey.sites if s.kind == "array" and s.slot in self._new]
-        if not sites:
-            return {}
-        context, slots, made = self._checkpoint._context, vector(s.slot for s in sites), {}
-        options = self._options.with_dtype("stored")._replace(progress=None, skip=False)
-        wanted = self._graph.tensors, slots, lambda at: self._named(sites[at].slot)[0]
-        for site, array in zip(sites, Request(context, options, *wanted).load(), strict=True):
-            dtypes = site.tensor.dtype, self._new[site.slot]
-            values, overflowed = converted(context.backend, array.reshape(-1), *dtypes)
-            made[id(site.node)] = saved_array(values, array.shape, site.node)
-            self._overflowed.update([site.slot] * overflowed)
-        return made
-
-    def _cargo(self) -> Cargo:
-        runs, tensors = self._storages.runs, self._graph.tensors
-        slots, spans = vector(r.uses[0].site.slot for r in runs), [r.view for r in runs if r.view]
-        viewed = vector(run.view is not None for run in runs) > 0
-        made = tensors.viewing(slots[viewed], spans)
-        slots[viewed] = np.arange(len(spans))
-        slots[~viewed] += len(spans)
-        made = made if viewed.all() else joined([made, tensors])
-        boxes = Boxes.at(0 * made.shape[:, slots], made.shape[:, slots], made.ndim[slots])
-        # A quantized storage is copied as the integers that it holds.
-        kinds = (DTYPES[run.dtype] for run in runs)
-        dtype = vector(CODES[d.carrier if d.kind == "quantized" else d.name] for d in kinds)
-        return Cargo(made, slots, boxes, dtype, [len(runs)])
-
-    def write(
-        self, draft: Draft, staging: ExitStack, executor: Executor | None
-    ) -> tuple[Draft, Staged]:
-        """Stage the file. Damage shows only on reading, so to skip it is to start over."""
-        with Progress(self._options.progress, sum(self._storages.sizes), "Rewriting") as progress:
-            while True:
-                stage, runs = partial(self._output.stage, draft, staging), self._storages.runs
-                job = self._checkpoint, self._options, self._cargo()
-                staged, faults, overflowed = carry(*job, stage, executor, progress)
-                if not faults:
-                    self._overflowed.update(u.site.slot for at in overflowed for u in runs[at].uses)
-                    return draft, staged
-                staging.close()
-                self._leave_out({u.site.slot: faults[at] for at in faults for u in runs[at].uses})
-                draft = self.draft(self._output)
-
-    def warn(self) -> None:
-        label = self._checkpoint.source
-        self._omissions.warn(label)
-        found = {name: at for at in sorted(self._overflowed) for name in self._named(at)}
-        codes = vector(CODES[self._new[slot]] for slot in found.values())
-        warn_of_overflow(label, list(found), codes, np.ones(len(found), bool))
-        if kept := dict.fromkeys(name for slot in self._refused for name in self._named(slot)):
-            warn(
-                f"{label}: dtype leaves {listing(kept)} as stored, since the code that loads a "
-                "quantized layer, a tensor subclass or a storage relies on its dtypes, and NumPy "
-                "has no bfloat16; pthrs.convert converts them all"
+    def revise(self, problems: Problems) -> None:
+        for position in sorted(problems.overflowed):
+            for use in self._runs[position].uses:
+                self._keep_stored(use.site.slot)
+        if problems.faults:
+            faults = problems.faults.items()
+            self._leave_out(
+                {use.site.slot: error for at, error in faults for use in self._runs[at].uses}
             )
 
+    def warn(self) -> None:
+        super().warn()
+        if self._fixed_names:
+            warn(
+                f"{self.catalogue.label}: dtype leaves {listing(dict.fromkeys(self._fixed_names))} "
+                "as stored, since the code that loads a quantized layer, a tensor subclass or a "
+                "storage relies on its dtypes, and NumPy has no bfloat16"
+            )
 
-def _with_arguments(call: Call, new: dict[int, Node]) -> Call:
-    """A tensor's call, with other arguments for its maker."""
-    made, old = copy(call), maker(call)[1]
-    args = tuple(new.get(at, arg) for at, arg in enumerate(old))
-    made.args = args if old is call.args else (*call.args[:2], args, *call.args[3:])
-    return made
+    # Laying out
+
+    def lay_out(self) -> OutputPlan:
+        while objections := self._objections():
+            self._leave_out(objections)
+        replacements = {**self._survey.replaced, **self._converted_arrays()}
+        storages = Storages(self._uses(), self._records_of_dropped())
+        require_within_limit(sum(storages.sizes), self.catalogue.context.max_bytes)
+        for site in self._survey.sites:
+            node = self._new_node(site, storages.placements.get(id(site.node)))
+            if node is not None:
+                replacements[id(site.node)] = node
+        graph = self._graph
+        pickled = dumps(graph.root, replacements, graph.effects, restricted=self._is_plain)
+
+        if not self._as_pickle:
+            layout = torch_archive(pickled, storages.sizes, self._other_records)
+        elif storages.sizes:
+            raise UnsupportedError(
+                "a plain pickle cannot hold torch's tensors; write a .pt file, or pass "
+                "format='torch' for a file that torch.load reads"
+            )
+        else:
+            layout = Layout()
+            layout.add_bytes(pickled)
+        self._runs = storages.runs
+        return OutputPlan("torch", [OutputFile(self._file_name, layout)], self._slices())
+
+    def _uses(self) -> list[Use]:
+        """Return the sites whose elements go in a storage."""
+        sites = [
+            site
+            for site in self._survey.sites
+            if site.kind in ("view", "bare", "storage") and not site.tensor.problem
+        ]
+        ties = self._graph.tensors.ties(vector(site.slot for site in sites))
+        tie_list = range(len(sites)) if ties is None else ties.tolist()
+        return [
+            Use(site, self._dtype_of(site), stored_view(site), tie)
+            for site, tie in zip(sites, tie_list, strict=True)
+        ]
+
+    def _records_of_dropped(self) -> set[Record]:
+        """Return the records that hold both a tensor that is written and one that is not."""
+        graph = self._graph
+        is_written = np.zeros(len(graph.tensors), bool)
+        is_written[list(self._survey.tensors)] = True
+        # A storage that was only some tensor's argument has a slot too, beyond the named ones.
+        is_argument = graph.storages & (np.arange(len(graph.tensors)) >= graph.named)
+        records = graph.tensors.record
+        shared = np.isin(records, records[~is_written & ~is_argument]) & is_written
+        views = (self._survey.tensors[slot].view for slot in np.flatnonzero(shared).tolist())
+        return {view.record for view in views if view}
+
+    def _new_node(self, site: Site, placement: Placement | None) -> Node:
+        """Return what to write in a site's place, or None if it stays as it is."""
+        tensor = site.tensor
+        dtype = self._dtype_of(site)
+        if site.kind == "typed" and dtype != tensor.dtype:
+            return with_arguments(site.node, {site.position: Global("torch", dtype)})
+        if placement is None:
+            return saved_meta(dtype, tensor.shape, tensor.strides) if site.kind == "bare" else None
+        storage, offset, strides = placement
+        if site.kind == "storage":
+            return storage
+        if site.kind == "bare":
+            return SavedTensor(storage, dtype, offset, tensor.shape, strides)
+        # The shape is given again: before torch had scalars, an empty tensor was saved with none.
+        view = (storage, offset, tensor.shape, strides)
+        arguments: dict[int, Node] = dict(enumerate(view, site.position))
+        maker = maker_call(site.node).maker
+        if maker and maker.dtype is not None:
+            arguments[maker.dtype] = Global("torch", dtype)
+        return with_arguments(site.node, arguments)
+
+    def _converted_arrays(self) -> dict[int, Node]:
+        """Return the NumPy arrays whose dtypes change, by the ids of their nodes.
+
+        Their values are in the pickle, so they fit in memory.
+        """
+        sites = [s for s in self._survey.sites if s.kind == "array" and s.slot in self._new_dtypes]
+        if not sites:
+            return {}
+        context = self.catalogue.context
+        codes = vector(CODES[self._dtype_of(site)] for site in sites)
+        outputs = Outputs(self._graph.tensors, vector(site.slot for site in sites), dtype=codes)
+        work = plan_outputs(context, self._options.read, outputs)
+        reader = Reader(context.backend, work, self._options.read.threads)
+        arrays = reader.run(0, len(sites), Progress(None, 0, ""), 0)
+        for error in reader.faults.values():
+            raise error
+        for position in sorted(reader.overflowed):
+            self._keep_stored(sites[position].slot)
+        return {
+            id(site.node): _saved_array(array, like=site.node)
+            for site, array in zip(sites, arrays, strict=True)
+            if site.slot in self._new_dtypes
+        }
+
+    def _slices(self) -> TensorSlices:
+        """Return the data of the runs: views of records, and whole tensors that have no view."""
+        runs = self._runs
+        source = self._graph.tensors
+        slots = vector(run.uses[0].site.slot for run in runs)
+        has_view = vector(run.view is not None for run in runs) > 0
+        views = [run.view for run in runs if run.view]
+        tensors = source.viewing(slots[has_view], views)
+        slots[has_view] = np.arange(len(views))
+        if not has_view.all():
+            slots[~has_view] += len(views)
+            tensors = joined([tensors, source])
+        explicit = self._asked.explicit
+        may_overflow = vector(all(explicit[use.site.slot] for use in run.uses) for run in runs) > 0
+        # A quantized storage is copied as the integers that it holds.
+        codes = NUMBERS[vector(CODES[run.dtype] for run in runs)]
+        return _whole_tensors(tensors, slots, codes, may_overflow)
+
+    def of_value(self, value: Node) -> bytes:
+        """Return a torch file of one small value from the graph, with the same dtypes."""
+        contents = GraphContents(
+            self.catalogue,
+            replace(self._graph, root=value),
+            self._options,
+            names={},
+            file_name="",
+            is_plain=self._is_plain,
+            dtypes=self._asked,
+        )
+        context = self.catalogue.context
+        read = self._options.read
+        while True:
+            plan = contents.lay_out()
+            chunks = plan_chunks(context, read, plan.data, files_apart=False)
+            buffer = io.BytesIO()
+            problems = copy_to_files(
+                Reader(context.backend, chunks.work, read.threads),
+                [FileToWrite(StreamFile(buffer), plan.files[0].layout)],
+                may_overflow=chunks.may_overflow,
+                skip=read.skip,
+            )
+            if not problems:
+                contents.warn()
+                return buffer.getvalue()
+            contents.revise(chunks.by_slice(problems))
+
+
+class PickledContents(Contents):
+    """A value in memory that is written as it is, so that its pickle need not be parsed."""
+
+    def __init__(self, value: OpenValue, options: WriteOptions, *, file_name: str) -> None:
+        self._storages = value.storages()
+        super().__init__(Catalogue(value.context, listed("memory", [], self._storages)), options)
+        self._value = value
+        self._file_name = file_name
+
+    def lay_out(self) -> OutputPlan:
+        storages = self._storages
+        layout = torch_archive(self._value.pickled, self._value.source.sizes)
+        slots = np.arange(len(storages))
+        data = _whole_tensors(storages, slots, storages.dtype, np.zeros(len(slots), bool))
+        return OutputPlan("torch", [OutputFile(self._file_name, layout)], data)
+
+    def revise(self, problems: Problems) -> None:
+        raise next(iter(problems.faults.values()))
+
+    def dtypes(self) -> dict[str, str]:
+        return {}
+
+
+def _whole_tensors(
+    tensors: Tensors, slots: Array, codes: Array, may_overflow: Array
+) -> TensorSlices:
+    """Return the slices that fill one file with all of these tensors."""
+    boxes = Boxes.whole(tensors.shape[:, slots], tensors.ndim[slots])
+    return TensorSlices(tensors, slots, boxes, codes, may_overflow, counts=[len(slots)])
+
+
+def _saved_array(values: Array, *, like: Call) -> Call:
+    """Return the node of a NumPy array of floats, of the same class as one that was saved."""
+    dtype = Call(Global("numpy", "dtype"), (values.dtype.str[1:], False, True))
+    dtype.state = (3, "<", None, None, None, -1, -1, 0)
+    if like.states:
+        array = Call(like.function, like.args)
+    else:
+        array = Call(_RECONSTRUCT, (Global("numpy", "ndarray"), (0,), b"b"))
+    array.state = (1, values.shape, dtype, False, values.tobytes())
+    return array
+
+
+def added_records(catalogue: Catalogue) -> dict[bytes, bytes]:
+    """Return what other programs have put in a torch ZIP, by name within its top folder."""
+    if catalogue.table.format != "zip":
+        return {}
+    context = catalogue.context
+    added = {}
+    for record in catalogue.table.records().records():
+        if not _USUAL_RECORD.fullmatch(record.name):
+            context.charge(record.size)
+            name = record.name.partition(b"/")[2] or record.name
+            added[name] = b"".join(context.backend.chunks(record))
+    return added

@@ -2,79 +2,137 @@
 
 import struct
 import zlib
-from collections.abc import Iterable
+from typing import NamedTuple
 
-from .layout import Crc, Layout
+from .files import Layout
 
+#: Each record's content starts at a multiple of this, so that it can be mapped.
 ALIGNMENT = 64
 #: Sizes and offsets from here up move to a ZIP64 field.
-WIDE = 0xFFFFFFFF
+ZIP64_FROM = 0xFFFFFFFF
 
-_OVERFLOWED = 0xFFFFFFFF
+_SEE_ZIP64 = 0xFFFFFFFF
 _VERSION = 45
-_UTF8, _HAS_DESCRIPTOR = 0x0800, 0x0008
-# Version needed, flags, method, time, date. The date is the first that ZIP has: 1 January 1980.
-_COMMON = struct.Struct("<HHHHH")
+_UTF8 = 0x0800
+_HAS_DESCRIPTOR = 0x0008
+# The first that ZIP has, 1 January 1980, so that the bytes do not depend on the time.
 _DATE = 0x21
 
-_MOST_LOCAL = 30 + 20 + 4 + ALIGNMENT - 1
+# Signature, version, flags, (method, time), date, CRC, two sizes, lengths of the name and extra.
+_LOCAL_HEADER = struct.Struct("<4sHH4xHIIIHH")
+# A directory entry before its CRC: signature, two versions, flags, (method, time), date.
+_ENTRY_START = struct.Struct("<4sHHH4xH")
+# And after it: two sizes, lengths of the name and extra, (comment, disk, attributes), offset.
+_ENTRY_END = struct.Struct("<IIHH10xI")
+_PADDING_HEADER = struct.Struct("<2sH")
+
+_MOST_LOCAL = _LOCAL_HEADER.size + 20 + _PADDING_HEADER.size + ALIGNMENT - 1
 _MOST_DESCRIPTOR = 24
-_MOST_CENTRAL = 46 + 28
+_MOST_ENTRY = _ENTRY_START.size + 4 + _ENTRY_END.size + 28
 
 
 def most_overhead(name: str) -> int:
-    """At most the bytes that a record takes beyond its content."""
-    return _MOST_LOCAL + _MOST_DESCRIPTOR + _MOST_CENTRAL + 2 * len(name)
+    """Return at most the bytes that a record takes beyond its content."""
+    return _MOST_LOCAL + _MOST_DESCRIPTOR + _MOST_ENTRY + 2 * len(name)
 
 
-def add_zip(layout: Layout, records: Iterable[tuple[str, bytes | int]]) -> None:
-    """Add an archive, whose offsets count from its own start, to a file. A number is data."""
-    base = layout.size
-    directory: list[bytes | Crc] = []
-    for name, content in records:
-        directory += _add_record(layout, layout.size - base, name.encode(), content)
-    start, count = layout.size - base, len(directory) // 3
-    layout.add(*directory)
-    end = layout.size - base
-    size = end - start
-    classic = (*[min(count, 0xFFFF)] * 2, _narrow(size), _narrow(start))
-    layout.add(
-        struct.pack("<4sQHH8xQQQQ", b"PK\x06\x06", 44, *[_VERSION] * 2, count, count, size, start),
-        struct.pack("<4s4xQI", b"PK\x06\x07", end, 1),
-        struct.pack("<4s4xHHII2x", b"PK\x05\x06", *classic),
-    )
+class _Entry(NamedTuple):
+    """A record, as the directory lists it. Its CRC is `crc`, or else that of the layout's `gap`."""
+
+    name: bytes
+    offset: int
+    size: int
+    flags: int
+    crc: int
+    gap: int | None
 
 
-def _narrow(value: int) -> int:
-    return _OVERFLOWED if value >= WIDE else value
+class ZipLayout:
+    """Adds an archive to a file's layout. Its offsets count from its own start."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._start = layout.size
+        self._entries: list[_Entry] = []
+
+    def add_bytes(self, name: bytes, content: bytes) -> None:
+        """Add a record whose content is known."""
+        crc = zlib.crc32(content)
+        offset = self._add_header(name, len(content), _UTF8, crc)
+        self._layout.add_bytes(content)
+        self._entries.append(_Entry(name, offset, len(content), _UTF8, crc, None))
+
+    def add_gap(self, name: bytes, size: int) -> None:
+        """Add a record of tensor data. Its CRC is known only afterwards, so it follows the data."""
+        if not size:
+            self.add_bytes(name, b"")
+            return
+        layout = self._layout
+        flags = _UTF8 | _HAS_DESCRIPTOR
+        offset = self._add_header(name, size, flags, 0)
+        gap = layout.add_gap(size)
+        layout.add_bytes(b"PK\x07\x08")
+        layout.add_crc(gap)
+        layout.add_bytes(struct.pack("<QQ" if size >= ZIP64_FROM else "<II", size, size))
+        self._entries.append(_Entry(name, offset, size, flags, 0, gap))
+
+    def _add_header(self, name: bytes, size: int, flags: int, crc: int) -> int:
+        """Add a record's local header, and return its offset."""
+        offset = self._layout.size - self._start
+        extra = _zip64_field(size, size) if size >= ZIP64_FROM else b""
+        unpadded = offset + _LOCAL_HEADER.size + len(name) + len(extra) + _PADDING_HEADER.size
+        padding = -unpadded % ALIGNMENT
+        extra += _PADDING_HEADER.pack(b"FB", padding) + b"Z" * padding
+        short_size = _short(size)
+        header = _LOCAL_HEADER.pack(
+            b"PK\x03\x04",
+            _VERSION,
+            flags,
+            _DATE,
+            crc,
+            short_size,
+            short_size,
+            len(name),
+            len(extra),
+        )
+        self._layout.add_bytes(header + name + extra)
+        return offset
+
+    def finish(self) -> None:
+        """Add the central directory, and the records that say where it is."""
+        layout = self._layout
+        start = layout.size - self._start
+        for name, offset, size, flags, crc, gap in self._entries:
+            layout.add_bytes(_ENTRY_START.pack(b"PK\x01\x02", _VERSION, _VERSION, flags, _DATE))
+            if gap is None:
+                layout.add_bytes(crc.to_bytes(4, "little"))
+            else:
+                layout.add_crc(gap)
+            extra = _zip64_field(size, size, offset) if max(size, offset) >= ZIP64_FROM else b""
+            short_size = _short(size)
+            rest = _ENTRY_END.pack(short_size, short_size, len(name), len(extra), _short(offset))
+            layout.add_bytes(rest + name + extra)
+
+        end = layout.size - self._start
+        length = end - start
+        count = len(self._entries)
+        short_count = min(count, 0xFFFF)
+        zip64_end = struct.pack(
+            "<4sQHH8xQQQQ", b"PK\x06\x06", 44, _VERSION, _VERSION, count, count, length, start
+        )
+        zip64_locator = struct.pack("<4s4xQI", b"PK\x06\x07", end, 1)
+        classic_end = struct.pack(
+            "<4s4xHHII2x", b"PK\x05\x06", short_count, short_count, _short(length), _short(start)
+        )
+        layout.add_bytes(zip64_end + zip64_locator + classic_end)
 
 
-def _wide_field(*values: int) -> bytes:
-    wide = [value for value in values if value >= WIDE]
-    return struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+def _short(value: int) -> int:
+    """Return what a field of four bytes holds for a size or an offset."""
+    return _SEE_ZIP64 if value >= ZIP64_FROM else value
 
 
-def _add_record(
-    layout: Layout, offset: int, name: bytes, content: bytes | int
-) -> tuple[bytes, bytes | Crc, bytes]:
-    """Add a record. Gives its directory entry: what precedes its CRC, that, and what follows."""
-    size = len(content) if isinstance(content, bytes) else content
-    # A tensor's CRC is known only once it has gone by, so it follows in a descriptor.
-    streamed = isinstance(content, int) and size > 0
-    common = _COMMON.pack(_VERSION, _UTF8 | _HAS_DESCRIPTOR * streamed, 0, 0, _DATE)
-    sizes = struct.pack("<II", _narrow(size), _narrow(size))
-    known = struct.pack("<I", zlib.crc32(content) if isinstance(content, bytes) else 0)
-
-    extra = _wide_field(size, size)
-    padding = -(offset + 30 + len(name) + len(extra) + 4) % ALIGNMENT
-    extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
-    lengths = struct.pack("<HH", len(name), len(extra))
-    layout.add(b"PK\x03\x04" + common + known + sizes + lengths + name + extra)
-    crc = Crc(len(layout.gaps)) if streamed else known
-    layout.add(content)
-    if streamed:
-        layout.add(b"PK\x07\x08", crc, struct.pack("<QQ" if size >= WIDE else "<II", size, size))
-
-    extra = _wide_field(size, size, offset)
-    rest = struct.pack("<HH10xI", len(name), len(extra), _narrow(offset))
-    return b"PK\x01\x02" + struct.pack("<H", _VERSION) + common, crc, sizes + rest + name + extra
+def _zip64_field(*values: int) -> bytes:
+    """Return the extra field that holds those of these values that are too large for their own."""
+    large = [value for value in values if value >= ZIP64_FROM]
+    return struct.pack(f"<HH{len(large)}Q", 1, 8 * len(large), *large)

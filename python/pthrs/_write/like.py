@@ -1,0 +1,236 @@
+"""`like=`: a model folder made of a source's weights and another folder's other files."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+
+from .._base.dtypes import FLOAT_TARGETS
+from .._base.errors import UnsupportedError, Within, listing, quote, warn
+from .._base.limits import byte_limit
+from .._catalogue import Catalogue, catalogue_of_set, new_context
+from .._dtype_policy import for_dtype
+from .._formats.inventory import Inventory, WeightSet, preferred
+from .._formats.resolve import Location, resolve
+from .._formats.weight_names import CONFIG, Stem, is_trainer_state
+from .._graph.steps import COMPILED_STEP
+from .._io.folders import Folder
+from .._read.options import OpenOptions
+from .._table.records import Shape
+from .config import Config
+from .destination import Destination
+from .flat import FileChoice, FlatContents
+from .model_folder import main_dtype, update_config
+from .options import WriteOptions
+from .output import NewContent, Output, Target
+from .source_files import SourceFiles
+from .ties import is_head, repeated_weights
+
+# The steps that torch.compile and activation checkpointing put anywhere in a name.
+_WRAPPER_STEPS = (COMPILED_STEP, "_checkpoint_wrapped_module")
+_MOST_PREFIXES_TRIED = 16
+# A model that has only these dtypes is not quantized, whatever the base is.
+_NOT_CODES = frozenset((*FLOAT_TARGETS, "int64", "bool"))
+# Neither is a file of the model's: git's history, and what the Hub's client knows of a download.
+_BOOKKEEPING = (".git", ".cache")
+
+
+_Shapes = dict[str, Shape]
+
+
+class BaseModel:
+    """The folder that an output is to be like. `sources` closes what this opens.
+
+    Attributes:
+        shapes: Those of its weights by name, or None if it has no weights.
+    """
+
+    def __init__(
+        self,
+        base: Location,
+        destination: Destination,
+        opening: OpenOptions,
+        options: WriteOptions,
+        sources: ExitStack,
+    ) -> None:
+        self._options = options
+        self._context = sources.enter_context(closing(new_context(base, opening)))
+        self._label = self._context.label
+        with Within(self._label):
+            folder = resolve(self._context, base, opening.storage_options).folder
+            if folder is None:
+                raise UnsupportedError("like= takes a model's folder, and this is a file")
+            if not folder.listable:
+                raise UnsupportedError(
+                    "the server gives no listing, so the model's other files cannot be found; "
+                    "download the folder, or give its hf:// URL"
+                )
+            self._folder: Folder = folder
+            self._files = SourceFiles(self._context, folder, avoiding=destination)
+            if not self._files.has(CONFIG) and not self._files.has("adapter_config.json"):
+                raise UnsupportedError(f"like= takes a model's folder, and this has no {CONFIG}")
+            self._sets = Inventory(folder, self._label).sets()
+            if components := [each.member for each in self._sets if each.role == "component"]:
+                raise UnsupportedError(
+                    f"its model has further weights in {listing(components)}, so one source cannot "
+                    "fill it; give like= the subfolder of one part"
+                )
+        libraries = [each for each in self._sets if each.kind == "library" and not each.subfolder]
+        model = next(iter(preferred(libraries)), None)
+        self._stem = Stem(model.stem.library) if model and model.stem else Stem()
+        self.shapes = self._shapes_of(model, base, opening) if model else None
+
+    def _shapes_of(
+        self, model: WeightSet, base: Location, opening: OpenOptions
+    ) -> dict[str, Shape]:
+        catalogue = catalogue_of_set(
+            self._folder, model, base, opening._replace(member=model.member)
+        )
+        with closing(catalogue.context), Within(catalogue.label):
+            # A quantized folder may be its own base.
+            weights = for_dtype(catalogue, self._options.read)
+            return {name: tensor.shape for name, tensor in weights.items()}
+
+    def find_model(self, catalogue: Catalogue, names: list[str]) -> dict[str, str]:
+        """Return the base's name for each tensor of the model that has its names and shapes.
+
+        Raises:
+            UnsupportedError: No prefix in the source fits, or several do.
+        """
+        assert self.shapes is not None
+        misfits: list[tuple[int, str]] = []
+        fits: dict[str, dict[str, str]] = {}
+        for prefix, under in self._candidates(names).items():
+            differences = self._differences(catalogue, under)
+            if differences:
+                where = f"under {quote(prefix.removesuffix('.'))}" if prefix else "as it is"
+                misfits.append((len(under), f"{where}, {'; '.join(differences)}"))
+            else:
+                fits[prefix] = under
+        if len(fits) > 1:
+            roots = listing(prefix.removesuffix(".") for prefix in fits)
+            raise UnsupportedError(f"{roots} each fit {self._label}; choose one with root=")
+        if not fits:
+            raise UnsupportedError(
+                f"it does not fit {self._label}: {misfits[0][1]}. If it is the right model, say "
+                "where it is with root= or rename="
+            )
+        (model,) = fits.values()
+        return model
+
+    def _candidates(self, names: list[str]) -> dict[str, dict[str, str]]:
+        """Return the likely prefixes, the likeliest first, each with the names under it."""
+        assert self.shapes is not None
+        unwrapped = {name: _without_wrappers(name) for name in names}
+        votes: defaultdict[str, int] = defaultdict(int)
+        for name in unwrapped.values():
+            start = 0
+            while start >= 0:
+                if name[start:] in self.shapes:
+                    votes[name[:start]] += 1
+                dot = name.find(".", start)
+                start = dot + 1 if dot >= 0 else -1
+        likeliest = sorted(votes, key=lambda prefix: -votes[prefix])[:_MOST_PREFIXES_TRIED]
+        return {
+            prefix: {
+                old: new[len(prefix) :] for old, new in unwrapped.items() if new.startswith(prefix)
+            }
+            for prefix in likeliest or [""]
+        }
+
+    def _differences(self, catalogue: Catalogue, names: Mapping[str, str]) -> list[str]:
+        """Return, in words, how some tensors under new names differ from the base's, ties aside."""
+        assert self.shapes is not None
+        shapes = {new: catalogue[old].shape for old, new in names.items()}
+        repeated = {names[old] for old in self._repeated(catalogue, names)}
+        ties_head = self._config().ties_embeddings
+        absent = [n for n in self.shapes if n not in shapes and not (ties_head and is_head(n))]
+        further = [name for name in shapes if name not in self.shapes and name not in repeated]
+        reshaped = [name for name, shape in shapes.items() if self.shapes.get(name, shape) != shape]
+        differences = []
+        if len(set(names.values())) < len(names):
+            differences.append("two tensors have one name once their wrappers are taken out")
+        if absent:
+            differences.append(f"it lacks {listing(absent)}")
+        if further:
+            differences.append(f"it also has {listing(further)}")
+        if reshaped:
+            name = reshaped[0]
+            differences.append(
+                f"{listing(reshaped)} have other shapes, such as {list(shapes[name])} for "
+                f"{list(self.shapes[name])}"
+            )
+        return differences
+
+    def _repeated(self, catalogue: Catalogue, names: Mapping[str, str]) -> frozenset[str]:
+        """Return the tensors that only repeat another, and that the library will tie again."""
+        if self.shapes is None:
+            dtypes = {old: catalogue[old].dtype for old in names}
+            is_tied = self._config().ties_embeddings
+            return repeated_weights(catalogue, names, dtypes) if is_tied else frozenset()
+        # The base's own weights show what its library does without.
+        further = {old for old, new in names.items() if new not in self.shapes}
+        if not further:
+            return frozenset()
+        first_names = {old: catalogue[old].alias_of or old for old in names}
+        kept = {first_names[old] for old in names if old not in further}
+        aliases = {old for old in further if first_names[old] in kept}
+        dtypes = {old: catalogue[old].dtype for old in names}
+        return frozenset(aliases | (further & repeated_weights(catalogue, names, dtypes)))
+
+    def _config(self) -> Config:
+        data = self._files.read(CONFIG) if self._files.has(CONFIG) else None
+        return Config(CONFIG, data)
+
+    def output(self, catalogue: Catalogue, names: Mapping[str, str], *, is_found: bool) -> Output:
+        """Return the folder for these tensors, each with its name in the source and the output.
+
+        Args:
+            is_found: `find_model` gave the names, so they are known to be the base's.
+        """
+        options = self._options
+        choice = FileChoice(options.format or "safetensors", options.policy, self._stem)
+        if choice.is_distributed() or getattr(options.policy, "split", False):
+            raise ValueError("like= writes a model folder, and not a distributed checkpoint")
+        needs_comparing = self.shapes is not None and not is_found
+        if needs_comparing and (differences := self._differences(catalogue, names)):
+            warn(
+                f"{catalogue.label}: it differs from {self._label}: {'; '.join(differences)}. "
+                "That is right only if its library renames those as it loads"
+            )
+        repeated = self._repeated(catalogue, names) if choice.format == "safetensors" else ()
+        kept = {old: new for old, new in names.items() if old not in repeated}
+        target = Target(FlatContents(catalogue, kept, choice, options), stem=self._stem)
+
+        config = self._config()
+        if not self._stem.is_adapter:
+            if _NOT_CODES.issuperset(target.contents.dtypes().values()):
+                config.remove_quantization()
+            update_config(config, target, dtype=main_dtype(target))
+            config.forget_weights_name()
+        content = config.edited()
+        mode = self._files.mode(CONFIG) if content else None
+        new_contents = [NewContent(CONFIG, content, mode)] if content else []
+        with Within(self._label):
+            output = self._files.carried_over([target], new_contents, without=self._left_out())
+        read = catalogue.context.size + sum(file.size for file in output.copies)
+        return output._replace(
+            is_whole_model=True, max_bytes=byte_limit(catalogue.context.limits, read)
+        )
+
+    def _left_out(self) -> set[str]:
+        """Return the base's weights in every form. Its subfolders of those are dropped whole."""
+        files = self._files
+        subfolders = {weights.subfolder.partition("/")[0] for weights in self._sets}
+        names = self._folder.names()
+        state = [name.removesuffix("/") for name in names if is_trainer_state(name)]
+        files.drop([*filter(None, subfolders), *state, *_BOOKKEEPING])
+        return {path for weights in self._sets for path in weights.paths}
+
+
+def _under(prefix: str, names: Mapping[str, str]) -> dict[str, str]:
+    """Return the pairs whose new name has a prefix, without that."""
+    return {old: new.removeprefix(prefix) for old, new in names.items() if new.startswith(prefix)}
+
+
+def _without_wrappers(name: str) -> str:
+    return ".".join(step for step in name.split(".") if step not in _WRAPPER_STEPS)

@@ -1,1 +1,0 @@
-"""Rewriting a folder of transformers, diffusers, PEFT or sentence-transformers as a whole."""

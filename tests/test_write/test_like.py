@@ -1,0 +1,146 @@
+"""`like=`: finding a model in a checkpoint, and the folder that it becomes."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import pthrs
+from support import fixtures, forge
+from support.model_folders import CONFIG, TENSORS, built, files
+from support.writing import contents
+
+TUNED = {name: array + 1 for name, array in TENSORS.items()}
+KEPT = {"config.json": CONFIG, "tokenizer.json": "{}", "templates/chat.jinja": "hello"}
+LEFT_OUT = {
+    "pytorch_model.bin": TENSORS,
+    "tf_model.h5": "",
+    "onnx/model.onnx": "",
+    "onnx/config.json": "{}",
+    "optimizer.pt": TENSORS,
+    "trainer_state.json": "{}",
+    "checkpoint-5/model.safetensors": TENSORS,
+    "checkpoint-5/config.json": CONFIG,
+    ".git/HEAD": "",
+}
+
+
+@pytest.fixture
+def base(tmp_path):
+    return built(tmp_path / "base", KEPT | LEFT_OUT | {"model.safetensors": TENSORS})
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def state(tensors=TUNED, prefix=""):
+    return {prefix + name: forge.tensor(array) for name, array in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        state(),
+        {"epoch": 1, "state_dict": state(prefix="net."), "head": state({"a.bias": np.ones(2)})},
+        {"app": {"model": state(prefix="module._orig_mod.")}},
+        {name.replace(".", "._checkpoint_wrapped_module."): t for name, t in state().items()},
+    ],
+    ids=["plain", "lightning", "compiled", "wrapped"],
+)
+def test_the_model_is_found_under_any_prefix(saved, base, out):
+    pthrs.convert(forge.checkpoint(saved), out, like=base, dtype="fp16")
+    assert files(out) == files(KEPT | {"model.safetensors": ""})
+    wanted = {name: array.astype(np.float16) for name, array in TUNED.items()}
+    np.testing.assert_equal(load_file(out / "model.safetensors"), wanted)
+    assert (out / "config.json").read_text() == CONFIG.replace("float32", "float16")
+
+
+def test_the_config_gets_the_dtype_that_the_source_has(base, out):
+    pthrs.save({name: array.astype("f2") for name, array in TUNED.items()}, out, like=base)
+    assert json.loads((out / "config.json").read_text())["dtype"] == "float16"
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ({"model": state(), "ema": state()}, "'model', 'ema' each fit.*root="),
+        ({"m": state({"a.weight": TUNED["a.weight"]})}, "under 'm', it lacks 'a.bias', 'b.weight'"),
+        (state(TUNED | {"c.weight": np.ones(2)}), "also has 'c.weight'"),
+        (state(TUNED | {"a.bias": np.ones(2)}), r"'a.bias' have other shapes.*\[2\] for \[16\]"),
+        (state({"x": np.ones(2)}), "lacks"),
+    ],
+)
+def test_a_source_that_does_not_fit_is_refused(saved, message, base, out):
+    with pytest.raises(pthrs.UnsupportedError, match=message):
+        pthrs.convert(forge.checkpoint(saved), out, like=base)
+    assert not out.exists()
+
+
+def test_with_a_root_differences_are_only_told_of(base, out):
+    source = forge.checkpoint({"m": state(TUNED | {"c.weight": np.ones(2)})})
+    with pytest.warns(pthrs.CheckpointWarning, match="also has 'c.weight'"):
+        pthrs.convert(source, out, like=base, root="m")
+    assert "c.weight" in load_file(out / "model.safetensors")
+
+
+@pytest.mark.parametrize("head", ["shared", "equal", "other"])
+def test_a_head_that_the_base_does_without_must_be_the_embedding(head, tmp_path, out):
+    values = TUNED["a.weight"]
+    layout = {"config.json": "{}", "model.safetensors": {"model.embed_tokens.weight": values}}
+    embedding = forge.tensor(values)
+    heads = {"shared": embedding, "equal": forge.tensor(values), "other": forge.tensor(-values)}
+    source = forge.checkpoint(
+        {"model.embed_tokens.weight": embedding, "lm_head.weight": heads[head]}
+    )
+    base = built(tmp_path / "base", layout)
+    if head == "other":
+        with pytest.raises(pthrs.UnsupportedError, match=r"also has 'lm_head\.weight'"):
+            pthrs.convert(source, out, like=base)
+    else:
+        pthrs.convert(source, out, like=base)
+        assert list(load_file(out / "model.safetensors")) == ["model.embed_tokens.weight"]
+
+
+def test_a_base_with_no_weights_takes_the_model_that_load_would_find(tmp_path, out):
+    source = forge.checkpoint({"epoch": 1, "state_dict": state()})
+    pthrs.convert(source, out, like=built(tmp_path / "base", KEPT))
+    np.testing.assert_equal(load_file(out / "model.safetensors"), TUNED)
+
+
+def test_a_trainers_checkpoint_may_be_its_own_base(tmp_path, out):
+    source = built(shutil.copytree(fixtures.FOLDER / "ranks/zero3", tmp_path / "step"), KEPT)
+    before = contents(source)
+    pthrs.convert(source, out, like=source)
+    assert files(out) == files(KEPT | {"model.safetensors": ""})
+    np.testing.assert_equal(load_file(out / "model.safetensors"), pthrs.load(source))
+    assert contents(source) == before
+
+
+def test_weights_take_the_names_of_the_bases_library(tmp_path, out):
+    layout = {"config.json": "{}", "diffusion_pytorch_model.bin": TENSORS}
+    pthrs.save(TUNED, out, like=built(tmp_path / "base", layout))
+    assert files(out) == ["config.json", "diffusion_pytorch_model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        ({"model.safetensors": TENSORS}, "no config.json"),
+        (
+            {
+                "config.json": "{}",
+                "modules.json": '[{"path": "2_Dense"}]',
+                "model.safetensors": TENSORS,
+                "2_Dense/model.safetensors": TENSORS,
+            },
+            "further weights in '2_Dense",
+        ),
+    ],
+)
+def test_a_base_that_one_source_cannot_fill(layout, message, tmp_path, out):
+    with pytest.raises(pthrs.UnsupportedError, match=message):
+        pthrs.save(TUNED, out, like=built(tmp_path / "base", layout))
