@@ -14,11 +14,12 @@ use crate::memory::{SMALL, Watch, probe};
 use crate::record::{Name, Record};
 use crate::source::Source;
 
-/// torch ignores case, and Windows tools write backslashes.
+/// A name's byte as it is compared: torch ignores case, and Windows tools write backslashes.
 pub(crate) fn fold(byte: &u8) -> u8 {
     if *byte == b'\\' { b'/' } else { byte.to_ascii_lowercase() }
 }
 
+/// The name that these parts make up, with each byte folded.
 fn folded(parts: &[&[u8]]) -> Name {
     let mut name = Name::from_elem(0, parts.iter().map(|part| part.len()).sum());
     let mut slots = name.iter_mut();
@@ -31,9 +32,15 @@ fn folded(parts: &[&[u8]]) -> Name {
 /// Records by name.
 pub(crate) struct Archive {
     records: Arc<Vec<Record>>,
-    /// The first record of each name, and whether others differ from it only in case. That is
-    /// harmless, unless the name is needed.
-    by_name: HashMap<Name, (u32, bool)>,
+    /// By the folded name.
+    by_name: HashMap<Name, Named>,
+}
+
+/// The first record with a folded name.
+struct Named {
+    index: u32,
+    /// Whether others differ from it only in case. That is harmless, unless the name is needed.
+    has_lookalikes: bool,
 }
 
 impl Archive {
@@ -45,10 +52,12 @@ impl Archive {
         Self::new(tar::list_records(source, range, &mut Meter::new(parsing))?)
     }
 
+    /// Index these records, less those that are folders. Two of one name are an error.
     pub fn new(mut records: Vec<Record>) -> Result<Self> {
         records.retain(|record| record.name.last().map(fold) != Some(b'/'));
         expect(i32::try_from(records.len()).is_ok(), "fewer records")?;
-        let (mut by_name, watch) = (HashMap::new(), Watch::new());
+        let watch = Watch::new();
+        let mut by_name = HashMap::new();
         by_name.try_reserve(records.len())?;
         let mut lookalikes = HashSet::default();
         for (index, record) in (0..).zip(&records) {
@@ -57,11 +66,11 @@ impl Archive {
                 probe(2 * record.name.len() as u64)?;
             }
             match by_name.entry(folded(&[&record.name])) {
-                Entry::Vacant(vacant) => _ = vacant.insert((index, false)),
+                Entry::Vacant(vacant) => _ = vacant.insert(Named { index, has_lookalikes: false }),
                 Entry::Occupied(mut taken) => {
-                    taken.get_mut().1 = true;
+                    taken.get_mut().has_lookalikes = true;
                     lookalikes.try_reserve(2)?;
-                    lookalikes.insert(&records[taken.get().0 as usize].name);
+                    lookalikes.insert(&records[taken.get().index as usize].name);
                     if !lookalikes.insert(&record.name) {
                         let name = quote(&record.name);
                         return Err(corrupt!(
@@ -81,27 +90,28 @@ impl Archive {
     /// The index of the record whose name is these parts, joined.
     pub fn find(&self, parts: &[&[u8]]) -> Result<Option<u32>> {
         match self.by_name.get(&folded(parts)) {
-            Some((_, true)) => {
+            Some(Named { has_lookalikes: true, .. }) => {
                 let name = quote(parts.concat());
                 Err(corrupt!("the archive has duplicate entries for {name}, so it is ambiguous"))
             }
-            found => Ok(found.map(|&(index, _)| index)),
+            found => Ok(found.map(|named| named.index)),
         }
     }
 
     /// As `find`, but trying one record first: storages are usually asked for in their order.
     pub fn find_expecting(&self, index: u32, parts: &[&[u8]]) -> Result<Option<u32>> {
-        let is_it = |record: &Record| {
+        let has_the_name = |record: &Record| {
             let mut parts = parts.iter().filter(|part| !part.is_empty());
             parts.try_fold(&record.name[..], |rest, part| rest.strip_prefix(*part)) == Some(&[])
         };
         let unambiguous = self.by_name.len() == self.records.len();
-        if unambiguous && self.records.get(index as usize).is_some_and(is_it) {
+        if unambiguous && self.records.get(index as usize).is_some_and(has_the_name) {
             return Ok(Some(index));
         }
         self.find(parts)
     }
 
+    /// As `find`, for a record that must be there.
     pub fn require(&self, parts: &[&[u8]]) -> Result<&Record> {
         let missing = || corrupt!("entry {} is missing", quote(parts.concat()));
         Ok(&self.records[self.find(parts)?.ok_or_else(missing)? as usize])
@@ -114,7 +124,9 @@ impl Archive {
         }
         let wanted = folded(parts);
         for other in self.records.iter().filter(|other| other.name.len() == wanted.len()) {
-            if other.name.iter().zip(&wanted).filter(|&(one, two)| fold(one) != *two).count() == 1 {
+            let pairs = other.name.iter().map(fold).zip(&wanted);
+            if pairs.filter(|&(found, &expected)| found != expected).count() == 1 {
+                // This fails if the name in its local header is another.
                 other.content_start(source)?;
             }
         }

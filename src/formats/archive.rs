@@ -21,8 +21,8 @@ const PICKLE: &[u8] = b"data.pkl";
 pub(crate) fn roots(archive: &Archive) -> Result<Vec<&[u8]>> {
     let names = archive.records().iter().filter_map(|record| {
         let (root, file) = record.name.split_at(record.name.len().checked_sub(PICKLE.len())?);
-        let whole = root.last().is_none_or(|last| fold(last) == b'/');
-        (whole && file.eq_ignore_ascii_case(PICKLE)).then_some(root)
+        let is_whole_name = root.last().is_none_or(|last| fold(last) == b'/');
+        (is_whole_name && file.eq_ignore_ascii_case(PICKLE)).then_some(root)
     });
     collected(names)
 }
@@ -79,8 +79,27 @@ struct Reader<'a> {
     inflated: Budget,
     big_endian: bool,
     pickle_has_crc: bool,
-    /// Whether any storage with data lacks a CRC, and whether any has one.
-    storage_crcs: Rc<[Cell<bool>; 2]>,
+    storage_crcs: Rc<StorageCrcs>,
+}
+
+/// What the storages with data have shown. Under `skip_data`, only the pickle has a CRC.
+#[derive(Default)]
+struct StorageCrcs {
+    any_present: Cell<bool>,
+    any_absent: Cell<bool>,
+}
+
+impl StorageCrcs {
+    fn note(&self, storage: &Record) {
+        if storage.size > 0 {
+            let seen = if storage.crc == 0 { &self.any_absent } else { &self.any_present };
+            seen.set(true);
+        }
+    }
+
+    fn all_absent(&self) -> bool {
+        self.any_absent.get() && !self.any_present.get()
+    }
 }
 
 impl<'a> Reader<'a> {
@@ -113,6 +132,7 @@ impl<'a> Reader<'a> {
         Ok(reader)
     }
 
+    /// A small record's content, charged to the limits and checked against its CRC.
     fn content(&mut self, record: &Record) -> Result<Vec<u8>> {
         record.check_readable()?;
         self.inflated.spend(record.inflated())?;
@@ -120,13 +140,15 @@ impl<'a> Reader<'a> {
         record.content(self.source)
     }
 
+    /// Run a pickle whose storages are named `KEY` and `suffix`, in one of these folders.
     fn load(&mut self, pickle: &Record, folders: &'a [&[u8]], suffix: &'a [u8]) -> Result<Value> {
         let content = self.content(pickle)?;
         self.pickle_has_crc |= pickle.crc != 0;
         let saved = self.words.load(&mut Cursor::over(content))?;
 
         let Self { archive, root, big_endian, .. } = *self;
-        let (crcs, next) = (self.storage_crcs.clone(), Cell::new(0));
+        let crcs = self.storage_crcs.clone();
+        let next = Cell::new(0);
         self.words.find_storage = Some(Box::new(move |key| {
             for folder in folders {
                 if let Some(index) =
@@ -135,9 +157,7 @@ impl<'a> Reader<'a> {
                     next.set(index + 1);
                     let record = &archive.records()[index as usize];
                     record.check_readable()?;
-                    if record.size > 0 {
-                        crcs[usize::from(record.crc != 0)].set(true);
-                    }
+                    crcs.note(record);
                     return Ok(Storage::whole(index, record.size, big_endian));
                 }
             }
@@ -149,8 +169,7 @@ impl<'a> Reader<'a> {
     }
 
     fn table(self, format: &'static str, root: Value, constants: Value) -> Result<Table> {
-        let [without, with] = &*self.storage_crcs;
-        let skip_data = self.pickle_has_crc && without.get() && !with.get();
+        let skip_data = self.pickle_has_crc && self.storage_crcs.all_absent();
         Ok(Table { skip_data, ..Table::new(format, self.words, root, constants, self.parsing)? })
     }
 }

@@ -35,6 +35,7 @@ pub(crate) fn header(text: &[u8], data: u64) -> Option<Header<'_>> {
     let Json::<Header>(header) = serde_json::from_str(std::str::from_utf8(text).ok()?).ok()?;
     let mut spans = collected(header.entries.iter().map(|entry| entry.offsets)).ok()?;
     spans.sort_unstable();
+    // Each tensor must begin where the one before it ends.
     let reached = spans.iter().try_fold(0, |at, &[begin, end]| (begin == at).then_some(end));
     let names = header.entries.iter().map(|entry| &*entry.name);
     let keys = header.metadata.as_deref().unwrap_or_default().iter().map(|(key, _)| &**key);
@@ -46,7 +47,7 @@ fn are_distinct<'a>(mut keys: impl ExactSizeIterator<Item = &'a str>) -> bool {
     seen.try_reserve(keys.len()).is_ok() && keys.all(|key| seen.insert(key))
 }
 
-fn dtype_coded(code: &str) -> Option<DType> {
+fn dtype_of_code(code: &str) -> Option<DType> {
     Some(match code {
         "F64" => DType::Float64,
         "F32" => DType::Float32,
@@ -73,21 +74,24 @@ fn dtype_coded(code: &str) -> Option<DType> {
 }
 
 impl Entry<'_> {
+    /// An entry with no name yet, if its dtype, shape and offsets agree.
     fn checked(code: &str, mut shape: Dims, offsets: &[i64]) -> Option<Self> {
-        let (dtype, &[begin, end]) = (dtype_coded(code)?, offsets) else { return None };
+        let dtype = dtype_of_code(code)?;
+        let &[begin, end] = offsets else { return None };
         if dtype == DType::Float4E2M1FnX2 {
             // torch counts pairs of values, and safetensors single ones.
             *shape.last_mut().filter(|last| **last % 2 == 0)? /= 2;
         }
         check_shape(&shape, &shape).ok()?;
         let size = elements(&shape).checked_mul(dtype.width() as u64)?;
-        let (name, offsets) = (Cow::default(), [begin as u64, end as u64]);
+        let name = Cow::default();
+        let offsets = [begin as u64, end as u64];
         (u64::try_from(end - begin) == Ok(size)).then_some(Self { name, dtype, shape, offsets })
     }
 }
 
 /// A value that is made from one kind of JSON value, and refuses the others.
-trait Part<'a>: Sized {
+trait FromJson<'a>: Sized {
     fn from_text<E: Error>(_: Cow<'a, str>) -> Result<Self, E> {
         Err(unusual())
     }
@@ -101,19 +105,21 @@ trait Part<'a>: Sized {
     }
 }
 
+/// The error that leaves a header to the general parser. Its text is never shown.
 fn unusual<E: Error>() -> E {
     E::custom("an unusual header")
 }
 
+/// Gives a `FromJson` to serde. Around a `PhantomData`, it is the visitor that makes one.
 struct Json<T>(T);
 
-impl<'a, T: Part<'a>> Deserialize<'a> for Json<T> {
+impl<'a, T: FromJson<'a>> Deserialize<'a> for Json<T> {
     fn deserialize<D: Deserializer<'a>>(input: D) -> Result<Self, D::Error> {
         input.deserialize_any(Json(PhantomData::<T>)).map(Json)
     }
 }
 
-impl<'a, T: Part<'a>> Visitor<'a> for Json<PhantomData<T>> {
+impl<'a, T: FromJson<'a>> Visitor<'a> for Json<PhantomData<T>> {
     type Value = T;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -137,13 +143,13 @@ impl<'a, T: Part<'a>> Visitor<'a> for Json<PhantomData<T>> {
     }
 }
 
-impl<'a> Part<'a> for Cow<'a, str> {
+impl<'a> FromJson<'a> for Cow<'a, str> {
     fn from_text<E: Error>(text: Self) -> Result<Self, E> {
         Ok(text)
     }
 }
 
-impl<'a> Part<'a> for Dims {
+impl<'a> FromJson<'a> for Dims {
     fn from_list<A: SeqAccess<'a>>(mut list: A) -> Result<Self, A::Error> {
         let mut sizes = Self::new();
         while let Some(size) = list.next_element()? {
@@ -156,9 +162,10 @@ impl<'a> Part<'a> for Dims {
     }
 }
 
-impl<'a> Part<'a> for Vec<(String, String)> {
+impl<'a> FromJson<'a> for Vec<(String, String)> {
     fn from_object<A: MapAccess<'a>>(mut object: A) -> Result<Self, A::Error> {
-        let (mut entries, watch) = (Vec::new(), Watch::new());
+        let watch = Watch::new();
+        let mut entries = Vec::new();
         while let Some(entry) = object.next_entry()? {
             watch.check().and_then(|()| entries.try_push(entry)).map_err(|_| unusual())?;
         }
@@ -166,10 +173,11 @@ impl<'a> Part<'a> for Vec<(String, String)> {
     }
 }
 
-impl<'a> Part<'a> for Entry<'a> {
+impl<'a> FromJson<'a> for Entry<'a> {
     fn from_object<A: MapAccess<'a>>(mut object: A) -> Result<Self, A::Error> {
-        let (mut dtype, mut shape, mut offsets) =
-            (None::<Json<Cow<str>>>, None, None::<Json<Dims>>);
+        let mut dtype: Option<Json<Cow<str>>> = None;
+        let mut shape: Option<Json<Dims>> = None;
+        let mut offsets: Option<Json<Dims>> = None;
         while let Some(Json(key)) = object.next_key::<Json<Cow<str>>>()? {
             match &*key {
                 "dtype" if dtype.is_none() => dtype = Some(object.next_value()?),
@@ -186,9 +194,10 @@ impl<'a> Part<'a> for Entry<'a> {
     }
 }
 
-impl<'a> Part<'a> for Header<'a> {
+impl<'a> FromJson<'a> for Header<'a> {
     fn from_object<A: MapAccess<'a>>(mut object: A) -> Result<Self, A::Error> {
-        let (mut header, watch) = (Self::default(), Watch::new());
+        let watch = Watch::new();
+        let mut header = Self::default();
         while let Some(Json(name)) = object.next_key::<Json<Cow<str>>>()? {
             if name != "__metadata__" {
                 watch.check().map_err(|_| unusual())?;
