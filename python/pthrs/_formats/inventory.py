@@ -9,6 +9,7 @@
 Hidden files and a trainer's state never count. `weight_sets` sorts each subfolder's names.
 """
 
+import errno
 import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -45,6 +46,7 @@ _MOST_SNIFFED = 1000
 _LONGEST_CONFIG = 16 << 20
 _LONGEST_INDEX = 100 << 20
 _LONGEST_HEADER_SEARCHED = 16 << 20
+_SYSTEM_FAILURES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO)
 _CONFIGURABLE = (SAFETENSORS, ".safetensors.index.json")
 
 
@@ -320,7 +322,7 @@ class Inventory:
 
     def _confirmed(self, sets: Sequence[WeightSet]) -> list[WeightSet]:
         """Return the sets less those that are another's files or, by their content, no weights."""
-        claimed = set()
+        claimed: set[str] = set()
         for weights in sets:
             if weights.is_indexed:
                 shards = self._shards_of(weights.subfolder + weights.entries[0])
@@ -420,7 +422,7 @@ class Inventory:
             return weight_names.is_hidden(split(subfolder)[1]) or split(subfolder)[0] in unzipped
 
         subfolders = []
-        for subfolder, names in self.folder.walk(skip, on_error=lambda *_: None):
+        for subfolder, names in self.folder.walk(skip, on_error=_pass_over_if_closed):
             self._names.setdefault(subfolder, names)
             subfolders.append(subfolder)
             found = self._sets_by_index(subfolder)
@@ -481,6 +483,12 @@ class Inventory:
             if weights.role not in ("state", "export", "alternative")
         ]
         return self.sniff(sets, self._most_sniffed())
+
+
+def _pass_over_if_closed(subfolder: str, error: OSError) -> None:
+    """Raise the error from listing a subfolder, unless it is forbidden or has gone."""
+    if not isinstance(error, PermissionError | FileNotFoundError):
+        raise error
 
 
 def _steps(subfolder: str) -> list[str]:
@@ -568,9 +576,11 @@ def head_of(folder: Folder, name: str, length: int) -> bytes:
     """Return a file's first bytes, or none if it is absent, damaged or may not be read."""
     try:
         return folder.head(name, length)
-    except (ConnectionError, TimeoutError, LimitError):
-        raise  # The file may be sound, and the choice must not depend on the network or a limit.
-    except (OSError, CheckpointError):
+    except (OSError, CheckpointError) as error:
+        # Then the file may be sound, and the choice must not depend on the network or a limit.
+        is_passing = isinstance(error, ConnectionError | TimeoutError | LimitError)
+        if is_passing or getattr(error, "errno", None) in _SYSTEM_FAILURES:
+            raise
         return b""
 
 

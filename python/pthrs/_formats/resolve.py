@@ -5,6 +5,7 @@ import re
 import stat
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, TypeAlias
 
 from .._base.errors import NotACheckpointError, printable
@@ -38,7 +39,8 @@ class Origin(NamedTuple):
             return False
 
 
-class Resolved(NamedTuple):
+@dataclass(slots=True)
+class Resolved:
     """What a source is: a file, a folder, or an archive, which is both."""
 
     file: Span | None = None

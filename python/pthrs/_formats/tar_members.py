@@ -3,10 +3,10 @@
 import posixpath
 from collections.abc import Mapping
 
-from .._backends.python.tar import BLOCK, Member, damaged, decimal, members, number
 from .._base.errors import UnsupportedError, quote
 from .._base.limits import Budget, Cost
 from .._io.sources import Source, SparseSource
+from .._io.tar import BLOCK, Member, damaged, decimal, members, number
 from .._read.context import Context
 from .._table.records import Record, bare_record
 

@@ -24,6 +24,8 @@ _MOST_HELD_OPEN = 1024
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 # No real folder comes near this, but a tiny archive can, and each level lengthens every name.
 _DEEPEST = 100
+# A server's pages may link to further folders without end.
+_MOST_PAGES = 2000
 
 
 def is_index(name: str) -> bool:
@@ -148,8 +150,12 @@ class Folder:
             on_error: Is told of each subfolder that cannot be listed. Without it, that raises.
         """
         pending = deque([""])
+        listed = 0
         while pending:
             subfolder = pending.popleft()
+            listed += 1
+            if not self.listable and listed > _MOST_PAGES:
+                raise UnsupportedError(f"its pages link to more than {_MOST_PAGES} folders")
             if subfolder.count("/") > _DEEPEST:
                 raise UnsupportedError(f"its folders are nested more than {_DEEPEST} deep")
             try:
