@@ -35,6 +35,8 @@ def on_host(device: torch.device) -> bool:
 
 def last_element(tensor: torch.Tensor) -> int:
     """Return how many elements of a tensor's storage lie between its first and its last."""
+    if tensor.is_contiguous():
+        return int(tensor.numel() - 1)
     return sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
@@ -70,10 +72,13 @@ class _Memory:
 
     def __init__(self, tensor: torch.Tensor, dtype: np.dtype[Any], address: int) -> None:
         self._storage = tensor.untyped_storage()
+        strides = None
+        if not tensor.is_contiguous():
+            strides = tuple(step * dtype.itemsize for step in tensor.stride())
         self.__array_interface__ = {
             "version": 3,
-            "shape": tuple(tensor.shape),
-            "strides": tuple(step * dtype.itemsize for step in tensor.stride()),
+            "shape": tensor.shape,
+            "strides": strides,
             "typestr": dtype.str,
             "data": (address, False),
         }

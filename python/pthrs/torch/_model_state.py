@@ -177,7 +177,7 @@ def _mark_overlaps(sharers: list[Entry]) -> None:
     """Mark the entries whose bytes in a storage span some of another view's."""
     views = {entry.memory: entry.tensor for entry in sharers if entry.tensor.numel()}
     spans = {memory: _byte_span(tensor) for memory, tensor in views.items()}
-    overlapping = set()
+    overlapping: set[int] = set()
     furthest = None
     for memory in sorted(spans, key=lambda memory: spans[memory].start):
         if furthest is not None and spans[memory].start < spans[furthest].stop:

@@ -347,4 +347,6 @@ def _overflows(values: torch.Tensor, dtype: torch.dtype) -> bool:
 def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     if one.shape != other.shape or one.dtype != other.dtype:
         return False
-    return torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in (one, other)))
+    one_bytes = one.contiguous().view(-1).view(torch.uint8)
+    other_bytes = other.contiguous().view(-1).view(torch.uint8)
+    return bool(one_bytes.equal(other_bytes))
