@@ -32,6 +32,7 @@ _CONFIG = "config.json"
 _CONFIGS = (_CONFIG, "generation_config.json")
 # A config would take these for its own fields, as transformers' `Auto` classes know too.
 _NOT_FOR_THE_CONFIG = ("dtype", "torch_dtype", "quantization_config")
+_NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 _FOR_THE_HUB = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
 
@@ -55,9 +56,10 @@ def load_pretrained(
         catalogue = dequantized(catalogue, list(codes))
 
     state_dict = _lazy_state_dict(catalogue, options, getattr(config, "tie_word_embeddings", False))
-    model, report = model_class.from_pretrained(
-        None, config=config, state_dict=state_dict, output_loading_info=True, **keywords
-    )
+    with _without_read_ahead(catalogue):
+        model, report = model_class.from_pretrained(
+            None, config=config, state_dict=state_dict, output_loading_info=True, **keywords
+        )
     if strict and report["missing_keys"]:
         raise _missing_weights(model, catalogue, report["missing_keys"])
     _refuse_overflow(model, catalogue)
@@ -169,7 +171,7 @@ class _LazyTensor:
     def __getitem__(self, index: Any) -> torch.Tensor:
         if index is not Ellipsis:
             return self._read(index)
-        # Tied names ask for it on several threads, and need only one copy.
+        # Tied names need only one copy, and may ask for it on several threads.
         with self._lock:
             tensor = self._whole and self._whole()
             if tensor is None:
@@ -192,6 +194,24 @@ def _lazy_state_dict(
         else:
             state_dict[name] = _LazyTensor(catalogue, options, info)
     return state_dict
+
+
+@contextmanager
+def _without_read_ahead(catalogue: Catalogue) -> Iterator[None]:
+    """Have transformers ask for local tensors only as it needs them. It has no keyword for that.
+
+    pthrs reads each on several threads already, so transformers' own would only run ahead of its
+    fusing, and hold all of a model's experts twice. For a server they hide the waiting.
+    """
+    is_remote = any(source.remote for source in catalogue.table.columns().tensors.sources)
+    if is_remote or _NO_THREADS in os.environ:
+        yield
+        return
+    os.environ[_NO_THREADS] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(_NO_THREADS, None)
 
 
 def _missing_weights(model: Any, catalogue: Catalogue, missing: set[str]) -> RuntimeError:
