@@ -1,6 +1,6 @@
 """The work behind a checkpoint's reading methods: from names and keywords to named results."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import closing
 from itertools import chain, pairwise, repeat
 from typing import Any, NamedTuple
@@ -23,7 +23,6 @@ from ._read.options import ReadOptions
 from ._read.reader import in_rounds, read_ahead
 from ._read.request import Request
 from ._read.single import SingleReader
-from ._selection import rule_of, rules_of
 from ._table.columns import Tensors
 from ._table.slices import AnyIndex
 from ._table.vectors import firsts, rises
@@ -297,30 +296,3 @@ def _pairs(
                 else:
                     yield key, stack.pop()
     request.omissions.warn(label)
-
-
-# FORWARD: everything from here on.
-
-
-def name_rules(catalogue: Catalogue, options: ReadOptions, names: Iterable[str]) -> Array | None:
-    """The rule for the dtype of each name, with a warning of the patterns that match nothing."""
-    if not options.patterns:
-        return None
-    return rules_of(catalogue.label, catalogue.rows, names, options.patterns)
-
-
-def slot_rules(
-    catalogue: Catalogue, options: ReadOptions, label: str | None, least: int = 0
-) -> Array | None:
-    """The rule for the dtype of each slot: the first pattern that matches any of its names.
-
-    Without a name it counts as named `""`, which `*` matches. `label` is as for `rules_of`.
-    A lossless graph has further slots, and `least` is its count.
-    """
-    if not options.patterns:
-        return None
-    tensors, slots, _ = catalogue.columns(names := catalogue.names())
-    rules = np.full(max(len(tensors), least), rule_of("", catalogue.rows, options.patterns))
-    rules[slots] = len(options.patterns)
-    np.minimum.at(rules, slots, rules_of(label, catalogue.rows, names, options.patterns))
-    return rules

@@ -13,22 +13,9 @@ from .._base.dtypes import CODES, DTYPES, Array, carrier, component_width
 from .._base.errors import UnsupportedError
 from .._io.sources import BufferSource
 from .._table.columns import of_buffer
-from .._table.plan import UNCHECKED, Plan, can_convert, can_overflow
+from .._table.plan import UNCHECKED, Plan, can_convert
 from .._table.records import PerChannel, PerTensor, Tensor, View, row_major
 from .._table.slices import Box
-
-__all__ = [
-    "Ingredient",
-    "Scheme",
-    "Step",
-    "assign",
-    "can_convert",
-    "can_overflow",
-    "compute",
-    "ingredients",
-    "is_direct",
-    "scheme_of",
-]
 
 # A float32 holds every integer below this, and the difference between any two of them.
 _EXACT_IN_FLOAT32 = 1 << 23

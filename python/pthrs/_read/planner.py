@@ -15,7 +15,7 @@ from .._table.columns import Tensors
 from .._table.plan import UNCHECKED, Parts, Plan
 from .._table.records import DEFLATED, INT64_MAX, NUMPY_AXES, STORED
 from .._table.slices import Boxes
-from .._table.vectors import any_set, firsts, grouped, rises, vector
+from .._table.vectors import any_set, grouped, rises, vector
 from . import checks
 from .checks import Scope, VerifiedRecords
 from .context import Context
@@ -80,18 +80,10 @@ def target_table(dtype: str | None, cast: str, raw: bool) -> Array:
     return vector(codes)
 
 
-def targets(options: ReadOptions, stored: Array, rules: Array | None = None) -> Array:
-    """The codes of the results' dtypes. Options with patterns need each tensor's rule."""
-    if not options.patterns:
-        return np.asarray(target_table(options.dtype, options.cast, options.raw)[stored])
-    assert rules is not None
-    tables = [target_table(dtype, options.cast, options.raw) for dtype in options.by_rule()]
-    return np.asarray(np.array(tables)[rules, stored])
-
-
-def tied(ties: Array | None, target: Array) -> Array:
-    """Return for each tensor the first that is tied to it and has the same dtype in the result."""
-    return np.arange(len(target)) if ties is None else firsts(ties, target)
+def targets(options: ReadOptions, stored: Array) -> Array:
+    """Return the codes of the results' dtypes, for options that have no patterns."""
+    assert not options.patterns
+    return np.asarray(target_table(options.dtype, options.cast, options.raw)[stored])
 
 
 def charge(budget: Budget, counts: Array, widths: Array | int = 1) -> None:
@@ -317,18 +309,3 @@ def _without_mapped(plan: Plan, mapped: Array, due: Array) -> Plan:
     copies.ndim[mapped[kept]] = 1
     copies.shape[0, mapped[kept]] = 0
     return Plan(plan.outputs, plan.dtypes, copies, plan.output[kept], plan.check[kept])
-
-
-def plan(  # FORWARD
-    context: Context,
-    options: ReadOptions,
-    tensors: Tensors,
-    slots: Array,
-    boxes: Boxes | None = None,
-    out: None = None,
-    deliveries: Deliveries | None = None,
-    budget: Budget | None = None,
-    rules: Array | None = None,
-) -> Work:
-    outputs = Outputs(tensors, slots, targets(options, tensors.dtype[slots], rules), boxes)
-    return plan_outputs(context, options, outputs, deliveries=deliveries, budget=budget)

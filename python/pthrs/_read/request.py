@@ -159,7 +159,6 @@ class Request:
         scope: Scope = "whole",
         deliveries: Deliveries | None = None,
         budget: Budget | None = None,
-        rules: Array | None = None,  # FORWARD
     ) -> None:
         self._options = options
         self._name = name
@@ -169,7 +168,7 @@ class Request:
         self.asked = self.omissions.readable(tensors, slots, name, out)
 
         if dtype is None:
-            dtype = targets(options, tensors.dtype[slots], rules)
+            dtype = targets(options, tensors.dtype[slots])
         entries = _Entries(np.arange(len(slots)), slots, dtype, as_stored, out, chunks)
         if len(self.asked) < len(slots):
             entries = entries.take(self.asked)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, NAMES, WIDTHS, Array
+from .._base.dtypes import DTYPES, FLOAT_TARGETS, WIDTHS, Array
 from .columns import Tensors
 from .slices import Boxes, intersect
 from .vectors import any_set, rounds, spread
@@ -23,29 +23,6 @@ def can_convert(stored: str, target: str) -> bool:
     if stored == target or (stored, target) == ("complex32", "complex64"):
         return True
     return DTYPES[stored].kind in ("float", "integer", "bool") and target in FLOAT_TARGETS
-
-
-def _overflow_table() -> Array:
-    quantized = [name for name, dtype in DTYPES.items() if dtype.kind == "quantized"]
-    beyond_bfloat16 = ["float64", "float32", *quantized]
-    wide_integers = ["int64", "int32", "uint64", "uint32", "uint16"]
-    wider_than = {
-        "float32": ["float64"],
-        "bfloat16": beyond_bfloat16,
-        "float16": [*beyond_bfloat16, "bfloat16", "float8_e8m0fnu", *wide_integers],
-    }
-    table = np.zeros((len(NAMES), len(NAMES)), bool)
-    for target, wider in wider_than.items():
-        table[[CODES[name] for name in wider], CODES[target]] = True
-    return table
-
-
-_CAN_OVERFLOW = _overflow_table()
-
-
-def can_overflow(stored: Array | int, target: Array | int) -> Any:
-    """Return, for pairs of real dtypes' codes, whether a finite value can become infinite."""
-    return _CAN_OVERFLOW[stored, target]
 
 
 class Plan(NamedTuple):

@@ -7,11 +7,17 @@ from functools import cache
 
 import numpy as np
 
-from ..._base.dtypes import CODES, DTYPES, Array
-from ..._table.plan import can_overflow
+from ..._base.dtypes import DTYPES, Array
 
 _QUIET_NAN = 0x7FC00000
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000}
+_WIDE_INTEGERS = ("int64", "int32", "uint64", "uint32", "uint16")
+#: For each target, the dtypes that have finite values too large for it.
+_WIDER_THAN = {
+    "float32": ("float64",),
+    "bfloat16": ("float64", "float32"),
+    "float16": ("float64", "float32", "bfloat16", "float8_e8m0fnu", *_WIDE_INTEGERS),
+}
 # Exponent bits and bias.
 _FLOAT8 = {
     "float8_e4m3fn": (4, 7),
@@ -46,7 +52,7 @@ def convert(values: Array, stored: str, target: str) -> Array:
 
 def overflowed(values: Array, stored: str, converted: Array, target: str) -> bool:
     """Return whether `convert` turned a finite value into an infinite one."""
-    if not can_overflow(CODES[stored], CODES[target]):
+    if stored not in _WIDER_THAN.get(target, ()):
         return False
     bits = converted.view(f"u{converted.itemsize}")
     without_sign = bits.dtype.type((1 << 8 * converted.itemsize - 1) - 1)
