@@ -6,39 +6,42 @@ import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
-from functools import partial
 from typing import Any
 
-from .._base.errors import UnsupportedError, Within, listing
+from .._base.errors import Within
 from .._base.limits import Limits
 from .._base.patterns import Names, Rename
 from .._base.progress import ProgressOption
-from .._catalogue import Catalogue, new_context
+from .._catalogue import Catalogue
 from .._checkpoint import AnySource, catalogue_of, opened
-from .._dtype_policy import for_dtype, require_dtype_matches
-from .._formats.resolve import Location, label, resolve
-from .._formats.weight_names import is_hidden
-from .._io.folders import Folder
+from .._formats.resolve import Location
 from .._io.remote.urls import is_url
 from .._read.options import Cast, Errors, OpenOptions, Verify, flag, read_options
+from .config import config_for_new_weights
 from .contents import Contents
-from .converting import conversion_losses, whole_model
-from .destination import AnyDestination, Destination, LocalDestination, StreamDestination
-from .flat import FileChoice, FlatContents
+from .converting import tensors_output
+from .destination import AnyDestination, Destination
+from .flat import FileChoice
 from .like import BaseModel
 from .memory import open_arrays, open_value
-from .model_folder import FolderRewrite, config_for_new_weights
-from .options import FormatName, WriteOptions, format_of_suffix, name_of, write_options
+from .model_folder import rewrite_folder
+from .options import (
+    FormatName,
+    WriteOptions,
+    could_be_folder,
+    destination_of,
+    name_of,
+    options_for,
+    require_format,
+    require_torch_suffix,
+    write_options,
+)
 from .output import Output, Target
-from .overwrite import relative_path, stem_in
+from .overwrite import may_be_in
 from .pipeline import write
-from .rewriting import PICKLE, EditedCheckpoint, Edits
+from .rewriting import EditedCheckpoint, Edits, rewritten_output
 from .sharding import Policy
 from .structured import PickledContents
-
-_PICKLE_SUFFIXES = (".pkl", ".pickle")
-_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".tgz")
-_ARCHIVE_SUFFIXES = (".zip", ".tar", ".nemo")
 
 
 def save(
@@ -88,8 +91,8 @@ def save(
         metadata=metadata,
         overwrite=overwrite,
     )
-    place = _destination(destination, options, storage_options, is_folder=like is not None)
-    _require_format(place, options)
+    place = destination_of(destination, options, storage_options, is_folder=like is not None)
+    require_format(place, options)
 
     def prepare(sources: ExitStack) -> Output:
         if isinstance(tensors, dict):
@@ -100,8 +103,8 @@ def save(
 
             catalogue = spool_tensors(tensors, place.label, folder=place.temporary_folder())
         sources.enter_context(closing(catalogue.context))
-        opening = OpenOptions(storage_options=_options_for(like, storage_options, destination, []))
-        return _tensors_output(
+        opening = OpenOptions(storage_options=options_for(like, storage_options, destination, []))
+        return tensors_output(
             catalogue, place, options, _base(like, place, opening, options, sources)
         )
 
@@ -179,16 +182,16 @@ def convert(
         variant=variant,
         limits=limits,
         backend=backend,
-        storage_options=_options_for(source, storage_options, source, [destination, like]),
+        storage_options=options_for(source, storage_options, source, [destination, like]),
         salvage=read.skip,
     )
-    store_options = _options_for(destination, storage_options, source, [like])
-    place = _destination(destination, options, store_options, is_folder=like is not None)
-    _require_format(place, options)
+    store_options = options_for(destination, storage_options, source, [like])
+    place = destination_of(destination, options, store_options, is_folder=like is not None)
+    require_format(place, options)
     base_opening = OpenOptions(
         limits=limits,
         backend=backend,
-        storage_options=_options_for(like, storage_options, source, [destination]),
+        storage_options=options_for(like, storage_options, source, [destination]),
     )
 
     def prepare(sources: ExitStack) -> Output:
@@ -199,11 +202,11 @@ def convert(
         if finds_root and catalogue_of(source) is None:
             source_opening = opening._replace(root="auto")
         catalogue = sources.enter_context(opened(source, source_opening))
-        return _tensors_output(
+        return tensors_output(
             catalogue, place, options, base, names=names, exclude=exclude, rename=rename
         )
 
-    return write(prepare, place, options, in_place=_may_be_in(place, source))
+    return write(prepare, place, options, in_place=may_be_in(place, source))
 
 
 def _base(
@@ -214,46 +217,6 @@ def _base(
     sources: ExitStack,
 ) -> BaseModel | None:
     return None if like is None else BaseModel(like, destination, opening, options, sources)
-
-
-def _tensors_output(
-    source: Catalogue,
-    destination: Destination,
-    options: WriteOptions,
-    base: BaseModel | None,
-    *,
-    names: Names | None = None,
-    exclude: Names | None = None,
-    rename: Rename | None = None,
-) -> Output:
-    """Return the output of `save` or `convert`."""
-    with Within(source.label):
-        catalogue = for_dtype(source, options.read)
-        require_dtype_matches(catalogue, options.read)
-        chosen = catalogue.select(names, exclude)
-        is_placed = bool(catalogue.root or catalogue.is_auto or rename is not None)
-        is_found = bool(base and base.shapes is not None) and not is_placed
-        if base and is_found:
-            new_names = base.find_model(catalogue, chosen)
-        else:
-            new_names = dict(zip(chosen, catalogue.renamed(chosen, rename), strict=True))
-        listed = names is not None
-        model = whole_model(catalogue, list(new_names), listed=listed, skip=options.read.skip)
-        if len(model.names) < len(new_names):
-            new_names = {name: new_names[name] for name in model.names}
-
-        if base:
-            output = base.output(catalogue, new_names, is_found=is_found)
-            (target,) = output.targets
-        else:
-            choice = _file_choice(destination, options, catalogue, options.format)
-            target = Target(FlatContents(catalogue, new_names, choice, options), stem=choice.stem)
-            output = Output([target], new_contents=config_for_new_weights(destination, target))
-        target.contents.notices += model.notices
-        target.losses = partial(
-            conversion_losses, source, target.plan.format, options, listed=listed
-        )
-        return output
 
 
 def rewrite(
@@ -332,7 +295,7 @@ def rewrite(
         variant=variant,
         limits=limits,
         backend=backend,
-        storage_options=_options_for(source, storage_options, source, [destination]),
+        storage_options=options_for(source, storage_options, source, [destination]),
         salvage=read.skip,
     )
     opening.check()
@@ -344,129 +307,26 @@ def rewrite(
         rename=rename,
         plain=flag("plain", plain),
     )
-    store_options = _options_for(destination, storage_options, source, [])
+    store_options = options_for(destination, storage_options, source, [])
 
-    if _could_be_folder(destination, options):
-        place = _destination(destination, options, store_options, is_folder=True)
-        written = _rewrite_folder(source, place, opening, edits, options)
+    if could_be_folder(destination, options):
+        place = destination_of(destination, options, store_options, is_folder=True)
+        written = rewrite_folder(source, place, opening, edits, options)
         if written is not None:
             return written
     is_folder = (
         not options.format and not is_url(destination) and os.path.isdir(name_of(destination))
     )
-    place = _destination(destination, options, store_options, is_folder=is_folder)
-    in_place = _may_be_in(place, source)
+    place = destination_of(destination, options, store_options, is_folder=is_folder)
+    in_place = may_be_in(place, source)
 
     def prepare(sources: ExitStack) -> Output:
         catalogue = sources.enter_context(opened(source, opening))
         with Within(catalogue.label):
             checkpoint = EditedCheckpoint(catalogue, edits, options, in_place=in_place)
-            return _rewritten_output(checkpoint, place, options)
+            return rewritten_output(checkpoint, place, options)
 
     return write(prepare, place, options, in_place=in_place)
-
-
-def _rewrite_folder(
-    source: AnySource,
-    destination: Destination,
-    opening: OpenOptions,
-    edits: Edits,
-    options: WriteOptions,
-) -> list[Any] | None:
-    """Rewrite a folder, or the subfolder that `member` names. Return None for any other source."""
-    location: Any = source
-    if (catalogue := catalogue_of(source)) is not None:
-        with opened(source, opening):  # which refuses the keywords that come too late
-            location = catalogue.location
-        opening = catalogue.options._replace(root="auto" if catalogue.is_auto else None)
-        root = catalogue.subroot if catalogue.is_auto else catalogue.root
-        edits = edits._replace(root=".".join(filter(None, [root, edits.root])) or None)
-    if not isinstance(location, str | os.PathLike):
-        return None
-    if not (is_url(location) or os.path.isdir(location) or os.path.isfile(location)):
-        return None  # A pipe can be read only once.
-    with closing(new_context(location, opening)) as context:
-        with Within(context.label):
-            resolved = resolve(context, location, opening.storage_options)
-            folder = resolved.subfolder(opening.member) if opening.member else resolved.folder
-        if folder is None or resolved.index is not None:
-            return None
-        prefix = f"{opening.member.strip('/')}/" if opening.member else resolved.top
-        if prefix and not resolved.is_archive:
-            location = f"{os.fsdecode(location).rstrip('/')}/{prefix}"
-            prefix = ""
-        plan = FolderRewrite(
-            context,
-            folder,
-            destination,
-            source=location,
-            prefix=prefix,
-            opening=opening,
-            edits=edits,
-            options=options,
-        )
-        return write(plan.output, destination, options, in_place=_may_be_in(destination, location))
-
-
-def _rewritten_output(
-    checkpoint: EditedCheckpoint, destination: Destination, options: WriteOptions
-) -> Output:
-    """Return the output of `rewrite` for one checkpoint."""
-    checkpoint.require_matches()
-    catalogue = checkpoint.catalogue
-    _require_nothing_beside(catalogue)
-    file_format = options.format
-    if file_format is None and options.policy is None:
-        file_format = _format_like_source(catalogue, destination)
-    choice = _file_choice(destination, options, catalogue, file_format)
-    contents = checkpoint.contents(choice)
-    target = Target(contents, stem=choice.stem)
-    target.losses = partial(checkpoint.losses, contents, target.plan.format)
-    if lost := checkpoint.without_a_place(contents, target.plan.format):
-        contents.notices.append(f"the output has no place for {' and '.join(lost)}")
-    return Output([target], new_contents=config_for_new_weights(destination, target))
-
-
-def _require_nothing_beside(catalogue: Catalogue) -> None:
-    """Raise if the source is an archive whose other files one checkpoint could not keep."""
-    found = catalogue.opened
-    if not (found and found.resolved.is_archive and found.weight_set) or catalogue.options.member:
-        return
-    folder: Folder = found.resolved.root  # type: ignore[assignment]
-    paths = (below + name for below, names in folder.walk() for name in names)
-    read = {*found.weight_set.paths, *catalogue.context.files}
-    others = [
-        path
-        for path in paths
-        if not (path.endswith("/") or path in read or any(map(is_hidden, path.split("/"))))
-        and not path.startswith("__MACOSX/")
-    ]
-    if others:
-        raise UnsupportedError(
-            f"the archive also holds {listing(others)}, which one file cannot keep; write to a "
-            f"folder, or name the weights alone with member={found.weight_set.member!r}"
-        )
-
-
-def _format_like_source(catalogue: Catalogue, destination: Destination) -> Any:
-    """Return the format for a destination whose suffix names none."""
-    saved_format = catalogue.table.format
-    if destination.file_name is not None:
-        suffix = os.path.splitext(destination.file_name)[1].lower()
-        keeps_suffix = suffix == os.path.splitext(catalogue.label)[1].lower()
-        # torch.save is often given a name that ends in .tar, .zip or .pkl.
-        is_archive = bool(catalogue.opened and catalogue.opened.resolved.is_archive)
-        if suffix in _COMPRESSED_SUFFIXES or (suffix in _ARCHIVE_SUFFIXES and is_archive):
-            raise UnsupportedError(
-                f"pthrs writes no compressed files or archives, which {suffix} would promise; "
-                "write a folder or a .pt file, and pack that"
-            )
-        is_pickle = saved_format == "pickle" if keeps_suffix else suffix in _PICKLE_SUFFIXES
-        if is_pickle:
-            return PICKLE
-    if saved_format in ("safetensors", "huggingface"):
-        return "safetensors"
-    return "dcp" if saved_format == "dcp" and destination.is_folder else "torch"
 
 
 def save_object(
@@ -501,14 +361,6 @@ def save_object(
     )
 
 
-def require_torch_suffix(destination: AnyDestination) -> None:
-    if format_of_suffix(name_of(destination)) not in (None, "torch"):
-        raise ValueError(
-            f"{label(destination)}: save_object writes only torch files; save writes flat tensors "
-            "in the format that this suffix names"
-        )
-
-
 def write_value(
     value: Any,
     destination: AnyDestination,
@@ -521,7 +373,7 @@ def write_value(
     """Do the work of `save_object`. For torch's, NumPy's arrays stay NumPy's."""
     read = read_options(dtype=dtype)
     options = write_options(destination, read, format="torch", overwrite=overwrite)
-    place = _destination(destination, options, storage_options)
+    place = destination_of(destination, options, storage_options)
 
     def prepare(sources: ExitStack) -> Output:
         with Within(place.label):
@@ -541,113 +393,6 @@ def write_value(
             return Output([target], new_contents=config_for_new_weights(place, target))
 
     return write(prepare, place, options)
-
-
-# Arguments
-
-
-def _destination(
-    destination: Any,
-    options: WriteOptions,
-    storage_options: Mapping[str, Any] | None,
-    *,
-    is_folder: bool = False,
-) -> Destination:
-    """Return the place to write. It is a folder if the caller, or `is_folder`, says so."""
-    is_folder = is_folder or _names_a_folder(destination, options)
-    if not isinstance(destination, str | os.PathLike):
-        if not hasattr(destination, "write"):
-            raise TypeError(
-                "destination must be a path, a URL or a binary file object, not "
-                f"{type(destination).__name__}"
-            )
-        return StreamDestination(destination, label(destination), is_folder=is_folder)
-    path = os.fsdecode(destination)
-    if not path:
-        raise ValueError("destination is empty; use '.' for the current folder")
-    if is_url(destination):
-        from .upload import remote_destination
-
-        return remote_destination(
-            path, is_folder=is_folder, overwrite=options.overwrite, options=storage_options or {}
-        )
-    return LocalDestination(path, is_folder=is_folder, overwrite=options.overwrite)
-
-
-def _names_a_folder(destination: object, options: WriteOptions) -> bool:
-    ends_in_slash = name_of(destination).endswith(("/", os.sep))
-    return ends_in_slash or options.policy is not None or options.format == "dcp"
-
-
-def _could_be_folder(destination: object, options: WriteOptions) -> bool:
-    """Return whether `rewrite` takes a destination for a folder, given a folder as the source."""
-    if not isinstance(destination, str | os.PathLike):
-        return False
-    path = name_of(destination)
-    suffixes = _PICKLE_SUFFIXES + _COMPRESSED_SUFFIXES + _ARCHIVE_SUFFIXES
-    names_a_file = format_of_suffix(path) or path.lower().endswith(suffixes)
-    return _names_a_folder(destination, options) or not (names_a_file or os.path.isfile(path))
-
-
-def _require_format(destination: Destination, options: WriteOptions) -> None:
-    if options.format is None and not destination.is_folder:
-        raise ValueError(
-            f"{destination.label}: the suffix names no format; end it in .safetensors or .pt, or "
-            f"in {os.sep} for a folder, pass format=, or pass a policy to write a folder of shards"
-        )
-
-
-def _file_choice(
-    destination: Destination, options: WriteOptions, catalogue: Catalogue, file_format: str | None
-) -> FileChoice:
-    stem = stem_in(destination, catalogue)
-    return FileChoice(
-        file_format,
-        options.policy,
-        stem,
-        single_name=destination.file_name,
-        always_indexed=options.policy is not None and not stem.is_adapter,
-    )
-
-
-def _may_be_in(destination: Destination, source: AnySource) -> bool:
-    """Return whether a source is the destination, or lies directly in it."""
-    path = relative_path(destination, catalogue_of(source) or source)
-    return path is not None and "/" not in path
-
-
-def _options_for(
-    location: object,
-    storage_options: Mapping[str, Any] | None,
-    source: object,
-    others: list[object],
-) -> Mapping[str, Any] | None:
-    """Return the part of `storage_options` that is meant for one of a call's locations.
-
-    Options that are not nested under a protocol go only to the protocol of the call's first URL, so
-    that one server's credentials are never sent to another kind.
-    """
-    if not storage_options:
-        return storage_options
-    protocols = [_protocol(each) for each in (source, location, *others) if is_url(each)]
-    if not is_url(location):
-        return None if protocols else storage_options
-    protocol = _protocol(location)
-    if isinstance(storage_options.get(protocol), Mapping) and "::" not in str(location):
-        nested: Mapping[str, Any] = storage_options[protocol]
-        return nested
-    if protocol != protocols[0]:
-        return None
-    return {
-        key: value
-        for key, value in storage_options.items()
-        if key not in protocols[1:] or key == protocol
-    }
-
-
-def _protocol(url: object) -> str:
-    """Return the protocol of a URL, or of a chain's last link."""
-    return str(url).rpartition("::")[2].partition("://")[0].lower()
 
 
 def _patterns(drop: object) -> tuple[str, ...]:

@@ -2,12 +2,18 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from contextlib import closing
 from json.decoder import JSONDecoder
 from typing import Any, NamedTuple
 
 from .._base.dtypes import FLOAT_TARGETS
-from .._base.errors import CorruptCheckpointError, quote
+from .._base.errors import CorruptCheckpointError, UnsupportedError, listing, quote
+from .._formats.weight_names import CONFIG, Stem
+from .._quantized_weights import scaled_codes
+from .destination import Destination
+from .output import NewContent, Target
 
 _WEIGHTS_KEY = "transformers_weights"
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
@@ -161,3 +167,48 @@ def _without(text: str, members: list[_Member], position: int, *, is_last: bool)
         return text[: member.start] + text[_skip_separators(text, member.end) :]
     start = members[position - 1].end if position else member.start
     return text[:start] + text[member.end :]
+
+
+# Keeping a config true to the weights that are written
+
+
+def main_dtype(target: Target, *, among: Collection[str] = FLOAT_TARGETS) -> str | None:
+    """Return the floating dtype that most of a model will have, if it is one of these."""
+    catalogue = target.contents.catalogue
+    dtypes = target.contents.dtypes() if among else {}
+    tensors, slots, _ = catalogue.columns(list(dtypes))
+    elements: Counter[str] = Counter()
+    counts = tensors.shape[:, slots].prod(axis=0).tolist()
+    for dtype, count in zip(dtypes.values(), counts, strict=True):
+        if dtype in FLOAT_TARGETS:
+            elements[dtype] += count
+    return next((dtype for dtype, _ in elements.most_common(1) if dtype in among), None)
+
+
+def update_config(config: Config, target: Target, *, dtype: str | None) -> None:
+    """Make a config agree with the weights that are written beside it."""
+    catalogue = target.contents.catalogue
+    if catalogue.dequantized:
+        if still_quantized := scaled_codes(catalogue):
+            raise UnsupportedError(
+                f"dtype would dequantize some weights and not {listing(still_quantized)}, which no "
+                "config can describe; give one dtype for all"
+            )
+        config.remove_quantization()
+    if dtype:
+        config.set_dtype(dtype)
+
+
+def config_for_new_weights(destination: Destination, target: Target) -> list[NewContent]:
+    """Return the destination's own config, if it must change for new weights to load."""
+    folder = destination.folder() if destination.is_folder else None
+    if folder is None or target.stem != Stem() or destination.kind(CONFIG) != "file":
+        return []
+    with closing(folder.open(CONFIG)) as source:
+        config = Config(CONFIG, source.read(0, source.size))
+    if config.weights_name not in (None, target.plan.names()[-1]):
+        config.forget_weights_name()
+    if target.contents.catalogue.dequantized:
+        update_config(config, target, dtype=main_dtype(target))
+    content = config.edited()
+    return [] if content is None else [NewContent(CONFIG, content)]

@@ -1,29 +1,79 @@
-"""`convert`: which tensors make a whole model, and what writing only those would lose."""
+"""`convert` and `save`: a source's tensors alone, if they make a whole model."""
 
+from functools import partial
 from itertools import compress, filterfalse
 from typing import NamedTuple
 
 import numpy as np
 
-from .._base.errors import UnsupportedError, listing
+from .._base.errors import UnsupportedError, Within, listing
+from .._base.patterns import Names, Rename
 from .._catalogue import Catalogue
-from .._edits.nesting import other_values
+from .._dtype_policy import for_dtype, require_dtype_matches
 from .._graph.nodes import Sparse, meaning
 from .._graph.walk import walk
 from .._notices import passed_over
 from .._table.lossless import lossless
+from .config import config_for_new_weights
+from .destination import Destination
+from .flat import FlatContents
+from .like import BaseModel
+from .losses import conversion_losses, require_not_one_rank
 from .options import WriteOptions
-from .rewriting import PROGRAMS, describe_places, lost_metadata, lost_records, require_not_one_rank
+from .output import Output, Target
+from .overwrite import file_choice
 
 
-class WholeModel(NamedTuple):
+def tensors_output(
+    source: Catalogue,
+    destination: Destination,
+    options: WriteOptions,
+    base: BaseModel | None,
+    *,
+    names: Names | None = None,
+    exclude: Names | None = None,
+    rename: Rename | None = None,
+) -> Output:
+    """Return the output of `save` or `convert`."""
+    with Within(source.label):
+        catalogue = for_dtype(source, options.read)
+        require_dtype_matches(catalogue, options.read)
+        chosen = catalogue.select(names, exclude)
+        is_placed = bool(catalogue.root or catalogue.is_auto or rename is not None)
+        is_found = bool(base and base.shapes is not None) and not is_placed
+        if base and is_found:
+            new_names = base.find_model(catalogue, chosen)
+        else:
+            new_names = dict(zip(chosen, catalogue.renamed(chosen, rename), strict=True))
+        listed = names is not None
+        model = _whole_model(catalogue, list(new_names), listed=listed, skip=options.read.skip)
+        if len(model.names) < len(new_names):
+            new_names = {name: new_names[name] for name in model.names}
+
+        if base:
+            output = base.output(catalogue, new_names, is_found=is_found)
+            (target,) = output.targets
+        else:
+            choice = file_choice(destination, options, catalogue, options.format)
+            target = Target(FlatContents(catalogue, new_names, choice, options), stem=choice.stem)
+            output = Output([target], new_contents=config_for_new_weights(destination, target))
+        target.contents.notices += model.notices
+        target.losses = partial(
+            conversion_losses, source, target.plan.format, options, listed=listed
+        )
+        return output
+
+
+class _WholeModel(NamedTuple):
     """The names to write, and what the caller is to be told of the rest."""
 
     names: list[str]
     notices: list[str]
 
 
-def whole_model(catalogue: Catalogue, names: list[str], *, listed: bool, skip: bool) -> WholeModel:
+def _whole_model(
+    catalogue: Catalogue, names: list[str], *, listed: bool, skip: bool
+) -> _WholeModel:
     """Return what to write of these tensors. Raise if they would only look like a whole model.
 
     Args:
@@ -55,7 +105,7 @@ def whole_model(catalogue: Catalogue, names: list[str], *, listed: bool, skip: b
         notices.append("further saves follow in the same file; only the first was read")
     if catalogue.opened and not catalogue.table.length:
         notices.append("it holds no tensors; pthrs.rewrite keeps what it does hold")
-    return WholeModel(names, notices)
+    return _WholeModel(names, notices)
 
 
 def _sparse_parts(catalogue: Catalogue, names: list[str]) -> dict[str, None]:
@@ -67,18 +117,3 @@ def _sparse_parts(catalogue: Catalogue, names: list[str]) -> dict[str, None]:
     slots = [graph.slot(part) for tensor in sparse for _, part in tensor.parts]
     is_part = np.isin(catalogue.columns(names).slots, [slot for slot in slots if slot is not None])
     return dict.fromkeys(names[position] for position in np.flatnonzero(is_part).tolist())
-
-
-def conversion_losses(
-    catalogue: Catalogue, format: str, options: WriteOptions, *, listed: bool
-) -> list[str]:
-    """Return, in words, what the source holds beyond the tensors, and the call has not named."""
-    if catalogue.table.format in PROGRAMS:
-        return ["its code"]
-    losses = lost_metadata(catalogue, format, options) + lost_records(catalogue)
-    if not listed:
-        # What is outside the root counts only if pthrs chose the root, and not the caller.
-        graph = catalogue.table.graph()
-        if places := other_values(graph, catalogue.root, outside_root=catalogue.is_auto):
-            losses.insert(0, f"{describe_places(places)}, which pthrs.rewrite keeps")
-    return losses

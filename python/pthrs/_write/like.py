@@ -16,10 +16,9 @@ from .._graph.steps import COMPILED_STEP
 from .._io.folders import Folder
 from .._read.options import OpenOptions
 from .._table.records import Shape
-from .config import Config
+from .config import Config, main_dtype, update_config
 from .destination import Destination
 from .flat import FileChoice, FlatContents
-from .model_folder import main_dtype, update_config
 from .options import WriteOptions
 from .output import NewContent, Output, Target
 from .source_files import SourceFiles

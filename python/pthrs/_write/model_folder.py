@@ -1,32 +1,35 @@
 """`rewrite` of a folder: its model's weights are rewritten, and its other files carried over."""
 
-from collections import Counter
+import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from typing import Any
 
 from .._base.dtypes import FLOAT_TARGETS
 from .._base.errors import UnsupportedError, Within, listing, printable, quote, warn
 from .._base.json_text import parse_object
 from .._base.limits import byte_limit
 from .._base.patterns import refuse_unmatched
-from .._catalogue import Catalogue, catalogue_of_set, open_catalogue
+from .._catalogue import Catalogue, catalogue_of_set, new_context, open_catalogue
+from .._checkpoint import AnySource, catalogue_of, opened
 from .._dtype_policy import unmatched_dtype_patterns
 from .._formats import file as single_file
 from .._formats.inventory import Inventory, WeightSet
 from .._formats.ranks.names import layout_of
-from .._formats.resolve import Location
+from .._formats.resolve import Location, resolve
 from .._formats.weight_names import CONFIG, MODULES, Stem, no_variant
 from .._io.folders import Folder, split
-from .._quantized_weights import scaled_codes
+from .._io.remote.urls import is_url
 from .._read.context import Context
 from .._read.options import OpenOptions
-from .config import Config
+from .config import Config, main_dtype, update_config
 from .destination import Destination
 from .flat import FileChoice, without_sharding_keys
 from .options import WriteOptions
 from .output import NewContent, Output, Target
-from .overwrite import relative_path
+from .overwrite import may_be_in, relative_path
+from .pipeline import write
 from .rewriting import PICKLE, EditedCheckpoint, Edits
 from .sharding import KeepShards, MaxShardSize
 from .source_files import SourceFiles
@@ -34,6 +37,48 @@ from .ties import repeated_weights
 
 # Meta's code loads one of these for each rank, so a merged model is the first.
 _LLAMA_FILE = "consolidated.00.pth"
+
+
+def rewrite_folder(
+    source: AnySource,
+    destination: Destination,
+    opening: OpenOptions,
+    edits: Edits,
+    options: WriteOptions,
+) -> list[Any] | None:
+    """Rewrite a folder, or the subfolder that `member` names. Return None for any other source."""
+    location: Any = source
+    if (catalogue := catalogue_of(source)) is not None:
+        with opened(source, opening):  # which refuses the keywords that come too late
+            location = catalogue.location
+        opening = catalogue.options._replace(root="auto" if catalogue.is_auto else None)
+        root = catalogue.subroot if catalogue.is_auto else catalogue.root
+        edits = edits._replace(root=".".join(filter(None, [root, edits.root])) or None)
+    if not isinstance(location, str | os.PathLike):
+        return None
+    if not (is_url(location) or os.path.isdir(location) or os.path.isfile(location)):
+        return None  # A pipe can be read only once.
+    with closing(new_context(location, opening)) as context:
+        with Within(context.label):
+            resolved = resolve(context, location, opening.storage_options)
+            folder = resolved.subfolder(opening.member) if opening.member else resolved.folder
+        if folder is None or resolved.index is not None:
+            return None
+        prefix = f"{opening.member.strip('/')}/" if opening.member else resolved.top
+        if prefix and not resolved.is_archive:
+            location = f"{os.fsdecode(location).rstrip('/')}/{prefix}"
+            prefix = ""
+        plan = FolderRewrite(
+            context,
+            folder,
+            destination,
+            source=location,
+            prefix=prefix,
+            opening=opening,
+            edits=edits,
+            options=options,
+        )
+        return write(plan.output, destination, options, in_place=may_be_in(destination, location))
 
 
 class FolderRewrite:
@@ -455,45 +500,3 @@ def _home(weights: WeightSet) -> tuple[str, str]:
 
 def _within(weights: WeightSet, patterns: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(pattern.removeprefix(weights.subfolder) for pattern in patterns)
-
-
-def main_dtype(target: Target, *, among: Collection[str] = FLOAT_TARGETS) -> str | None:
-    """Return the floating dtype that most of a model will have, if it is one of these."""
-    catalogue = target.contents.catalogue
-    dtypes = target.contents.dtypes() if among else {}
-    tensors, slots, _ = catalogue.columns(list(dtypes))
-    elements: Counter[str] = Counter()
-    counts = tensors.shape[:, slots].prod(axis=0).tolist()
-    for dtype, count in zip(dtypes.values(), counts, strict=True):
-        if dtype in FLOAT_TARGETS:
-            elements[dtype] += count
-    return next((dtype for dtype, _ in elements.most_common(1) if dtype in among), None)
-
-
-def update_config(config: Config, target: Target, *, dtype: str | None) -> None:
-    """Make a config agree with the weights that are written beside it."""
-    catalogue = target.contents.catalogue
-    if catalogue.dequantized:
-        if still_quantized := scaled_codes(catalogue):
-            raise UnsupportedError(
-                f"dtype would dequantize some weights and not {listing(still_quantized)}, which no "
-                "config can describe; give one dtype for all"
-            )
-        config.remove_quantization()
-    if dtype:
-        config.set_dtype(dtype)
-
-
-def config_for_new_weights(destination: Destination, target: Target) -> list[NewContent]:
-    """Return the destination's own config, if it must change for new weights to load."""
-    folder = destination.folder() if destination.is_folder else None
-    if folder is None or target.stem != Stem() or destination.kind(CONFIG) != "file":
-        return []
-    with closing(folder.open(CONFIG)) as source:
-        config = Config(CONFIG, source.read(0, source.size))
-    if config.weights_name not in (None, target.plan.names()[-1]):
-        config.forget_weights_name()
-    if target.contents.catalogue.dequantized:
-        update_config(config, target, dtype=main_dtype(target))
-    content = config.edited()
-    return [] if content is None else [NewContent(CONFIG, content)]

@@ -1,13 +1,16 @@
-"""The keywords that say how to write, checked before anything is opened."""
+"""The arguments that say where and how to write, checked before anything is opened."""
 
 import os
 import sys
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .._base.errors import UnsupportedError
+from .._formats.resolve import label
+from .._io.remote.urls import is_url
 from .._read.options import ReadOptions, flag
+from .destination import Destination, LocalDestination, StreamDestination
 from .sharding import Policy
 
 FormatName: TypeAlias = Literal["torch", "safetensors", "dcp"]
@@ -22,6 +25,9 @@ _FORMATS_BY_SUFFIX: dict[str, FormatName] = {
     ".safetensors": "safetensors",
     ".dcp": "dcp",
 }
+PICKLE_SUFFIXES = (".pkl", ".pickle")
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".tgz")
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".nemo")
 
 
 class WriteOptions(NamedTuple):
@@ -101,3 +107,96 @@ def _checked_metadata(metadata: object) -> dict[str, str] | None:
         if not (isinstance(key, str) and isinstance(value, str)):
             raise TypeError(f"metadata must map str to str, not {key!r} to {value!r}")
     return dict(metadata)
+
+
+def destination_of(
+    destination: Any,
+    options: WriteOptions,
+    storage_options: Mapping[str, Any] | None,
+    *,
+    is_folder: bool = False,
+) -> Destination:
+    """Return the place to write. It is a folder if the caller, or `is_folder`, says so."""
+    is_folder = is_folder or _names_a_folder(destination, options)
+    if not isinstance(destination, str | os.PathLike):
+        if not hasattr(destination, "write"):
+            raise TypeError(
+                "destination must be a path, a URL or a binary file object, not "
+                f"{type(destination).__name__}"
+            )
+        return StreamDestination(destination, label(destination), is_folder=is_folder)
+    path = os.fsdecode(destination)
+    if not path:
+        raise ValueError("destination is empty; use '.' for the current folder")
+    if is_url(destination):
+        from .upload import remote_destination
+
+        return remote_destination(
+            path, is_folder=is_folder, overwrite=options.overwrite, options=storage_options or {}
+        )
+    return LocalDestination(path, is_folder=is_folder, overwrite=options.overwrite)
+
+
+def _names_a_folder(destination: object, options: WriteOptions) -> bool:
+    ends_in_slash = name_of(destination).endswith(("/", os.sep))
+    return ends_in_slash or options.policy is not None or options.format == "dcp"
+
+
+def could_be_folder(destination: object, options: WriteOptions) -> bool:
+    """Return whether `rewrite` takes a destination for a folder, given a folder as the source."""
+    if not isinstance(destination, str | os.PathLike):
+        return False
+    path = name_of(destination)
+    suffixes = PICKLE_SUFFIXES + COMPRESSED_SUFFIXES + ARCHIVE_SUFFIXES
+    names_a_file = format_of_suffix(path) or path.lower().endswith(suffixes)
+    return _names_a_folder(destination, options) or not (names_a_file or os.path.isfile(path))
+
+
+def require_format(destination: Destination, options: WriteOptions) -> None:
+    if options.format is None and not destination.is_folder:
+        raise ValueError(
+            f"{destination.label}: the suffix names no format; end it in .safetensors or .pt, or "
+            f"in {os.sep} for a folder, pass format=, or pass a policy to write a folder of shards"
+        )
+
+
+def require_torch_suffix(destination: object) -> None:
+    if format_of_suffix(name_of(destination)) not in (None, "torch"):
+        raise ValueError(
+            f"{label(destination)}: save_object writes only torch files; save writes flat tensors "
+            "in the format that this suffix names"
+        )
+
+
+def options_for(
+    location: object,
+    storage_options: Mapping[str, Any] | None,
+    source: object,
+    others: list[object],
+) -> Mapping[str, Any] | None:
+    """Return the part of `storage_options` that is meant for one of a call's locations.
+
+    Options that are not nested under a protocol go only to the protocol of the call's first URL, so
+    that one server's credentials are never sent to another kind.
+    """
+    if not storage_options:
+        return storage_options
+    protocols = [_protocol(each) for each in (source, location, *others) if is_url(each)]
+    if not is_url(location):
+        return None if protocols else storage_options
+    protocol = _protocol(location)
+    if isinstance(storage_options.get(protocol), Mapping) and "::" not in str(location):
+        nested: Mapping[str, Any] = storage_options[protocol]
+        return nested
+    if protocol != protocols[0]:
+        return None
+    return {
+        key: value
+        for key, value in storage_options.items()
+        if key not in protocols[1:] or key == protocol
+    }
+
+
+def _protocol(url: object) -> str:
+    """Return the protocol of a URL, or of a chain's last link."""
+    return str(url).rpartition("::")[2].partition("://")[0].lower()

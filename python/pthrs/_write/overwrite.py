@@ -12,6 +12,7 @@ from contextlib import closing
 
 from .._base.errors import CheckpointError, UnsupportedError, listing, quote
 from .._catalogue import Catalogue, new_context
+from .._checkpoint import AnySource, catalogue_of
 from .._dtype_policy import is_optimizer_state
 from .._edits.nesting import other_values
 from .._formats.inventory import Inventory, WeightSet, index_shards, preferred, sets_in
@@ -22,6 +23,8 @@ from .._io.folders import Folder, is_index
 from .._read.options import OpenOptions
 from .commit import Change
 from .destination import Destination, exists_error
+from .flat import FileChoice
+from .options import WriteOptions
 from .output import Output, Target
 
 _ANOTHER_PATH = "write to another path"
@@ -62,12 +65,25 @@ def _files_read_from(destination: Destination, catalogue: Catalogue) -> list[str
     return [path for path in dict.fromkeys(paths) if path is not None]
 
 
-def stem_in(destination: Destination, catalogue: Catalogue) -> Stem:
-    """Return the stem for new weights: the source's, if they are to take its place."""
-    if not destination.is_folder:
-        return Stem()
-    names = [path for path in _files_read_from(destination, catalogue) if "/" not in path]
-    return Stem.of(names) or Stem()
+def may_be_in(destination: Destination, source: AnySource) -> bool:
+    """Return whether a source is the destination, or lies directly in it."""
+    path = relative_path(destination, catalogue_of(source) or source)
+    return path is not None and "/" not in path
+
+
+def file_choice(
+    destination: Destination, options: WriteOptions, catalogue: Catalogue, file_format: str | None
+) -> FileChoice:
+    """Return how to spread one checkpoint over files. In its own folder, it keeps its stem."""
+    read = _files_read_from(destination, catalogue) if destination.is_folder else []
+    stem = Stem.of([path for path in read if "/" not in path]) or Stem()
+    return FileChoice(
+        file_format,
+        options.policy,
+        stem,
+        single_name=destination.file_name,
+        always_indexed=options.policy is not None and not stem.is_adapter,
+    )
 
 
 class Overwrite:

@@ -1,8 +1,9 @@
 """`rewrite` of one checkpoint: its graph with the call's edits, in a format that holds it all."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,19 +16,23 @@ from .._edits.dropping import drop
 from .._edits.nesting import other_values
 from .._edits.renaming import rename
 from .._edits.roots import at_root, some_paths
+from .._formats.weight_names import is_hidden
 from .._graph.nodes import Dict, Node, meaning
 from .._graph.steps import entry_steps
 from .._graph.walk import walk
 from .._table.lossless import Lossless, lossless
 from .._table.table import Path
+from .config import config_for_new_weights
 from .contents import Contents
 from .dcp import SavedValue
-from .flat import FileChoice, FlatContents, without_sharding_keys
-from .options import WriteOptions
+from .destination import Destination
+from .flat import FileChoice, FlatContents
+from .losses import PROGRAMS, describe_places, lost_metadata, lost_records, require_not_one_rank
+from .options import ARCHIVE_SUFFIXES, COMPRESSED_SUFFIXES, PICKLE_SUFFIXES, WriteOptions
+from .output import Output, Target
+from .overwrite import file_choice
 from .structured import GraphContents, added_records
 
-#: The formats whose tensors come with the code that uses them.
-PROGRAMS = ("torchscript", "pt2", "package")
 #: What `FileChoice.format` is for a pickle that is no torch file.
 PICKLE = "pickle"
 # PyTorch's own flattening of a distributed checkpoint recurses, so goes no deeper than this.
@@ -224,33 +229,6 @@ class EditedCheckpoint:
         return losses
 
 
-def require_not_one_rank(catalogue: Catalogue, names: list[str]) -> None:
-    """Raise if any of these tensors is only one rank's part of a whole."""
-    if part := catalogue.rank_part(names):
-        raise UnsupportedError(str(part))
-
-
-def describe_places(places: list[str]) -> str:
-    """Return words for the places that `other_values` gives."""
-    if "" in places:
-        return "the saved object's class and settings"
-    return f"what it holds under {listing(places)}"
-
-
-def lost_metadata(catalogue: Catalogue, format: str, options: WriteOptions) -> list[str]:
-    """Return words for the header's text, unless the output has it or the call gave its own."""
-    keys = sorted(without_sharding_keys(catalogue.table.metadata).keys() - {"format"})
-    if keys and format != "safetensors" and options.metadata is None:
-        return [f"its metadata ({listing(keys)}), which metadata={{}} leaves out"]
-    return []
-
-
-def lost_records(catalogue: Catalogue) -> list[str]:
-    """Return words for what another program has added to a torch ZIP."""
-    names = [name.decode("utf-8", "replace") for name in added_records(catalogue)]
-    return [f"the entries that torch does not read ({listing(names)})"] if names else []
-
-
 def _items(graph: Lossless, budget: Budget) -> Iterator[tuple[Path, Node]]:
     """Yield the saved object's items, as `torch.distributed.checkpoint` flattens it.
 
@@ -289,3 +267,65 @@ def _outside_of(names: Mapping[str, str], values: Sequence[SavedValue]) -> dict[
         return not value_names.isdisjoint(accumulate(name.split("."), "{}.{}".format))
 
     return {old: new for old, new in names.items() if not is_inside(new)} if values else {**names}
+
+
+def rewritten_output(
+    checkpoint: EditedCheckpoint, destination: Destination, options: WriteOptions
+) -> Output:
+    """Return the output of `rewrite` for one checkpoint."""
+    checkpoint.require_matches()
+    catalogue = checkpoint.catalogue
+    _require_nothing_beside(catalogue)
+    file_format: str | None = options.format
+    if file_format is None and options.policy is None:
+        file_format = _format_like_source(catalogue, destination)
+    choice = file_choice(destination, options, catalogue, file_format)
+    contents = checkpoint.contents(choice)
+    target = Target(contents, stem=choice.stem)
+    target.losses = partial(checkpoint.losses, contents, target.plan.format)
+    if lost := checkpoint.without_a_place(contents, target.plan.format):
+        contents.notices.append(f"the output has no place for {' and '.join(lost)}")
+    return Output([target], new_contents=config_for_new_weights(destination, target))
+
+
+def _require_nothing_beside(catalogue: Catalogue) -> None:
+    """Raise if the source is an archive whose other files one checkpoint could not keep."""
+    found = catalogue.opened
+    if not (found and found.resolved.is_archive and found.weight_set) or catalogue.options.member:
+        return
+    folder = found.resolved.root
+    assert folder is not None
+    paths = (below + name for below, names in folder.walk() for name in names)
+    read = {*found.weight_set.paths, *catalogue.context.files}
+    others = [
+        path
+        for path in paths
+        if not (path.endswith("/") or path in read or any(map(is_hidden, path.split("/"))))
+        and not path.startswith("__MACOSX/")
+    ]
+    if others:
+        raise UnsupportedError(
+            f"the archive also holds {listing(others)}, which one file cannot keep; write to a "
+            f"folder, or name the weights alone with member={found.weight_set.member!r}"
+        )
+
+
+def _format_like_source(catalogue: Catalogue, destination: Destination) -> str:
+    """Return the format for a destination whose suffix names none."""
+    saved_format = catalogue.table.format
+    if destination.file_name is not None:
+        suffix = os.path.splitext(destination.file_name)[1].lower()
+        keeps_suffix = suffix == os.path.splitext(catalogue.label)[1].lower()
+        # torch.save is often given a name that ends in .tar, .zip or .pkl.
+        is_archive = bool(catalogue.opened and catalogue.opened.resolved.is_archive)
+        if suffix in COMPRESSED_SUFFIXES or (suffix in ARCHIVE_SUFFIXES and is_archive):
+            raise UnsupportedError(
+                f"pthrs writes no compressed files or archives, which {suffix} would promise; "
+                "write a folder or a .pt file, and pack that"
+            )
+        is_pickle = saved_format == "pickle" if keeps_suffix else suffix in PICKLE_SUFFIXES
+        if is_pickle:
+            return PICKLE
+    if saved_format in ("safetensors", "huggingface"):
+        return "safetensors"
+    return "dcp" if saved_format == "dcp" and destination.is_folder else "torch"

@@ -13,12 +13,12 @@ from .._io.folders import Entry, Folder, confined, split
 from .._io.sources import changed
 from .._read.context import Context
 from .destination import Destination
+from .options import PICKLE_SUFFIXES
 from .output import CopiedFile, Link, NewContent, Output, Subfolder, Target
 
 # It has the old weights, which would no longer be those of the files beside it.
 _GIT_HISTORY = ".git"
 _COPY_BYTES = 8 << 20
-_PICKLE_SUFFIXES = (".pkl", ".pickle")
 
 
 class SourceFiles:
@@ -118,7 +118,7 @@ class SourceFiles:
         return [
             path
             for path in paths
-            if self.has(path) and (path.endswith(_PICKLE_SUFFIXES) or is_pickle(path))
+            if self.has(path) and (path.endswith(PICKLE_SUFFIXES) or is_pickle(path))
         ]
 
     def carried_over(

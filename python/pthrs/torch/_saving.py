@@ -11,7 +11,7 @@ from .._base.errors import quote
 from .._formats.resolve import Location
 from .._write import api
 from .._write.destination import AnyDestination
-from .._write.options import FormatName, format_of_suffix, name_of
+from .._write.options import FormatName, format_of_suffix, name_of, require_torch_suffix
 from .._write.sharding import Policy
 
 
@@ -35,7 +35,7 @@ def save_object(
     Returns:
         The file's path, in a list.
     """
-    api.require_torch_suffix(destination)
+    require_torch_suffix(destination)
     return api.write_value(
         value,
         destination,
