@@ -102,6 +102,16 @@ def test_other_keywords_go_to_transformers(from_pretrained, saved_model):
     assert_same_model(model, SimpleNamespace(torch=saved.torch, wanted=wanted))
 
 
+def test_float8_codes_are_dequantized_for_a_plain_config(from_pretrained, saved_model, tmp_path):
+    saved, name = saved_model("llama"), "model.layers.0.mlp.up_proj.weight"
+    state = saved.wanted.state_dict()
+    codes = (state[name] * 64).to(saved.torch.float8_e4m3fn)
+    state |= {name: codes, f"{name}_scale": saved.torch.tensor(1 / 64)}
+    saved.torch.save(state, tmp_path / "model.pt")
+    model = from_pretrained(saved.auto, tmp_path / "model.pt", like=saved.folder)
+    assert model.state_dict()[name].equal(codes.float() / 64)
+
+
 def test_a_source_that_does_not_fit_is_refused(from_pretrained, saved_model, tmp_path):
     saved, path = saved_model("llama"), tmp_path / "last.ckpt"
     state = saved.wanted.state_dict()

@@ -108,6 +108,14 @@ def test_the_reader_gives_what_the_stock_one_does(torch, pt, dcp, backend, tmp_p
     assert repr(again) == repr(saved)
 
 
+def test_the_reader_gives_weights_for_float8_codes(torch, pt, dcp, tmp_path):
+    codes = torch.tensor([[1.0, -3.0]]).to(torch.float8_e4m3fn)
+    torch.save({"a.weight": codes, "a.weight_scale": torch.tensor(0.25)}, tmp_path / "model.pt")
+    state = {"a.weight": torch.zeros(1, 2)}
+    dcp.load(state, storage_reader=pt.StorageReader(tmp_path / "model.pt"))
+    assert state["a.weight"].tolist() == [[0.25, -0.75]]
+
+
 def test_the_reader_runs_nothing_from_the_source(torch, pt, dcp, tmp_path):
     class MakesAFolder:
         def __reduce__(self):

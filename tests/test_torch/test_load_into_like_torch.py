@@ -216,6 +216,8 @@ def test_extra_state_is_selected_and_renamed_with_the_tensors(torch, pt, tmp_pat
         model, path, rename={"net.": ""}, exclude="net._extra_state", strict=False
     )
     assert result == (["_extra_state"], [])
+    with pytest.raises(RuntimeError, match=r"nothing was loaded: missing key\(s\) '_extra_state'"):
+        pt.load_into(model, path, rename={"net.": ""}, exclude="net._extra_state")
     pt.load_into(model, path, rename={"net.": ""})
     assert repr(model.extra) == repr(saved.net.extra)
 

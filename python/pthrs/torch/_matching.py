@@ -16,7 +16,7 @@ from .._table.records import Shape
 from ._distributed import is_on_other_ranks
 from ._misfits import advice_on_names, some
 from ._model_state import EXTRA_STATE, Entry, ModelState, parents_of
-from ._tensors import shapes_and_dtypes
+from ._tensors import is_wide_float, shapes_and_dtypes
 
 if TYPE_CHECKING:
     from ._saved_values import SavedValues
@@ -71,36 +71,45 @@ class Matching:
 
     def _choose(self) -> None:
         """Give a key to each selected tensor, or to the larger value that it is part of."""
-        names, exclude, rename = self._selection
         state = self._state
-        catalogue = self._catalogue
         saved_values: dict[str, Node] = {}
         if state.hooked_prefixes or state.extra_state_keys:
             saved_values = self.saved.state_dict_values()
-        # A value that holds tensors is selected and renamed through them.
-        holders = {_holder(name, saved_values) for name in catalogue} if saved_values else set()
-        tensorless = [n for n in saved_values if n not in holders and n not in catalogue]
-        if tensorless:
-            available = dict.fromkeys([*catalogue, *tensorless])
-            chosen = patterns.select(catalogue.label, available, names, exclude)
-            unmatched = [] if rename is None else patterns.unmatched_keys(rename, available)
-            what = f"{catalogue.label}: nothing matches rename's"
-            patterns.refuse_unmatched(what, unmatched, available)
-            keys = patterns.renamed(chosen, rename)
-        else:
-            chosen = catalogue.select(names, exclude)
-            keys = catalogue.renamed(chosen, rename)
-        self.names = dict(zip(keys, chosen, strict=True))
+        self.names = self._select(saved_values)
 
-        strangers = self.names.keys() - state.entries.keys()
-        if not saved_values and any(p in state.entries for k in strangers for p in parents_of(k)):
+        unknown_keys = self.names.keys() - state.entries.keys()
+        parents = (parent for key in unknown_keys for parent in parents_of(key))
+        if not saved_values and any(parent in state.entries for parent in parents):
             # One of the model's tensors was saved in parts, as a sparse or torchao's tensor is.
             saved_values = self.saved.state_dict_values()
         if saved_values:
             self._take_whole_values(saved_values)
 
+    def _select(self, saved_values: dict[str, Node]) -> dict[str, str]:
+        """Return the selected names by their keys: the tensors', and other saved values'."""
+        names, exclude, rename = self._selection
+        catalogue = self._catalogue
+        # A value that holds tensors is selected and renamed through them.
+        holders = {_holder(name, saved_values) for name in catalogue} if saved_values else set()
+        others = [name for name in saved_values if name not in holders and name not in catalogue]
+        if not others:
+            chosen = catalogue.select(names, exclude)
+            return dict(zip(catalogue.renamed(chosen, rename), chosen, strict=True))
+
+        available = dict.fromkeys([*catalogue, *others])
+        chosen = patterns.select(catalogue.label, available, names, exclude)
+        if rename is not None:
+            unmatched = patterns.unmatched_keys(rename, available)
+            what = f"{catalogue.label}: nothing matches rename's"
+            patterns.refuse_unmatched(what, unmatched, available)
+        return dict(zip(patterns.renamed(chosen, rename), chosen, strict=True))
+
     def _take_whole_values(self, saved_values: dict[str, Node]) -> None:
-        """Move the keys that need a saved value whole from `names` to `values`."""
+        """Move the keys that need a saved value whole from `names` to `values`.
+
+        A torchao weight, for one, has the names `weight.qdata` and `weight.scale`, but the model
+        wants it whole, as `weight`.
+        """
         state = self._state
         # For each value that is not simply a tensor, the keys of the tensors inside it.
         inside: dict[str, list[str]] = {}
@@ -117,6 +126,7 @@ class Matching:
         for name, key in keys.items():
             parts = inside.get(name, [])
             is_wanted = key in state.entries or state.is_hooked(key)
+            # If the model has a place for its parts, it is just a nested state dict.
             if is_wanted and not any(part in state.entries for part in parts):
                 self.values[key] = saved_values[name]
                 for replaced in (key, *parts):
@@ -145,7 +155,8 @@ class Matching:
         unexpected: list[str] = []
         if self._strict and not state.has_post_hooks:
             offered = self.names.keys() | self.values.keys()
-            missing = [key for key in self.unfilled(offered) if not state.entries[key].hooked]
+            absent = self.unfilled(offered) + sorted(state.extra_state_keys - offered)
+            missing = [key for key in absent if not state.is_under_hook(key)]
             unexpected = [key for key in self.unexpected() if not state.is_hooked(key)]
         if misfits or missing or unexpected:
             raise RuntimeError(
@@ -189,14 +200,17 @@ class Matching:
         return f"{'; '.join(problems)}. {advice}"
 
     def _advice_on_names(self) -> str | None:
+        """Return the `root` or `rename` that would fill the missing keys, if there is one."""
         entries = self._state.entries
         # The advice takes the place of the caller's own `rename`.
         loaded = set() if self._selection.rename else self.names.keys() & entries.keys()
-        first_names = {entries[key].memory: key for key in reversed(self.unfilled(loaded))}
+        first_of_ties: dict[int, Entry] = {}
+        for key in self.unfilled(loaded):
+            first_of_ties.setdefault(entries[key].memory, entries[key])
         missing = {
-            key: tuple(entries[key].tensor.shape)
-            for key in reversed(first_names.values())
-            if not is_lazy(entries[key].tensor)
+            entry.key: tuple(entry.tensor.shape)
+            for entry in first_of_ties.values()
+            if not is_lazy(entry.tensor)
         }
         return advice_on_names(self._catalogue, missing, loaded)
 
@@ -212,7 +226,7 @@ def with_true_weights(catalogue: Catalogue, state: ModelState, rename: Rename | 
         entry = entry_for(weight.weight)
         if entry is None or weight.is_wrapped or (weight.scale and entry_for(weight.scale)):
             continue
-        if entry.tensor.is_floating_point() and entry.tensor.element_size() > 1:
+        if is_wide_float(entry.tensor):
             wanted.append(weight.weight)
     if not wanted:
         return catalogue

@@ -78,11 +78,15 @@ class ModelState:
         _find_shared_memory(self.all_entries)
 
     def is_hooked(self, key: str) -> bool:
-        """Return whether the model's own code decides what a key means."""
+        """Return whether the model's own code is given a key's value."""
+        return key in self.extra_state_keys or self.is_under_hook(key)
+
+    def is_under_hook(self, key: str) -> bool:
+        """Return whether the model's own code may rename, add or remove a key."""
         if not self.hooked_prefixes:
-            return key in self.extra_state_keys
+            return False
         prefixes = (f"{parent}." if parent else "" for parent in parents_of(key))
-        return key in self.extra_state_keys or not self.hooked_prefixes.isdisjoint(prefixes)
+        return not self.hooked_prefixes.isdisjoint(prefixes)
 
     def _visit(self, module: Module, prefix: str, hooked: bool) -> None:
         hooked = hooked or not _only_copies(module._load_from_state_dict)

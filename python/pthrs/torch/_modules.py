@@ -52,12 +52,17 @@ class ModuleLoader:
         self._allocator = _meta.Allocator(self._catalogue, options, device, names)
         self._check_readable()
 
+    def _needed_names(self) -> dict[str, str]:
+        """Return by key the names of the tensors that the model has a place or code for."""
+        state = self._state
+        names = self._matching.names.items()
+        return {key: name for key, name in names if key in state.entries or state.is_hooked(key)}
+
     def _check_readable(self) -> None:
         """Raise for a tensor that cannot be read, or cannot be given a place."""
         if self._catalogue.table.columns().tensors.specials and not self._options.skip:
-            for key, name in self._matching.names.items():
-                if key in self._state.entries or self._state.is_hooked(key):
-                    self._catalogue.require(name)
+            for name in self._needed_names().values():
+                self._catalogue.require(name)
         for key, entry in self._state.entries.items():
             is_offered = key in self._matching.names or key in self._matching.values
             if is_offered and entry.tensor.is_meta and not _can_be_made(entry):
@@ -116,19 +121,12 @@ class ModuleLoader:
     def _read(self, direct: list[Match]) -> dict[str, torch.Tensor]:
         """Read every tensor that is needed, and return each by key, unless it was skipped."""
         targets = self._direct_targets(direct)
-        direct_keys = {match.entry.key for match in direct}
         if len(direct) < len(self._matching.matches):
-            others = (
-                match for match in self._matching.matches if match.entry.key not in direct_keys
-            )
+            direct_keys = {match.entry.key for match in direct}
+            others = [m for m in self._matching.matches if m.entry.key not in direct_keys]
             targets |= self._temporary_targets(others)
 
-        entries = self._state.entries
-        names = {
-            k: n
-            for k, n in self._matching.names.items()
-            if k in entries or self._state.is_hooked(k)
-        }
+        names = self._needed_names()
         out = {}
         index: dict[str, AnyIndex] = {}
         for key, target in targets.items():
@@ -205,16 +203,7 @@ class ModuleLoader:
         state_dict = self._state_dict(tensors, filled)
         entries = self._state.entries
         offered = {entries[key].memory for key in state_dict if key in entries}
-        # Only tensors made outside inference mode count the writes to them.
-        with torch.inference_mode(False):
-            values = {
-                entry.memory: self._allocator.empty(entry.tensor, self._matching.names.get(key))
-                for key, entry in entries.items()
-                if entry.tensor.is_meta
-                and (entry.hooked or entry.memory in offered)
-                and _can_be_made(entry)
-            }
-            replacements = _meta.install(self._state.all_entries, values)
+        replacements = self._install_empty(offered)
         versions = [replacement.entries[0].tensor._version for replacement in replacements]
         try:
             self._refuse_changed_values(state_dict)
@@ -226,6 +215,7 @@ class ModuleLoader:
 
         missing = [key.replace(f"{CHECKPOINT_WRAPPER}.", "") for key in result.missing_keys]
         unfilled = set(self._matching.unfilled(entries.keys() - missing))
+        # A tensor that got no values goes back to meta, so that it cannot pass for loaded.
         for replacement, version in zip(replacements, versions, strict=True):
             entry = replacement.entries[0]
             was_offered = entry.memory in offered and entry.key not in unfilled
@@ -238,13 +228,24 @@ class ModuleLoader:
             [key for key in unexpected if key not in self._matching.values],
         )
 
+    def _install_empty(self, offered: set[int]) -> list[_meta.Replacement]:
+        """Give memory to the meta tensors that have values to come, or that a hook may fill."""
+        values = {}
+        # Only tensors made outside inference mode count the writes to them.
+        with torch.inference_mode(False):
+            for key, entry in self._state.entries.items():
+                may_be_filled = entry.hooked or entry.memory in offered
+                if entry.tensor.is_meta and may_be_filled and _can_be_made(entry):
+                    name = self._matching.names.get(key)
+                    values[entry.memory] = self._allocator.empty(entry.tensor, name)
+            return _meta.install(self._state.all_entries, values)
+
     def _state_dict(self, tensors: dict[str, torch.Tensor], filled: list[str]) -> dict[str, Any]:
         """Return what `load_state_dict` is to be given."""
         state = self._state
         # Keys that no code looks at were not read, but torch and post-hooks must hear of them.
-        state_dict: Any = OrderedDict.fromkeys(
-            k for k in self._matching.unexpected() if not state.is_hooked(k)
-        )
+        unread = [key for key in self._matching.unexpected() if not state.is_hooked(key)]
+        state_dict: Any = OrderedDict.fromkeys(unread)
         state_dict.update(tensors)
         # torch does not copy a tensor to itself.
         state_dict.update((key, state.entries[key].tensor) for key in filled)
@@ -296,6 +297,7 @@ class ModuleLoader:
         return bool(dtypes.explicit.any())
 
     def _call_load_state_dict(self, state_dict: dict[str, Any]) -> _IncompatibleKeys:
+        """Call it. Only an override is left to apply `strict`, since it may excuse keys."""
         tensors = (entry.tensor for entry in self._state.all_entries)
         is_inference = any(tensor.is_inference() for tensor in tensors if not is_lazy(tensor))
         with torch.inference_mode() if is_inference else nullcontext():

@@ -18,12 +18,14 @@ from torch.futures import Future
 from .._base.limits import Limits
 from .._catalogue import Catalogue
 from .._checkpoint import AnySource, opened
+from .._dequantizing import dequantized
 from .._loading import load_tensors
+from .._quantized_weights import scaled_codes
 from .._read.options import OpenOptions, ReadOptions, Verify, read_options
 from ._devices import for_torch, unlike_an_array
 from ._misfits import refuse_rank_part
 from ._saved_values import SavedValues
-from ._tensors import can_convert, shapes_and_dtypes
+from ._tensors import can_convert, is_wide_float, shapes_and_dtypes
 
 
 class StorageReader(dcp.StorageReader):  # type: ignore[misc]
@@ -163,11 +165,22 @@ class _Load:
                 out[name] = target
             else:
                 self._catalogue.require(name)
-        read = load_tensors(self._catalogue, options, names=names, index=index, out=out)
+        catalogue = self._with_true_weights(out, planner)
+        read = load_tensors(catalogue, options, names=names, index=index, out=out)
         for name, item, target in zip(names, items, targets, strict=True):
             if name not in out:
                 target.copy_(read[name])
             planner.commit_tensor(item, target)
+
+    def _with_true_weights(self, out: dict[str, torch.Tensor], planner: Any) -> Catalogue:
+        """Return the catalogue with the codes dequantized that would otherwise pass for weights."""
+        state_dict = getattr(planner, "state_dict", {})
+        wanted = [
+            name
+            for name, weight in scaled_codes(self._catalogue).items()
+            if name in out and is_wide_float(out[name]) and weight.scale not in state_dict
+        ]
+        return dequantized(self._catalogue, wanted) if wanted else self._catalogue
 
     def read_values(
         self, items: list[dcp.ReadItem], planner: dcp.LoadPlanner, options: ReadOptions

@@ -59,6 +59,11 @@ def can_convert(stored: str, dtype: torch.dtype) -> bool:
     return stored in DTYPES and wanted in DTYPES and converts(stored, wanted)
 
 
+def is_wide_float(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's dtype is one for weights, and not for their codes."""
+    return bool(tensor.is_floating_point() and tensor.element_size() > 1)
+
+
 @cache
 def _signed_carrier(name: str) -> np.dtype[Any] | None:
     """Return the signed integers as which every release of torch takes a dtype, if it needs any."""
