@@ -17,9 +17,9 @@ from .._table.vectors import distinct
 from .shards import read_arrays
 
 # A comparison reads this fraction of the elements, but no fewer and no more than the two bounds.
-_SAMPLED_FRACTION = 64
+_SAMPLED_FRACTION = 1024
 _FEWEST_SAMPLED = 1 << 16
-_MOST_SAMPLED = 1 << 22
+_MOST_SAMPLED = 1 << 20
 # However many tensors there are, each end of each gets this many elements.
 _SHORTEST_SAMPLE = 64
 

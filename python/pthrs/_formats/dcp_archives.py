@@ -126,7 +126,7 @@ class Archives:
         self._distinct_globals: dict[frozenset[str], frozenset[str]] = {}
 
     def file_name(self, archive: int) -> str:
-        return self._files[self.file[archive]]
+        return self._files[int(self.file[archive])]
 
     def _part(self, archive: int) -> range:
         start = int(self._places.start[archive])

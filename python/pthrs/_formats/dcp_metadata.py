@@ -50,7 +50,7 @@ class Places(NamedTuple):
     transform: Array
 
     def take(self, chosen: Array) -> "Places":
-        return self._make(column[chosen] for column in self)
+        return Places._make(column[chosen] for column in self)
 
 
 class Entries(NamedTuple):

@@ -1,7 +1,7 @@
 """Reading the few saved values that say how a checkpoint is laid out, and checking their types."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from .._base.errors import CorruptCheckpointError, UnsupportedError
 from .._base.limits import Budget, Cost
@@ -10,6 +10,8 @@ from .._graph.steps import attribute_dicts
 from .._table.lossless import Lossless
 from .._table.records import INT64_MAX, MAX_AXES, Shape, check_shape
 from .._table.table import Graph, Path, Table
+
+T = TypeVar("T")
 
 # A backend follows each path by itself, which for very many would take quadratic time.
 _MOST_PATHS = 96
@@ -40,6 +42,14 @@ class FieldReader:
     def __init__(self, graph: Graph | Lossless, memory: Budget) -> None:
         self._memory = memory
         self._slots = dict(zip(map(id, graph.leaves), graph.slots.tolist(), strict=True))
+        self._results: dict[int, Any] = {}
+
+    def once(self, node: Node, read: Callable[[], T]) -> T:
+        """Return what `read` gives for a node that many values share, calling it only once."""
+        if id(node) not in self._results:
+            self._results[id(node)] = read()
+        result: T = self._results[id(node)]
+        return result
 
     def slot(self, node: Node) -> int | None:
         """Return the slot of the tensor that a node is, if it is one."""

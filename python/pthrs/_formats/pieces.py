@@ -53,7 +53,7 @@ class Pieces(NamedTuple):
         return cls._make(np.hstack(columns) for columns in zip(*parts, strict=True))
 
     def take(self, chosen: Array) -> "Pieces":
-        return self._make(column[..., chosen] for column in self)
+        return Pieces._make(column[..., chosen] for column in self)
 
 
 class FlatRanges(NamedTuple):

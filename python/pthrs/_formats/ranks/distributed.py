@@ -7,7 +7,7 @@ lists all its shards on every rank, and each rank holds those that are placed on
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,31 +140,28 @@ def place(ranks: Ranks, merged: MergedTensors, group: Group) -> None:
 # DTensors
 
 
+class _Mesh(NamedTuple):
+    """A `DeviceMesh`, as one rank saved it."""
+
+    sizes: Shape
+    #: Equal for meshes that have the same ranks in the same places.
+    key: Hashable
+    coordinate: Shape | None
+    rank: int | None
+
+
 def _read_dtensor(reader: FieldReader, node: Call, tensors: Tensors) -> Distributed:
     spec = reader.attributes(reader.attributes(node, "state").get("_spec"), "_spec")
     meta = reader.attributes(spec.get("tensor_meta"), "tensor_meta", positional=["shape"])
     shape = reader.shape(meta.get("shape"), "shape")
-    mesh = reader.attributes(spec.get("mesh"), "mesh")
-    sizes, mesh_key = _read_mesh(reader, mesh, tensors)
-    coordinate = mesh.get("_coordinate_on_dim")
-    if coordinate is not None:
-        coordinate = reader.counts(coordinate, "coordinate")
-        if len(coordinate) != len(sizes) or any(map(int.__ge__, coordinate, sizes)):
-            raise malformed("coordinate")
-    layout = _read_placements(reader, spec, sizes, len(shape))
-    return Distributed(
-        shape=shape,
-        layout=layout,
-        position=coordinate,
-        group_key=(layout, coordinate, mesh_key or id(spec["mesh"])),
-        rank=count(mesh["_rank"], "rank") if "_rank" in mesh else None,
-    )
+    mesh = reader.once(spec.get("mesh"), partial(_read_mesh, reader, spec.get("mesh"), tensors))
+    layout = _read_placements(reader, spec, mesh.sizes, len(shape))
+    group_key = (layout, mesh.coordinate, mesh.key)
+    return Distributed(shape, layout, mesh.coordinate, group_key, mesh.rank)
 
 
-def _read_mesh(
-    reader: FieldReader, mesh: dict[str, Any], tensors: Tensors
-) -> tuple[Shape, Hashable]:
-    """Return a mesh's sizes, and what tells it from another of those sizes, if anything does."""
+def _read_mesh(reader: FieldReader, node: Node, tensors: Tensors) -> _Mesh:
+    mesh = reader.attributes(node, "mesh")
     arrangement: Hashable = None
     if "_layout" in mesh:
         # Later releases describe the mesh by sizes and strides, of which an axis may have several.
@@ -181,7 +178,18 @@ def _read_mesh(
         members = mesh.get("_flatten_mesh_list")
     if not 0 < len(sizes) <= MAX_AXES or 0 in sizes:
         raise malformed("mesh")
-    return sizes, None if members is None else (arrangement, reader.counts(members, "mesh"))
+
+    coordinate = mesh.get("_coordinate_on_dim")
+    if coordinate is not None:
+        coordinate = reader.counts(coordinate, "coordinate")
+        if len(coordinate) != len(sizes) or any(map(int.__ge__, coordinate, sizes)):
+            raise malformed("coordinate")
+    return _Mesh(
+        sizes=sizes,
+        key=id(node) if members is None else (arrangement, reader.counts(members, "mesh")),
+        coordinate=coordinate,
+        rank=count(mesh["_rank"], "rank") if "_rank" in mesh else None,
+    )
 
 
 def _numbers_by_axis(reader: FieldReader, node: Node) -> tuple[Shape, ...]:
@@ -319,7 +327,7 @@ def _read_shard(reader: FieldReader, node: Node) -> Shard:
 
 
 def _read_sharded_tensor(reader: FieldReader, node: Call) -> Distributed:
-    """Its state is the local shards, the metadata of the whole, and perhaps the process group."""
+    # The state is the local shards, the metadata of the whole, and perhaps the process group.
     state = reader.items(meaning(node.state), "state")
     if len(state) < 2:
         raise malformed("state")

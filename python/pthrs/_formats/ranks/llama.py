@@ -109,16 +109,17 @@ def parse(shards: Shards, files: Sequence[str]) -> Table:
 
     fingerprints = ranks.fingerprints(slots) if len(files) > 1 else np.ones_like(slots)
     is_alike = ((fingerprints == fingerprints[0]) & (fingerprints != 0)).all(axis=0)
-    copied = []
-    cut = []
-    for column, name in enumerate(weights):
-        is_copy = len(files) == 1 or _is_copy(name, ranks.shape(slots[0, column]), is_alike[column])
-        (copied if is_copy else cut).append(column)
+    is_copy = np.ones(len(weights), bool)
+    if len(files) > 1:
+        shapes = map(ranks.shape, slots[0].tolist())
+        is_copy[:] = list(map(_is_copy, weights, shapes, is_alike.tolist()))
+    copied = np.flatnonzero(is_copy)
+    cut = np.flatnonzero(~is_copy)
     ranks.expect_copies(slots[1:, copied], slots[:1, copied], [weights[at] for at in copied])
 
     cut_names = [weights[at] for at in cut]
     tensors = _merge(ranks, params, cut_names, slots[:, cut], is_alike[cut], slots[0, copied])
-    merged_slots = dict(zip(weights, vector(cut + copied).argsort().tolist(), strict=True))
+    merged_slots = dict(zip(weights, np.append(cut, copied).argsort().tolist(), strict=True))
     extra = read_extra_state(first, (), ranks.memory)
     table = state_dict_table("llama", merged_slots, tensors, extra)
     return ranks.finish(table._replace(notes=list(first.notes()).copy))

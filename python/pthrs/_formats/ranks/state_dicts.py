@@ -31,7 +31,7 @@ from ..fields import FieldReader, excerpt, is_path_key
 from ..pieces import MergedTensors, known_dtypes, of_another_run
 from ..shards import Shards
 from . import distributed, names
-from .distributed import Distributed, Group, is_distributed
+from .distributed import Distributed, Group, MeshLayout, is_distributed
 from .files import Parsed, Ranks, names_outside, parse_each, slots_of, within
 
 _UNNAMED = Problem("unsupported", "its parts have no name of their own to be found by")
@@ -213,7 +213,7 @@ class _FirstRank:
             if isinstance(saved, Problem):
                 continue
             # With the shape in the key, a rank of a model that has one size changed is noticed.
-            key = (type(saved.layout), saved.group_key, saved.shape)
+            key: Hashable = (isinstance(saved.layout, MeshLayout), saved.group_key, saved.shape)
             if key not in groups:
                 address = _Address.of(trail_to.get(id(node)), memory)
                 groups[key] = _GroupLeader(merged.name, saved, address, members=[])

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..._base.dtypes import DTYPES, NAMES, WIDTHS, Array
+from ..._base.dtypes import CODES, WIDTHS, Array
 from ..._base.errors import CorruptCheckpointError, UnsupportedError, listing, prefixed, quote, warn
 from ..._read.context import Context
 from ..._table.columns import Tensors, joined
@@ -41,6 +41,8 @@ _NEGLIGIBLE = 1e-6
 # Each sample from a distant file is a request, so only each file's largest pieces are compared.
 _REMOTE_SAMPLES_PER_FILE = 4
 _ELEMENTS_AT_ONCE = 1 << 21
+# A copy in any other dtype is quantized, so its values mean nothing by themselves.
+_FLOATS = [CODES[name] for name in ("float16", "bfloat16", "float32", "float64")]
 
 
 class _Files(NamedTuple):
@@ -143,7 +145,7 @@ def parse(shards: Shards, files: Sequence[str], beside: Sequence[str]) -> Table:
 
 
 def _warn_of_renaming(label: str, model: ModelFile) -> None:
-    """A hook may give a parameter another name in the state dict, and nothing pairs the two."""
+    """Warn if a hook gave a parameter another name in the state dict, which nothing pairs."""
     trained = [name for group in model.groups for name in group]
     known = {*trained, *model.frozen, *model.aliases, *model.buffers}
     masters = [name for name in trained if name not in model.module]
@@ -391,18 +393,14 @@ def _require_masters_near_copies(
     copies = stored.take(copy_slots[whole]).widened(len(masters.shape))
     copies.offset += (masters.corner * copies.strides).sum(axis=0) * WIDTHS[copies.dtype]
     copies.shape[:] = masters.shape
-    arrays = read_arrays(context, samples(joined([masters, copies])), "float64")
 
     far: dict[str, str] = {}
     is_sound: dict[int, bool] = {}
-    # There are two samples of each master piece, and then two of each copy.
-    for sample, (master, copy) in enumerate(zip(arrays, arrays[2 * len(whole) :], strict=False)):
-        piece = sample // 2
+    for piece, gap in _wide_gaps(context, masters, copies).items():
         name = trained[whole[piece]]
         slot = copy_slots[whole[piece]]
-        if name in far or master is None or copy is None:
-            continue
-        if not _is_far(context, master, copy, stored.between(slot, slot + 1)):
+        # A larger value elsewhere in the tensor may still excuse it.
+        if name in far or _reaches(context, stored.between(slot, slot + 1), gap / _TOLERANCE):
             continue
         # Damage is for the read to report, since it may spare the other tensors.
         record = int(masters.record[piece])
@@ -423,15 +421,11 @@ def _comparable_copies(
 ) -> Array:
     """Return the slot of each trained parameter's plain copy in floating point, or -1."""
     shapes = {name: shape for group in model.groups for name, shape in group.items()}
-    slots = np.full(len(trained), -1)
-    for whole, name in enumerate(trained):
-        copy = model.module.get(name)
-        if copy is None or copy.shape != shapes[name] or stored.special[copy.slot]:
-            continue
-        dtypes = (stored.dtype[copy.slot], tensors.dtype[whole])
-        if all(DTYPES[NAMES[code]].kind == "float" and WIDTHS[code] > 1 for code in dtypes):
-            slots[whole] = copy.slot
-    return slots
+    copies = ((model.module.get(name), shapes[name]) for name in trained)
+    slots = vector(copy.slot if copy and copy.shape == shape else -1 for copy, shape in copies)
+    is_comparable = np.isin(known_dtypes(stored, slots), _FLOATS)
+    is_comparable &= np.isin(tensors.dtype[: len(trained)], _FLOATS)
+    return np.where(is_comparable, slots, -1)
 
 
 def _largest_in_each_file(pieces: Tensors) -> Array:
@@ -441,25 +435,38 @@ def _largest_in_each_file(pieces: Tensors) -> Array:
     return np.sort(vector(chosen))
 
 
-def _is_far(context: Context, master: Array, copy: Array, whole_copy: Tensors) -> bool:
-    """Return whether samples differ by more than the tolerance of the tensor's largest value."""
-    is_finite = np.isfinite(master) & np.isfinite(copy)
-    master = master[is_finite]
-    copy = copy[is_finite]
-    with np.errstate(over="ignore"):
-        gap = float(abs(master - copy).max(initial=0))
-    excusing = gap / _TOLERANCE
-    if gap < _NEGLIGIBLE or max(abs(master).max(), abs(copy).max()) >= excusing:
-        return False
+def _wide_gaps(context: Context, masters: Tensors, copies: Tensors) -> dict[int, float]:
+    """Return, by position, how far apart the pairs of views are that rounding cannot explain.
 
-    # Rounding never gets this far. But a larger value elsewhere in the tensor may still excuse it.
-    rows = int(whole_copy.shape[0, 0])
-    step = max(_ELEMENTS_AT_ONCE // int(whole_copy.shape[1:].prod()), 1)
+    Only samples are read, and values that are not finite count as 0 on both sides.
+    """
+    boxes = samples(joined([masters, copies]))
+    sizes = boxes.shape.prod(axis=0)
+    arrays = read_arrays(context, boxes, "float64")
+    filled = (
+        np.full(size, np.nan) if array is None else array
+        for array, size in zip(arrays, sizes.tolist(), strict=True)
+    )
+    # There is a row for the masters and one for the copies, with two samples of each view.
+    values = np.concatenate(list(filled), axis=None).reshape(2, -1)
+    values[:, ~np.isfinite(values).all(axis=0)] = 0
+    starts = (sizes.cumsum() - sizes)[: 2 * len(masters) : 2]
+    with np.errstate(over="ignore"):
+        gaps = np.maximum.reduceat(abs(values[0] - values[1]), starts)
+    largest = np.maximum.reduceat(abs(values).max(axis=0), starts)
+    wide = np.flatnonzero((gaps > _NEGLIGIBLE) & (gaps > _TOLERANCE * largest))
+    return dict(zip(wide.tolist(), gaps[wide].tolist(), strict=True))
+
+
+def _reaches(context: Context, tensor: Tensors, magnitude: float) -> bool:
+    """Return whether one tensor has a finite value this large, or cannot be read to tell."""
+    rows = int(tensor.shape[0, 0])
+    step = max(_ELEMENTS_AT_ONCE // int(tensor.shape[1:].prod()), 1)
     for start in range(0, rows, step):
-        block = whole_copy.take(vector([0]))
+        block = tensor.take(vector([0]))
         block.offset += start * block.strides[0] * WIDTHS[block.dtype]
         block.shape[0] = min(step, rows - start)
         (values,) = read_arrays(context, block, "float64")
-        if values is None or (np.isfinite(values) & (abs(values) >= excusing)).any():
-            return False
-    return True
+        if values is None or (np.isfinite(values) & (abs(values) >= magnitude)).any():
+            return True
+    return False
