@@ -249,7 +249,9 @@ class Catalogue(Mapping[str, TensorInfo]):
 
     def require(self, name: str) -> None:
         """Raise unless there is such a tensor, and it can be read."""
-        if name in self.rows and not self.table.columns().tensors.specials:
+        tensors, slots, _ = self.table.columns()
+        # Only a special can have a problem, and making the object would list all its pieces.
+        if name in self.rows and not tensors.special[slots[self.rows[name]]]:
             return
         problem = self.tensor(name).problem
         if problem:

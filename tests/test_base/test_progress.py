@@ -16,7 +16,7 @@ DATA = serving.saved(WEIGHTS)
 
 CALLS = {
     "load": (lambda c, **k: c.load(**k), SIZE),
-    "narrowed": (lambda c, **k: c.load(dtype="float16", **k), SIZE // 2),
+    "narrowed": (lambda c, **k: c.load(dtype="bfloat16", **k), SIZE // 2),
     "mapped": (lambda c, **k: c.load(mmap=True, **k), SIZE),
     "slice": (lambda c, **k: c.read("w0", index=np.s_[:256], **k), SIZE // 16),
     "nothing": (lambda c, **k: c.load(names=[], **k), 0),

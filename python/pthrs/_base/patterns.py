@@ -14,9 +14,8 @@ import fnmatch
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, count, filterfalse
-from operator import methodcaller
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import chain, compress, count, filterfalse, repeat
 from typing import TypeAlias
 
 from .errors import missing, quote
@@ -39,14 +38,10 @@ def literal_start(pattern: str) -> str:
     return _WILDCARD.split(pattern, maxsplit=1)[0]
 
 
-def glob_matcher(
-    pattern: str, *, separator: str = ".", descendants: bool = True
-) -> Callable[[str], object]:
-    """Return a test of whether a name fits a glob or, with `descendants`, a parent of it does."""
-    expression = fnmatch.translate(pattern)
-    if descendants and not pattern.endswith("*"):
-        expression += "|" + fnmatch.translate(f"{pattern}{separator}*")
-    return re.compile(expression).match
+def glob_matcher(pattern: str, *, separator: str = ".") -> Callable[[str], object]:
+    """Return a test of whether a name, or a parent of it, fits a glob."""
+    without_anchor = fnmatch.translate(pattern)[: -len(r"\Z")]
+    return re.compile(rf"{without_anchor}(?:\Z|{re.escape(separator)})").match
 
 
 class _NameScan:
@@ -56,7 +51,7 @@ class _NameScan:
         self._names = names
 
     def starting_with(self, prefix: str) -> list[str]:
-        return list(filter(methodcaller("startswith", prefix), self._names))
+        return list(compress(self._names, map(str.startswith, self._names, repeat(prefix))))
 
     def candidates(self, glob: str) -> Iterable[str]:
         """Return, in their order, names that include all those which the glob matches."""
@@ -140,11 +135,11 @@ def spelling_last_step(pattern: str, matches: list[str]) -> list[str]:
     """
     if matches == [pattern]:
         return matches
-    if not is_glob(pattern) or pattern.endswith("*"):
-        return []
     ending = re.split(r"[*?\].]", pattern)[-1]
-    fitting = filter(glob_matcher(pattern, descendants=False), matches)
-    return list(filter(re.compile(rf"(?:^|\.){re.escape(ending)}\Z").search, fitting))
+    if not ending or not is_glob(pattern):
+        return []
+    nested = compress(matches, map(str.endswith, matches, repeat(f".{ending}")))
+    return [*nested, *filter(ending.__eq__, matches)]
 
 
 def refuse_unmatched(what: str, unmatched: Iterable[str], available: Collection[str]) -> None:
@@ -205,23 +200,18 @@ def _not_names(available: Collection[str], wanted: Iterable[str]) -> list[str]:
 # Renaming
 
 
-def new_name(name: str, rename: Rename) -> str:
-    """Return what a name becomes. In a mapping the longest key that fits it decides, once."""
-    if not isinstance(rename, Mapping):
-        return _checked_name(rename(name), name)
-    for key in _keys_that_fit(name):
-        if key in rename:
-            return _checked_name(rename[key], name) + name[len(key) :]
-    return name
+def new_name(name: str, rename: Rename) -> str:  # FORWARD
+    return renamer(rename)(name)
 
 
 def renamed(names: list[str], rename: Rename | None) -> list[str]:
     """Return the new name of each name. It is an error if two get the same."""
     if rename is None:
         return names
+    rename_one = renamer(rename)
     old_names: dict[str, str] = {}
     for old in names:
-        new = new_name(old, rename)
+        new = _checked_name(rename_one(old), old)
         if new in old_names:
             raise ValueError(
                 f"rename gives both {quote(old_names[new])} and {quote(old)} the name {quote(new)}"
@@ -241,17 +231,34 @@ def unmatched_keys(rename: Rename | None, names: Collection[str]) -> list[str]:
     others = _not_names(names, rename)
     if not others:
         return []
-    unmatched = set(others).difference(chain.from_iterable(map(_keys_that_fit, names)))
+    unmatched = set(others)
+    prefixes = set(filter(_is_prefix, others))
+    for length in set(map(len, prefixes)):
+        unmatched -= prefixes.intersection(name[:length] for name in names)
     return [key for key in others if key in unmatched]
 
 
-def _keys_that_fit(name: str) -> Iterator[str]:
-    """Yield a name, its prefixes that end in a dot, the longest first, and the empty prefix."""
-    yield name
-    end = len(name)
-    while (end := name.rfind(".", 0, end)) >= 0:
-        yield name[: end + 1]
-    yield ""
+def renamer(rename: Rename) -> Callable[[str], str]:
+    """Return `rename` as a function. Of a mapping, the longest key that fits decides, once."""
+    if not isinstance(rename, Mapping):
+        return rename
+    prefixes = set(filter(_is_prefix, rename))
+    lengths = sorted(set(map(len, prefixes)), reverse=True)
+
+    def rename_one(name: str) -> str:
+        if name in rename:
+            return rename[name]
+        for length in lengths:
+            if name[:length] in prefixes:
+                return _checked_name(rename[name[:length]], name) + name[length:]
+        return name
+
+    return rename_one
+
+
+def _is_prefix(key: object) -> bool:
+    """Return whether a key of `rename` is a prefix. The empty one fits every name."""
+    return isinstance(key, str) and (key.endswith(".") or not key)
 
 
 def _checked_name(new: object, old: str) -> str:
