@@ -217,14 +217,12 @@ class Matching:
 
 def with_true_weights(catalogue: Catalogue, state: ModelState, rename: Rename | None) -> Catalogue:
     """Return the catalogue with the quantized weights dequantized that a model has as floats."""
-
-    def entry_for(name: str) -> Entry | None:
-        return state.entries.get(name if rename is None else patterns.new_name(name, rename))
-
+    key_of = str if rename is None else patterns.renamer(rename)
     wanted = []
     for weight in scaled_codes(catalogue).values():
-        entry = entry_for(weight.weight)
-        if entry is None or weight.is_wrapped or (weight.scale and entry_for(weight.scale)):
+        entry = state.entries.get(key_of(weight.weight))
+        has_scale = weight.scale is not None and key_of(weight.scale) in state.entries
+        if entry is None or weight.is_wrapped or has_scale:
             continue
         if is_wide_float(entry.tensor):
             wanted.append(weight.weight)
