@@ -18,7 +18,7 @@ def test_tensors_in_such_a_state_are_warned_of_and_can_be_had(protocol, tmp_path
     data = pickle.dumps({"held": SetByFunction(WEIGHT + 1), "weight": WEIGHT}, protocol)
     with pytest.warns(pthrs.CheckpointWarning, match=LEFT_OUT):
         assert list(pthrs.load(data)) == ["weight"]
-    with pytest.warns(pthrs.CheckpointWarning, match=LEFT_OUT):
+    with pytest.raises(pthrs.UnsupportedError, match=LEFT_OUT):
         pthrs.convert(data, tmp_path / "flat.safetensors")
     with pytest.warns(pthrs.CheckpointWarning, match="SetByFunction"):
         assert pthrs.load_object(data, plain=True)["held"]["secret"].tolist() == [1, 2, 3]

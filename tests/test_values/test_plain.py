@@ -77,6 +77,15 @@ def test_a_module_is_its_state_dict():
     assert "left out the tensors '0.a.cache'" in warning
 
 
+def test_a_module_is_not_made_plain_in_place(tmp_path):
+    module = forge.module({"weight": forge.tensor([1.0])}, table={"a": forge.tensor([2.0])})
+    path = tmp_path / "module.pt"
+    path.write_bytes(data := forge.checkpoint(module))
+    with pytest.raises(pthrs.UnsupportedError, match=r"'table\.a'.*another path"):
+        pthrs.rewrite(path, path, plain=True, overwrite=True)
+    assert path.read_bytes() == data
+
+
 @pytest.mark.parametrize("protocol", [2, 5])
 def test_numpy_records_and_text_keep_their_values(protocol):
     fields = [("id", ">i4"), ("name", "U3"), ("at", [("xy", "f8", (2,))])]

@@ -207,7 +207,7 @@ def test_dtype_by_pattern_and_overflow(backend, out):
     pthrs.save_object(value, out, dtype={"model.*": "bf16"})
     wanted = {"model.w": value["model"]["w"].astype(ml_dtypes.bfloat16), "step": value["step"]}
     assert_same(pthrs.load(out, dtype="stored"), wanted)
-    with pytest.warns(pthrs.CheckpointWarning, match=r"out\.pt: .*infinite in 'model\.w'"):
+    with pytest.warns(pthrs.CheckpointWarning, match=r"out\.pt: .*'model\.w' will stay as stored"):
         pthrs.save_object(value, out, dtype="float16", overwrite=True)
 
 

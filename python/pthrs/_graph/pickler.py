@@ -81,9 +81,6 @@ def dumps_tree(root: Node) -> bytes:
     return _Pickler({}, (), keep_identity=False).run(root)
 
 
-subject = effect_subject  # FORWARD
-
-
 def _integer(value: int) -> bytes:
     if 0 <= value < 1 << 8:
         return _SMALL_INTEGERS[value]
