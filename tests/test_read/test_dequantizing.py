@@ -1,7 +1,9 @@
 """A floating `dtype` gives a quantized model's true weights."""
 
 import json
+import multiprocessing
 import random
+from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import ml_dtypes
@@ -135,6 +137,26 @@ def test_slices_and_small_steps(tmp_path, case, monkeypatch):
             index = serving.random_index(rng, case.weight.shape)
             found = checkpoint.read(case.name, index=index, dtype="float32")
             assert_identical(found, serving.indexed(case.weight, index))
+
+
+@each_case
+def test_the_writers(tmp_path, case):
+    path = folder(tmp_path, case.stored, case.config)
+    wanted = {case.name: case.weight.astype(BF16), "norm.weight": np.ones(3, BF16)}
+    pthrs.convert(path, tmp_path / "flat.pt", dtype="bf16")
+    pthrs.rewrite(path, f"{tmp_path}/rewritten/", dtype="bf16")
+    for output in ("flat.pt", "rewritten"):
+        assert_same(dict(sorted(pthrs.load(tmp_path / output, dtype="stored").items())), wanted)
+    if case.config:
+        assert "quantization_config" not in (tmp_path / "rewritten/config.json").read_text()
+
+
+def test_a_worker_dequantizes_its_shard(tmp_path):
+    case = CASES["int4 with zero points"]
+    path = folder(tmp_path, case.stored, case.config)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pthrs.convert(path, tmp_path / "out", dtype="fp32", policy=one_each, executor=pool)
+    assert_identical(pthrs.load(tmp_path / "out")[case.name], case.weight)
 
 
 def test_a_shard_opened_alone_finds_the_config_beside_it(tmp_path):

@@ -182,11 +182,13 @@ def test_a_dtype_with_no_pattern_is_for_the_rest(path, tmp_path):
 def test_overflow_is_judged_by_each_name_s_dtype(tmp_path, write):
     large, huge = forge.tensor([1e5]), forge.tensor([1e39])
     saved = {"a": large, "b": large, "c": huge, "d": huge, "e": forge.tensor([np.inf, 1e5])}
-    rules = {"a": "fp16", "[bce]": "fp32"}
-    with pytest.warns(pthrs.CheckpointWarning) as caught:
+    rules = {"[a]": "fp16", "[bce]": "fp32"}
+    with pytest.warns(pthrs.CheckpointWarning, match="stay as stored") as caught:
         write(cli.saved(tmp_path / "in.pt", saved), tmp_path / "out.pt", dtype=rules)
-    found = sorted(str(each.message).split("too large for ")[1].split(";")[0] for each in caught)
-    assert found == ["float16 became infinite in 'a'", "float32 became infinite in 'c'"]
+    said = " ".join(str(each.message) for each in caught)
+    assert [name for name in saved if f"'{name}'" in said] == ["a", "c"]
+    written = pthrs.load(tmp_path / "out.pt")
+    assert [name for name in saved if written[name].dtype == "float32"] == ["b", "e"]
 
 
 def test_a_quantized_tensor_that_no_pattern_converts_is_refused(tmp_path):
