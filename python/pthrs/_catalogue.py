@@ -189,8 +189,6 @@ class Catalogue(Mapping[str, TensorInfo]):
             f"{quote(_joined(self.root, state[0]))}; {advice}"
         )
 
-    _is_auto = property(lambda self: self.is_auto)  # FORWARD
-
     def under_root(self, notes: Iterable[Note]) -> Iterator[Note]:
         """Yield the table's notes that lie under the root, named as the tensors are."""
         for note in notes:

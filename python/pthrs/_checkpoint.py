@@ -6,15 +6,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any, Self, TypeAlias, TypeVar
 
-from . import _catalogue, _loading
+from . import _loading
 from ._base.dtypes import Array
 from ._base.errors import Within, listing
 from ._base.limits import Limits
 from ._base.patterns import Names, Rename
 from ._base.progress import ProgressOption
-from ._catalogue import Catalogue, open_catalogue
+from ._catalogue import Catalogue, Reference, open_catalogue
 from ._formats.resolve import Location
-from ._read.context import Context
 from ._read.options import Cast, Errors, OpenOptions, Verify, read_options
 from ._table.info import TensorInfo
 from ._table.slices import AnyIndex
@@ -23,14 +22,6 @@ T = TypeVar("T")
 
 #: What every public function takes as its `source`.
 AnySource: TypeAlias = "Location | BaseCheckpoint[Any]"
-
-
-def opening(arguments: Mapping[str, Any]) -> dict[str, Any]:  # FORWARD
-    return {name: arguments.get(name) for name in OpenOptions._fields[:6]}
-
-
-def new_context(source: Location, limits: Limits | None, backend: str | None) -> Context:  # FORWARD
-    return _catalogue.new_context(source, OpenOptions(limits=limits, backend=backend))
 
 
 def catalogue_of(source: object) -> Catalogue | None:
@@ -100,10 +91,7 @@ class BaseCheckpoint(Mapping[str, T]):
         self._owns_sources = owns_sources
         self._lookup_options = read_options()
 
-    # FORWARD
-    _keywords = property(lambda self: self._catalogue.options._asdict())
-    _reference = property(lambda self: self._catalogue.location)
-    _unpacked = property(lambda self: self._catalogue.unpacked)
+    _unpacked = property(lambda self: self._catalogue.unpacked)  # FORWARD
 
     # What is known without reading
 
@@ -259,9 +247,6 @@ class BaseCheckpoint(Mapping[str, T]):
         with Within(self.source):
             verify(self._context, options, self._catalogue.table)
 
-    def _select(self, names: Names | None, exclude: Names | None = None) -> list[str]:  # FORWARD
-        return self._catalogue.select(names, exclude)
-
     # The protocols
 
     def __getitem__(self, name: str) -> T:
@@ -314,7 +299,7 @@ class BaseCheckpoint(Mapping[str, T]):
         return token, opening
 
     def __setstate__(self, state: tuple[str, bytes]) -> None:
-        self._attach(_catalogue.Reference(*state).open(), owns_sources=True)
+        self._attach(Reference(*state).open(), owns_sources=True)
 
 
 class Checkpoint(BaseCheckpoint[Array]):

@@ -54,8 +54,11 @@ def warn_of_tensors(catalogue: Catalogue, names: list[str], *, lookup: bool = Fa
         lookup: Whether one tensor is read by its name, so that nothing else is expected.
     """
     warn_of_file(catalogue)
-    warn_of_parts(catalogue, names)
-    warn_of_notes(catalogue, names, lookup=lookup)
+    part = catalogue.rank_part(names)
+    if part and part.names is not None:  # Any other part concerns the whole file.
+        warn(f"{catalogue.label}: {part}")
+    for text in passed_over(catalogue, names, lookup=lookup):
+        warn(f"{catalogue.label}: {text}")
 
 
 def is_quiet(catalogue: Catalogue) -> bool:
@@ -90,13 +93,6 @@ def _about_file(catalogue: Catalogue, tensors_expected: bool) -> list[str]:
     return texts
 
 
-def warn_of_parts(catalogue: Catalogue, names: list[str], _: object = None) -> None:  # FORWARD: _
-    """Warn if any of these is one rank's part of a DTensor or a ShardedTensor."""
-    part = catalogue.rank_part(names)
-    if part and part.names is not None:
-        warn(f"{catalogue.label}: {part}")
-
-
 # What the names pass over
 
 
@@ -114,12 +110,6 @@ def passed_over(catalogue: Catalogue, names: list[str], *, lookup: bool = False)
         places = {"", *(name.rsplit(".", depth)[0] for name in names for depth in depths)}
         notes = [note for note in notes if note.name in places or note.kind == "bytes"]
     return _worded(notes)
-
-
-def warn_of_notes(catalogue: Catalogue, names: list[str], *, lookup: bool = False) -> None:
-    """Warn of what `passed_over` finds."""
-    for text in passed_over(catalogue, names, lookup=lookup):
-        warn(f"{catalogue.label}: {text}")
 
 
 def warn_of_setters(catalogue: Catalogue) -> None:

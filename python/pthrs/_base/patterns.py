@@ -120,14 +120,6 @@ def find_matches(
     return matches
 
 
-def unmatched_patterns(
-    patterns: Sequence[str], names: Collection[str], *, separator: str = "."
-) -> list[str]:
-    """Return the patterns that match none of the names."""
-    matches = find_matches(patterns, names, separator=separator)
-    return [pattern for pattern, found in zip(patterns, matches, strict=True) if not found]
-
-
 def spelling_last_step(pattern: str, matches: list[str]) -> list[str]:
     """Return those of a pattern's matches whose own last step it spells out.
 

@@ -4,8 +4,6 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import numpy as np
-
 from .._base import dtypes
 from .._base.dtypes import Array
 from .._base.limits import Limits
@@ -90,11 +88,6 @@ class ReadOptions(NamedTuple):
         """Return the floating dtypes that are asked for any tensor."""
         return set(dtypes.FLOAT_TARGETS).intersection(self.by_rule())
 
-    def keeps_stored(self, rules: Array | None, count: int) -> Array:
-        """FORWARD: see `Dtypes.stored_by_request`."""
-        stored = np.array([dtype == "stored" for dtype in self.by_rule()])
-        return stored.repeat(count) if rules is None else stored[rules]
-
     def with_dtype(self, dtype: str | None) -> "ReadOptions":
         """Return the same options, with one dtype for all tensors."""
         return self._replace(dtype=dtype, patterns=(), pattern_dtypes=())
@@ -121,7 +114,6 @@ def read_options(
     errors: Errors = "raise",
     threads: int | None = None,
     progress: ProgressOption = None,
-    **_: object,  # FORWARD: for callers that still pass locals()
 ) -> ReadOptions:
     """Check the keywords of a reading call, and return them as a record."""
     if cast not in ("floats", "all"):
