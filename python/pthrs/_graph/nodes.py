@@ -7,7 +7,6 @@ hostile file cannot make building one slow or deep.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 Node: TypeAlias = Any
@@ -190,22 +189,3 @@ def linked_nodes(node: Node) -> Sequence[Node]:
     if type(node) is Call and node.meaning is not node:
         return [*saved_parts(node), node.meaning]
     return saved_parts(node)
-
-
-# FORWARD: use `walk.walk`.
-def reachable(tops: Sequence[Node], seen: set[int] | None = None) -> Iterator[Node]:
-    """Every node that these lead to, once: through each call as it was saved, and its meaning.
-
-    Those whose ids are in `seen` are passed over, and the others are added to it.
-    """
-    seen = set() if seen is None else seen
-    pending = list(tops)
-    while pending:
-        if id(node := pending.pop()) not in seen:
-            seen.add(id(node))
-            yield node
-            if type(node) is Call:
-                pending += node.meaning, node.function, node.args
-                pending += chain(node.items, node.entries, node.states)
-            else:
-                pending += children(node)
