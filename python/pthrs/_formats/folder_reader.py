@@ -18,12 +18,12 @@ from .._base.errors import (
 from .._io.folders import Folder, is_index, split
 from .._read.context import Context
 from .._table.table import SHARDING_INFO, Table
-from . import dcp, indexed, left_out, saved_offsets, weight_names
+from . import dcp, indexed, left_out, ranks, saved_offsets, weight_names
 from .archive import ArchiveFolder, examine_unzipped
 from .file import Contents
 from .inventory import Inventory
 from .left_out import LeftOut
-from .ranks import finding
+from .ranks import names as rank_names
 from .resolve import Resolved
 from .shards import Shards
 from .weight_names import SAFETENSORS
@@ -166,8 +166,8 @@ class FolderReader:
             if inventory.present(subfolder, [f"{name}/"]):
                 return self._open_choice(f"{path}/")
             return self._open_pattern(subfolder, name, inventory.visible_names(subfolder))
-        if series := finding.series(self._folder, subfolder, name):
-            names = finding.probed(self._folder, subfolder, series)
+        if series := rank_names.series(self._folder, subfolder, name):
+            names = rank_names.probed(self._folder, subfolder, series)
             return self._open_pattern(subfolder, name, names)
         if inventory.names(f"{path}/"):
             return self._open_choice(f"{path}/")
@@ -197,7 +197,8 @@ class FolderReader:
 
     def _open_pattern(self, subfolder: str, pattern: str, names: Sequence[str]) -> Found | None:
         """Open the files that a pattern matches: shards with saved offsets, or ranks' files."""
-        files = tuple(name for name in finding.matching(pattern, names) if not name.endswith("/"))
+        matches = rank_names.matching(pattern, names)
+        files = tuple(name for name in matches if not name.endswith("/"))
         if not files:
             return None
         shards = Shards(self._context, self._folder, subfolder)
@@ -205,7 +206,7 @@ class FolderReader:
             weights = WeightSet(subfolder, "distributed", "safetensors", files, files)
             return Found(_parse_unindexed(shards, files, self._roots), weights)
         weights = WeightSet(subfolder, "ranks", "torch", files, files)
-        return Found(_merge_ranks(shards, files, names, self._roots), weights)
+        return Found(ranks.merge(shards, files, names, self._roots), weights)
 
     def _open_unzipped_member(self, member: str) -> Found | None:
         """Open a member of the unzipped package or `.pt2` archive that the folder is."""
@@ -261,9 +262,9 @@ def parse_set(
 
     beside = (inventory or Inventory(folder)).visible_names(weights.subfolder)
     if weights.kind == "ranks" or (weights.kind == "state" and len(weights.entries) > 1):
-        return _merge_ranks(shards, weights.entries, beside, roots)
+        return ranks.merge(shards, weights.entries, beside, roots)
     table = _parse_unindexed(shards, weights.entries, roots)
-    finding.require_whole(shards, table, beside)
+    ranks.require_whole(shards, table, beside)
     return table
 
 
@@ -275,14 +276,6 @@ def _unzipped(context: Context, folder: Folder, weights: WeightSet) -> Contents:
             "as a record of a torch ZIP, but the other records are not there"
         )
     return contents
-
-
-def _merge_ranks(
-    shards: Shards, files: Sequence[str], beside: Sequence[str], roots: Sequence[str]
-) -> Table:
-    from .ranks import merging
-
-    return merging.parse(shards, files, beside, roots)
 
 
 def _parse_unindexed(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:

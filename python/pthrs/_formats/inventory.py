@@ -23,14 +23,11 @@ from .._base.errors import (
     NotACheckpointError,
     UnsupportedError,
     listing,
-    missing,
-    quote,
 )
 from .._io import magic
 from .._io.folders import Folder, confined, is_index, split
 from .._table.table import SHARDING_INFO
 from . import weight_names
-from .ranks import finding
 from .ranks import names as rank_names
 from .weight_names import CONFIG, MODEL_INDEX, MODULES, NUMBERED, SAFETENSORS
 from .weight_sets import Role, WeightSet, one_file, preferred, sets_in, variants_of, with_variant
@@ -199,8 +196,7 @@ class Inventory:
         if variant is None or search.candidates:
             return search
         if self._search(top, None).candidates:
-            variants = variants_of(self.sets_by_name(search.home))
-            raise missing(f"{self._label}: no variant {quote(variant)}", variant, variants)
+            raise weight_names.no_variant(self._label, variant, self.names(search.home))
         return search
 
     def _search(self, top: str, variant: str | None) -> Search:
@@ -281,7 +277,7 @@ class Inventory:
         """Return the subfolder that a `latest` file of DeepSpeed's points to."""
         if rank_names.LATEST not in self.names(subfolder):
             return None
-        tag = finding.latest_tag(self.folder, subfolder)
+        tag = rank_names.latest_tag(self.folder, subfolder)
         if tag is None:
             return None
         # Any file may be called so. It counts even if its save is gone, lest another be taken.

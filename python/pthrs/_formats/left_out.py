@@ -69,6 +69,9 @@ class _Search:
     def members(self, top: str) -> list[str]:
         """Return the subfolders that hold another model, and the other files of weights."""
         models, sets = self._walk(top)
+        sets = [weights for weights in sets if not self._read.issuperset(weights.paths)]
+        if not sets:
+            return models
         paths = [
             path
             for weights in self._inventory.sniff(sets, _MOST_SNIFFED)
@@ -167,13 +170,3 @@ def _holds_weights(folder: Folder) -> bool:
     with suppress(OSError):
         return bool(_Search(Inventory(folder), nothing, (), None).members(""))
     return False
-
-
-MOST_PROBED = _MOST_SNIFFED  # FORWARD
-
-
-def starting_as_checkpoints(  # FORWARD
-    folder: Folder, names: Sequence[str], below: str = ""
-) -> list[str]:
-    paths = inventories.starting_as_checkpoints(folder, [below + name for name in names])
-    return [path[len(below) :] for path in paths]

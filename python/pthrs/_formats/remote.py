@@ -11,7 +11,7 @@ from .._io.remote.store import Store, StoredFolder
 from .._io.sources import Source
 from . import dcp, weight_names
 from .inventory import Inventory, configured_weights
-from .ranks import finding
+from .ranks import names as rank_names
 from .weight_names import CONFIG
 from .weight_sets import preferred, sets_in
 
@@ -120,10 +120,10 @@ class UnlistedFolder(Folder):
             if preferred(sets_in(list(found)), self._variant):
                 break
         else:
-            found.update(finding.probed(self, subfolder, sorted(found)))
+            found.update(rank_names.probed(self, subfolder, sorted(found)))
 
         if dcp.rank_metadata(0) in found:
-            found.update(finding.series(self, subfolder, f"__*{dcp.METADATA}"))
+            found.update(rank_names.series(self, subfolder, f"__*{dcp.METADATA}"))
         if failure and not found:
             raise failure
         return sorted(found)

@@ -6,7 +6,8 @@ slash. The names that pthrs gives to new weights are here too, beside those that
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from .._base.errors import missing, quote
@@ -80,12 +81,17 @@ _EXPORT_FOLDERS = ("original/", "onnx/", "openvino/", "coreml/")
 _FOREIGN_FILE = re.compile(
     r"\A(openvino_\w+|tf_model|flax_model)[.-]|\.(ot|h5|msgpack|onnx(_data)?|tflite|gguf|mlmodel)\Z"
 )
-_OTHER_FILE = re.compile(
-    r"\.(jsonl?|txt|md|rst|ya?ml|toml|cfg|ini|xml|html|[ct]sv|log|lock|py|sh|ipynb|jinja|png|jpe?g"
-    r"|gif|webp|svg|pdf|wav|mp[34]|flac|np[yz]|parquet|arrow|vocab|spm|tiktoken)\Z"
-    r"|\A((licen[cs]e|notice|readme|tokenizer\.model|spiece\.model)\Z|events\.out\.)",
-    re.IGNORECASE,
+_OTHER_SUFFIXES = frozenset(
+    f".{suffix}"
+    for kind in (
+        "json jsonl txt md rst yml yaml toml cfg ini xml html csv tsv log lock",
+        "py sh ipynb jinja",
+        "png jpg jpeg gif webp svg pdf wav mp3 mp4 flac",
+        "npy npz parquet arrow vocab spm tiktoken",
+    )
+    for suffix in kind.split()
 )
+_OTHER_NAMES = ("license", "licence", "notice", "readme", "tokenizer.model", "spiece.model")
 
 
 # The libraries' own names
@@ -126,7 +132,8 @@ class Stem(NamedTuple):
         """Return the name of the shards' index."""
         return f"{self._base(suffix)}{suffix}.index{self._tag()}.json"
 
-    def entry_points(self) -> list[str]:
+    @lru_cache  # noqa: B019 - a stem is two strings, and there are few
+    def entry_points(self) -> tuple[str, ...]:
         """Return the files that the library starts from, in the order in which it tries them."""
         names = []
         for suffix in (SAFETENSORS, BIN):
@@ -135,7 +142,7 @@ class Stem(NamedTuple):
                 names += [self.index_name(suffix), older_index, self.single(suffix)]
             else:
                 names += [self.single(suffix), self.index_name(suffix)]
-        return list(dict.fromkeys(names))
+        return tuple(dict.fromkeys(names))
 
     def _base(self, suffix: str) -> str:
         as_safetensors, as_torch_file = LIBRARIES[self.library]
@@ -177,6 +184,13 @@ def has_variant(name: str, variant: str) -> bool:
     """Return whether a file's name, be it a library's or not, has a variant's tag."""
     pattern = rf"\.{re.escape(variant)}(-\d+-of-\d+)?\."
     return re.search(pattern, name.rpartition("/")[2]) is not None
+
+
+def no_variant(label: str, variant: str, names: Iterable[str]) -> KeyError:
+    """Return the error for a variant that none of these files has, naming those that they do."""
+    stems = (Stem.of([name]) for name in names)
+    variants = sorted({stem.variant for stem in stems if stem and stem.variant})
+    return missing(f"{label}: no variant {quote(variant)}", variant, variants)
 
 
 def is_same_model(variant: str | None) -> bool:
@@ -247,7 +261,10 @@ def is_surely_weights(name: str) -> bool:
 
 def is_other_file(name: str) -> bool:
     """Return whether a file is named as text, code, media or a data set is."""
-    return not is_index(name) and _OTHER_FILE.search(name) is not None
+    suffix = name[name.rfind(".") :].lower()
+    if suffix in _OTHER_SUFFIXES:
+        return not is_index(name)
+    return name.lower() in _OTHER_NAMES or name.startswith("events.out.")
 
 
 def is_foreign(name: str) -> bool:
@@ -299,81 +316,3 @@ def is_set_aside(name: str) -> bool:
     """Return whether a subfolder holds earlier saves or copies of the model beside it."""
     earlier = is_checkpoint_folder(name) or is_step_folder(name)
     return earlier or is_export_folder(name) or is_fsdp_copy(name)
-
-
-# FORWARD: all that follows.
-
-
-class Form(NamedTuple):
-    """One way in which a folder holds a library's model: a file, or an index and its shards."""
-
-    library: str
-    suffix: str
-    variant: str | None
-
-
-def form_of(name: str) -> Form | None:
-    if (match := _NAME.fullmatch(name)) is None:
-        return None
-    # Some shards are called `model.safetensors-00001-of-00002.safetensors`.
-    variants = (v for v in match.group(2, 3, 5, 6) if v and v not in _SUFFIXES)
-    return Form(_STEMS[match[1]], match[4], next(variants, None))
-
-
-def own_form(name: str) -> Form | None:
-    """The form of a name that its library would give, as it would not `model.ckpt`."""
-    form = form_of(name)
-    plain = form and f"{re.split('[.-]', name)[0]}.{form.suffix}"
-    return form if form and plain in LIBRARIES[form.library] else None
-
-
-def entry_points(library: str, variant: str | None) -> dict[str, Form]:
-    """The files that a library starts from, in the order that it tries them."""
-    found, tag = {}, f".{variant}" if variant else ""
-    for name in LIBRARIES[library]:
-        stem, _, suffix = name.partition(".")
-        file, indexes = f"{stem}{tag}.{suffix}", [f"{name}.index{tag}.json"]
-        older = f"{name}{tag}.index.json"
-        order = [*indexes, older, file] if library == "diffusers" else [file, *indexes]
-        found.update(dict.fromkeys(order, Form(library, suffix, variant)))
-    return found
-
-
-def variants_in(names: Iterable[str]) -> list[str]:
-    """Those that a library could load from among these files."""
-    forms = ((name, form) for name in names if (form := form_of(name)) and form.variant)
-    found = {f.variant for name, f in forms if name in entry_points(f.library, f.variant)}
-    return sorted(filter(None, found))
-
-
-def no_variant(label: str, variant: str, names: Sequence[str]) -> KeyError:
-    return missing(f"{label}: no variant {quote(variant)}", variant, variants_in(names))
-
-
-def is_never_weights(name: str) -> bool:
-    return (
-        name.startswith(".")
-        or is_hidden(name)
-        or is_state_file(name)
-        or is_foreign(name)
-        or (name.endswith("/") and is_state_folder(name))
-    )
-
-
-def may_be_weights(name: str) -> bool:
-    return (is_index(name) or name.endswith(_WEIGHT_SUFFIXES)) and not is_never_weights(name)
-
-
-def is_torch_tar(name: str) -> bool:
-    return name.endswith((".pt.tar", ".pth.tar")) and not is_never_weights(name)
-
-
-def is_companion(name: str) -> bool:
-    return (
-        is_never_weights(name) or is_fsdp_copy(name) or (name.endswith("/") and is_set_aside(name))
-    )
-
-
-_STEMS = _LIBRARY_OF_BASE
-_NAME = _LIBRARY_FILE
-_SUFFIXES = ("safetensors", "bin")

@@ -143,13 +143,15 @@ class _Sorter:
         self._subfolder = subfolder
         self._names = set(names)
         self._shards = shards
-        files = [name for name in names if not (name.endswith("/") or weight_names.is_hidden(name))]
+        files = filter(_could_be_weights, names)
         self._unsorted = dict.fromkeys(sorted(files))
 
     def sort(self, configured: str | None) -> list[WeightSet]:
         self._drop_indexed_shards()
         models = [*self._configured(configured), *self._libraries(), *self._distributed()]
         models += self._unzipped(alone=not models)
+        if not self._unsorted:
+            return models
         state = self._single_files(weight_names.is_state_file, "state")
         foreign = self._single_files(weight_names.is_foreign, "foreign")
         ranks = self._ranks()
@@ -212,7 +214,7 @@ class _Sorter:
         # Shards without their index are still the library's model, and opening them says what is
         # missing. But an index of another name may be theirs.
         bare_index = any(each.is_indexed and len(each.files) == 1 for each in found)
-        if not (bare_index or self._has_loose_index()):
+        if shards and not (bare_index or self._has_loose_index()):
             for form, names in shards.items():
                 self._discard(names)
                 found.append(self._group("library", names)._replace(stem=form.stem))
@@ -269,6 +271,12 @@ class _Sorter:
             files = list(shards.values())
             found.append(self._group("loose", files)._replace(stem=Stem.of(files[:1])))
         return sorted(found, key=lambda weights: weights.entries)
+
+
+def _could_be_weights(name: str) -> bool:
+    if name.endswith("/") or weight_names.is_hidden(name):
+        return False
+    return not weight_names.is_other_file(name)
 
 
 def _is_entry_point(name: str) -> bool:

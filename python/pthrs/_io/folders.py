@@ -30,7 +30,7 @@ _MOST_PAGES = 2000
 
 def is_index(name: str) -> bool:
     """Return whether a name is that of an index, such as `*.index.json` or `*.index.fp16.json`."""
-    return name.endswith(".json") and re.search(r"\.index(\.[\w-]+)?\.json\Z", name) is not None
+    return ".index." in name and re.search(r"\.index(\.[\w-]+)?\.json\Z", name) is not None
 
 
 def split(name: str) -> tuple[str, str]:

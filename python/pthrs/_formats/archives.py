@@ -1,5 +1,0 @@
-"""FORWARD: see `archive`."""
-
-from .archive import ArchiveFolder
-
-__all__ = ["ArchiveFolder"]
