@@ -81,15 +81,10 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
 
     values = _Values(shards, archives)
     values.read(metadata.items, entries.item[~is_piece], archives.of_entry[~is_piece])
-    # An item that cannot be read counts as a tensor, so that reading it raises.
-    items = {n: item for n, item in metadata.items.items() if n not in values.nodes}
-    items |= {n: items[n]._replace(problem=problem) for n, problem in values.problems.items()}
+    items = _tensor_items(metadata.items, values)
     shards.names.spend(len(items))
-    whole_of_item = np.cumsum([name in items for name in metadata.items], dtype=np.int64) - 1
-    pieces = entries if is_piece.all() else entries.take(is_piece)
-    pieces = pieces._replace(item=whole_of_item[pieces.item])
     merger = _Merger(shards, archives, metadata.files, items)
-    tensors = merger.merge(pieces, archives.of_entry[is_piece])
+    tensors = merger.merge(_pieces_of(items, metadata, is_piece), archives.of_entry[is_piece])
 
     # Each tensor is a leaf that has its slot for an identity.
     nodes: dict[str, Node] = {name: _mark(slot) for slot, name in enumerate(items)}
@@ -110,6 +105,22 @@ def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
         return archives.globals(tensors.take(merger.unparsed_slots)).union(parsed_globals())
 
     return table._replace(notes=notes.copy, globals=all_globals)
+
+
+def _tensor_items(items: dict[str, Item], values: "_Values") -> dict[str, Item]:
+    """Return the tensors, and the values that could not be parsed, so that reading those raises."""
+    return {
+        name: item._replace(problem=values.problems[name]) if name in values.problems else item
+        for name, item in items.items()
+        if name not in values.nodes
+    }
+
+
+def _pieces_of(tensors: dict[str, Item], metadata: Metadata, is_piece: Array) -> Entries:
+    """Return the entries that are pieces, each with its tensor's position for an `item`."""
+    pieces = metadata.entries if is_piece.all() else metadata.entries.take(is_piece)
+    position_of_item = np.cumsum([name in tensors for name in metadata.items], dtype=np.int64) - 1
+    return pieces._replace(item=position_of_item[pieces.item])
 
 
 def _read_metadata(shards: Shards, files: Sequence[str]) -> tuple[Metadata, list[Table]]:

@@ -159,17 +159,11 @@ class _FirstRank:
         self._prefix = "".join(f"{step}." for step in named.root)
 
         reader = FieldReader(graph, parsing.memory)
-        self.merged = []
-        first_names = {number: name for name, number in reversed(rows)}
-        uses = Counter(name for name, _ in set(rows))
-        for number, node in enumerate(nodes):
-            name = first_names.get(number)
-            prefix = None
-            if name is not None and uses[name] == 1:
-                # Saved alone, it has no name in its file.
-                prefix = "" if node is meaning(graph.root) else f"{self._prefix}{name}."
-            merged = _Merged("<unnamed>" if name is None else name, _UNNAMED, [], prefix)
-            self.merged.append(self._read(merged, reader, node, table, name_of_slot))
+        unread = self._name_distributed(nodes, rows, graph.root)
+        self.merged = [
+            self._read(merged, reader, node, table, name_of_slot)
+            for merged, node in zip(unread, nodes, strict=True)
+        ]
 
         self.graph, parameters = _with_leaves(graph, tensors)
         self.plain_slots = vector(slot for _, slot in plain)
@@ -185,6 +179,24 @@ class _FirstRank:
         self.holdings = _Holdings.of(slots_of(table, self.wanted), [g.saved for g in self.groups])
         self._unwanted = dict.fromkeys(names_outside(table, self.holdings.slots))
         self._refused = {m.prefix for m in self.merged if isinstance(m.saved, Problem)}
+
+    def _name_distributed(
+        self, nodes: Sequence[Node], rows: Sequence[tuple[str, int]], root: Node
+    ) -> list[_Merged]:
+        """Return the distributed tensors with their names and prefixes, and nothing else yet."""
+        first_names = {number: name for name, number in reversed(rows)}
+        tensors_by_name = Counter(name for name, _ in set(rows))
+        named = []
+        for number, node in enumerate(nodes):
+            name = first_names.get(number)
+            if name is None or tensors_by_name[name] > 1:
+                prefix = None
+            elif node is meaning(root):
+                prefix = ""
+            else:
+                prefix = f"{self._prefix}{name}."
+            named.append(_Merged("<unnamed>" if name is None else name, _UNNAMED, [], prefix))
+        return named
 
     def _read(
         self,
