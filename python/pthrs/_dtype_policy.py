@@ -15,19 +15,21 @@ A pattern that spells out a tensor's last step overrides all that, and converts 
 from collections.abc import Collection, Iterable
 from functools import cache
 from itertools import chain, compress, filterfalse, repeat
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, WIDTHS, Array, result_codes
-from ._base.optimizer_state import find_optimizer_state, is_moment
 from ._base.patterns import find_matches, glob_matcher, refuse_unmatched, spelling_last_step
 from ._catalogue import Catalogue
-from ._quantized_weights import scaled_codes
 from ._read.options import ReadOptions
 from ._table.columns import Tensors
 from ._table.records import INLINE, Tensor
 from ._table.vectors import vector
+
+# What only a floating dtype needs is imported when first used, so that a program starts sooner.
+if TYPE_CHECKING:
+    from ._quantized_weights import ScaledCodes
 
 _IS_QUANTIZED = np.array([dtype.kind == "quantized" for dtype in DTYPES.values()])
 _IS_FLOAT = np.array([dtype.kind == "float" for dtype in DTYPES.values()])
@@ -153,7 +155,7 @@ def reading_dtypes(catalogue: Catalogue, options: ReadOptions, names: list[str])
     stored = tensors.dtype[slots]
     rules, explicit = _rules_of_names(catalogue, options.patterns, names)
     asked = _as_asked(options, stored, rules, explicit)
-    if not options.float_targets() or not scaled_codes(catalogue):
+    if not options.float_targets() or not _scaled_codes(catalogue):
         return asked
     # Codes that stay codes are of no use with scales that have been rounded.
     is_exact = _IS_FLOAT[stored] & (WIDTHS[asked.codes] > WIDTHS[stored])
@@ -258,6 +260,8 @@ def _declared(tensors: Tensors) -> tuple[Array, Array]:
 
 def is_optimizer_state(catalogue: Catalogue) -> Array:
     """Return for each of the catalogue's names whether it is part of an optimizer's state."""
+    from ._base.optimizer_state import find_optimizer_state
+
     names = catalogue.table.names()
     state = set(find_optimizer_state(names))
     by_row = np.fromiter(map(state.__contains__, names), bool, len(names))
@@ -266,6 +270,8 @@ def is_optimizer_state(catalogue: Catalogue) -> Array:
 
 def _not_weights(catalogue: Catalogue) -> tuple[Array, Array]:
     """Return, by slot, what its name says must stay as stored, and an optimizer's usual moments."""
+    from ._base.optimizer_state import find_optimizer_state, is_moment
+
     others = _quantized_parts(catalogue).copy()
     # The table's names, since those under a root may have lost the steps that tell.
     names = catalogue.table.names()
@@ -278,10 +284,16 @@ def _not_weights(catalogue: Catalogue) -> tuple[Array, Array]:
     return others, moments
 
 
+def _scaled_codes(catalogue: Catalogue) -> "dict[str, ScaledCodes]":
+    from ._quantized_weights import scaled_codes
+
+    return scaled_codes(catalogue)
+
+
 def _quantized_parts(catalogue: Catalogue) -> Array:
     """Return, by slot, which tensors are the codes or the scales of a quantized weight."""
     if _quantized_parts not in catalogue.cache:
-        weights = scaled_codes(catalogue).values()
+        weights = _scaled_codes(catalogue).values()
         names = list(chain.from_iterable((each.codes, *each.companions) for each in weights))
         tensors, slots, _ = catalogue.columns(names)
         is_part = np.zeros(len(tensors), bool)
@@ -335,7 +347,7 @@ def for_dtype(
     Args:
         keep_structure: Whether the call gives the saved object, and not only named tensors.
     """
-    if not options.float_targets() or not scaled_codes(catalogue):
+    if not options.float_targets() or not _scaled_codes(catalogue):
         return catalogue
     key = (for_dtype, options.dtype, options.patterns, options.pattern_dtypes, keep_structure)
     if (key, options.raw) not in catalogue.cache:
@@ -353,7 +365,7 @@ def for_dtype(
 
 def _weights_asked_as_floats(catalogue: Catalogue, options: ReadOptions) -> list[str]:
     """Return the quantized weights for which a floating dtype is asked, by their true names."""
-    weights = list(scaled_codes(catalogue))
+    weights = list(_scaled_codes(catalogue))
     rules = _match(options.patterns, weights).by_name
     asked = options.by_rule()
     return [name for name in weights if asked[rules.get(name, -1)] in FLOAT_TARGETS]
@@ -362,5 +374,5 @@ def _weights_asked_as_floats(catalogue: Catalogue, options: ReadOptions) -> list
 def _without_self_contained(catalogue: Catalogue, weights: list[str]) -> list[str]:
     """Leave out the codes that a structure keeps with their scales: in one object or optimizer."""
     state = set(compress(catalogue.rows, is_optimizer_state(catalogue)))
-    found = scaled_codes(catalogue)
+    found = _scaled_codes(catalogue)
     return [name for name in weights if name not in state and not found[name].is_wrapped]

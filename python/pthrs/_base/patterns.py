@@ -192,10 +192,6 @@ def _not_names(available: Collection[str], wanted: Iterable[str]) -> list[str]:
 # Renaming
 
 
-def new_name(name: str, rename: Rename) -> str:  # FORWARD
-    return renamer(rename)(name)
-
-
 def renamed(names: list[str], rename: Rename | None) -> list[str]:
     """Return the new name of each name. It is an error if two get the same."""
     if rename is None:
