@@ -119,17 +119,14 @@ def test_a_storage_under_an_unknown_function_is_not_passed_off_as_a_tensor(wrapp
         value, name = Call("torch._tensor._rebuild_from_type_v2", args), "layer.w.2.0"
     data = forge.checkpoint({"layer": {"w": value}, "b": forge.tensor(B)})
     with pthrs.open(data) as checkpoint:
-        for read in (
-            checkpoint.load,
-            checkpoint.stream,
-            lambda: checkpoint[name],
-            lambda: pthrs.convert(data, tmp_path / "out.pt"),
-        ):
+        for read in (checkpoint.load, checkpoint.stream, lambda: checkpoint[name]):
             with pytest.warns(pthrs.CheckpointWarning, match=r"'layer.w' .*_rebuild_its_tensor"):
                 read()
         assert_same(checkpoint.load(names=["b"]), {"b": B})
     with pytest.warns(pthrs.CheckpointWarning, match=r": 'w' \("):
         pthrs.load(data, root="layer")
+    with pytest.raises(pthrs.UnsupportedError, match=r"'layer.w' .*_rebuild_its_tensor"):
+        pthrs.convert(data, tmp_path / "out.pt")
 
 
 def test_a_storage_saved_as_itself_needs_no_warning():
