@@ -1,6 +1,5 @@
-"""FORWARD: these are in `names`, and `require_whole` is the package's."""
+"""FORWARD: this is in `names`."""
 
-from . import require_whole
-from .names import latest_tag, matching, probed, series
+from .names import matching
 
-__all__ = ["latest_tag", "matching", "probed", "require_whole", "series"]
+__all__ = ["matching"]
