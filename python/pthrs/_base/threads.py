@@ -14,6 +14,8 @@ from functools import cache, wraps
 from itertools import count
 from typing import ParamSpec, TypeVar
 
+from .cancellation import cancelled_by, cancelling_events
+
 P = ParamSpec("P")
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -101,6 +103,9 @@ class Worker:
         self._finished = threading.Event()
         self._thread = threading.Thread(target=self._run, name=name)
         self._function = function
+        self._cancel = threading.Event()
+        # Whatever cancels the thread that made it cancels this one too.
+        self._cancelling = (*cancelling_events(), self._cancel)
 
     def start(self) -> None:
         """Start it. This is a step of its own, so that a caller interrupted here can still join."""
@@ -113,7 +118,8 @@ class Worker:
 
     def _run(self) -> None:
         try:
-            self._function()
+            with cancelled_by(*self._cancelling):
+                self._function()
         except BaseException as error:
             self._error = error
         finally:
@@ -132,7 +138,8 @@ class Worker:
         return True
 
     def join(self) -> None:
-        """Wait for the thread to end, and forget any error."""
+        """Cancel any wait of its for a server, wait for it to end, and forget any error."""
+        self._cancel.set()
         if self._thread.ident not in (None, threading.get_ident()):
             self._thread.join()
         self._error = None
