@@ -18,6 +18,8 @@ from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 LOOPBACK = "127.0.0.1"
+# Whatever proxy this machine has, it could not reach these servers.
+os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), LOOPBACK]))
 PAGE = b"<!DOCTYPE html><html><body><a href='help'>Please sign in</a></body></html>"
 
 

@@ -10,6 +10,7 @@ from support.servers import HttpServer
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setattr("pthrs._io.remote.http._PAUSES", (0, 0, 0))
+    monkeypatch.setattr("pthrs._io.remote.http._BUSY_PAUSES", (0,) * 8)
     with HttpServer(tmp_path) as server:
         yield server
 

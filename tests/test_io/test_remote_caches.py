@@ -4,7 +4,6 @@ import gzip
 import time
 import zipfile
 
-import aiohttp
 import fsspec
 import pytest
 import safetensors.numpy
@@ -78,10 +77,12 @@ def test_a_file_that_changes_while_it_is_fetched_is_not_kept(server, url, cached
 
 
 @each_kind
-def test_a_download_may_outlast_aiohttps_default(server, url, kind, monkeypatch):
-    monkeypatch.setattr(aiohttp.client, "DEFAULT_TIMEOUT", aiohttp.ClientTimeout(total=1e-6))
-    options = {"http": {"skip_instance_cache": True}}
-    assert_same(pthrs.load(f"{kind}::{url}", storage_options=options), ARRAYS)
+def test_a_cache_stores_no_credentials(server, url, cached):
+    signed = url.replace("//", "//me:hunter2@") + "?token=hunter2"
+    assert_same(cached(signed, same_names=True).load(), ARRAYS)
+    for path in (server.folder / "cache").rglob("*"):
+        assert "hunter2" not in path.name
+        assert path.is_dir() or b"hunter2" not in path.read_bytes()
 
 
 @each_kind

@@ -236,12 +236,10 @@ def test_a_file_that_changes_is_an_error(server, url, when):
 
 
 def test_a_silent_server_times_out(server, url):
-    import aiohttp
-
     done = threading.Event()
     server.tamper = lambda *_: done.wait(20)
     with pytest.raises(TimeoutError, match="/model: the server did not answer"):
-        pthrs.open(url, storage_options={"timeout": aiohttp.ClientTimeout(sock_read=0.05)})
+        pthrs.open(url, storage_options={"timeout": 0.05})
     done.set()
 
 

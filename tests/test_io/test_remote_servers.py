@@ -7,7 +7,6 @@ import threading
 import zlib
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -65,7 +64,7 @@ def test_the_callers_own_trust_comes_before_the_environments(https, monkeypatch)
 def slept(monkeypatch):
     """The seconds of each wait, none of which is taken."""
     seconds = []
-    monkeypatch.setattr("pthrs._io.remote.http.time", SimpleNamespace(sleep=seconds.append))
+    monkeypatch.setattr("pthrs._io.remote.http.sleep", seconds.append)
     return seconds
 
 
@@ -86,7 +85,7 @@ def test_waits_as_long_as_the_server_asks(server, url, slept, status, form):
 
 @pytest.mark.parametrize(
     ("asked", "waits", "said"),
-    [(25, [25, 25], "again in 25 s"), (3600, [], "again in 3600 s"), ("soon", [0] * 3, "429$")],
+    [(25, [25, 25], "again in 25 s"), (3600, [], "again in 3600 s"), ("soon", [0] * 8, "429$")],
 )
 def test_does_not_wait_for_ever(server, url, slept, asked, waits, said):
     def tamper(_, reply):
@@ -121,10 +120,10 @@ def test_follows_a_redirect_as_it_is_given(server, url, location, arrives):
 
 def test_a_token_does_not_follow_a_redirect_to_another_server(server, url):
     seen = set()
-    server.tamper = lambda request, _: seen.add(request.headers["Authorization"])
+    server.tamper = lambda request, _: seen.add(request.headers["Private-Token"])
     with HttpServer(server.folder) as front:
         front.tamper = lambda _, reply: reply.become_redirect(url)
-        options = {"headers": {"Authorization": "Bearer s3cret"}}
+        options = {"headers": {"PRIVATE-TOKEN": "s3cret"}}
         assert_same(pthrs.load(f"{front.url}/model", storage_options=options), ARRAYS)
     assert seen == {None}
 

@@ -7,13 +7,12 @@ import time
 import zipfile
 from operator import call
 
-import aiohttp
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import pthrs
-from pthrs._io.remote import feed
+from pthrs._io.remote import prefetch
 from pthrs._io.remote.source import RemoteSource
 from pthrs._read import options
 from support import folders, forge, serving
@@ -25,8 +24,8 @@ REQUEST, AHEAD = 64 << 10, MIB
 
 @pytest.fixture
 def small_requests(monkeypatch):
-    monkeypatch.setattr(feed, "LARGEST_REQUEST", REQUEST)
-    monkeypatch.setattr(feed, "MOST_AHEAD", AHEAD)
+    monkeypatch.setattr(prefetch, "LARGEST_REQUEST", REQUEST)
+    monkeypatch.setattr(prefetch, "MOST_AHEAD", AHEAD)
     monkeypatch.setattr(RemoteSource, "least_request", REQUEST // 4)
 
 
@@ -159,7 +158,6 @@ def test_a_server_that_allows_few_connections(server, one, monkeypatch):
 @pytest.mark.parametrize("others", ["wait", "are refused"])
 def test_a_server_that_sends_slowly_on_one_connection(server, small_requests, monkeypatch, others):
     monkeypatch.setattr("pthrs._io.remote.http._PAUSES", (0.01, 0.01, 0.3))
-    monkeypatch.setattr("pthrs._io.remote.http._CHUNK_SECONDS", 0.01)
     safetensors.numpy.save_file(arrays := noise(1, 4 * REQUEST), server.folder / "one")
     first, done = itertools.count(), threading.Event()
 
@@ -179,7 +177,7 @@ def test_a_server_that_sends_slowly_on_one_connection(server, small_requests, mo
         elif not done.wait(10 if others == "wait" else 0):
             reply.become_page(503)
 
-    options = {"timeout": aiohttp.ClientTimeout(sock_read=0.5)}
+    options = {"timeout": 0.5}
     with pthrs.open(f"{server.url}/one", storage_options=options) as checkpoint:
         server.tamper = tamper
         assert_same(checkpoint.load(threads=2), arrays)
@@ -229,16 +227,16 @@ class InPieces(RemoteSource):
             yield self.data[at : min(at + 7001, end)]
 
 
-@pytest.mark.parametrize("side_by_side", [False, True])
+@pytest.mark.parametrize("concurrent", [False, True])
 @pytest.mark.parametrize("seed", range(10))
-def test_a_feed_gives_the_right_bytes_in_any_order(small_requests, seed, side_by_side):
+def test_a_range_reader_gives_the_right_bytes_in_any_order(small_requests, seed, concurrent):
     rng = random.Random(seed)
     files = [InPieces(np.random.default_rng([seed, n]).bytes(MIB)) for n in range(3)]
     ranges = []
     for file in range(3):
         cuts = sorted(rng.sample(range(MIB), 2 * rng.randrange(4)))
-        ranges += [feed.Range(file, *span) for span in zip(cuts[::2], cuts[1::2], strict=True)]
-    fed, file, offset = feed.Feed(files, ranges, side_by_side), 0, 0
+        ranges += [prefetch.Range(file, *span) for span in zip(cuts[::2], cuts[1::2], strict=True)]
+    fed, file, offset = prefetch.range_reader(files, ranges, concurrent), 0, 0
     try:
         for _ in range(300):
             if rng.random() < 0.1:

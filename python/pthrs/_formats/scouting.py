@@ -12,13 +12,13 @@ from typing import TypeVar
 from .._backends.protocol import Backend
 from .._base.errors import CheckpointError
 from .._base.limits import Cost, Limits
+from .._io import magic
 from .._io.folders import Span
-from .._io.remote.feed import MOST_AHEAD
-from .._io.remote.lanes import each
-from .._io.remote.source import GAP, Extent, RemoteSource, Scout
+from .._io.remote.pool import concurrent_map
+from .._io.remote.prefetch import MOST_AHEAD
+from .._io.remote.source import GAP, Extent, RecordingSource, RemoteSource
 from .._read.context import Context
 from .._table.vectors import rounds, vector
-from . import signatures
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def ahead(
     weights = vector(sum(min(s.end - s.start, 2 * _LONGEST) for s in own) for own in wanted)
     for first, last in pairwise(rounds(weights, MOST_AHEAD)):
         groups = list(_neighbours([span for own in wanted[first:last] for span in own]))
-        found = zip(groups, each(partial(_fetch, backend), groups), strict=True)
+        found = zip(groups, concurrent_map(partial(_fetch, backend), groups), strict=True)
         fetched = {span: extents for group, extents in found for span in group}
         for item, own in zip(items[first:last], wanted[first:last], strict=True):
             for span in own:
@@ -69,25 +69,27 @@ def _neighbours(spans: Sequence[Span]) -> Iterator[list[Span]]:
 def _fetch(backend: Backend, group: Sequence[Span]) -> list[Extent]:
     source, start, end = group[0].source, group[0].start, group[-1].end
     assert isinstance(source, RemoteSource)
-    scout = Scout(source)
+    recorder = RecordingSource(source)
     # What is wrong with a file is for its parse to say.
     with suppress(CheckpointError):
         for low, high in (
-            _metadata(backend, scout, start, end) if len(group) < 2 else [(start, end)]
+            _metadata(backend, recorder, start, end) if len(group) < 2 else [(start, end)]
         ):
             if high - low <= _LONGEST:
-                scout.read(low, high - low)
-    return scout.fetched
+                recorder.read(low, high - low)
+    return recorder.fetched
 
 
-def _metadata(backend: Backend, scout: Scout, start: int, end: int) -> list[tuple[int, int]]:
+def _metadata(
+    backend: Backend, recorder: RecordingSource, start: int, end: int
+) -> list[tuple[int, int]]:
     """Where a checkpoint's metadata is, beyond what it takes to find that out."""
-    head = scout.read(start, min(signatures.HEAD, end - start))
-    if signatures.is_safetensors(head):
+    head = recorder.read(start, min(magic.SNIFF_BYTES, end - start))
+    if magic.is_safetensors(head):
         return [(start, min(start + 8 + int.from_bytes(head[:8], "little"), end))]
-    if not head.startswith(signatures.ZIP_MAGIC):
-        is_pickle = head.startswith(signatures.PROTOCOLS) and not signatures.is_torchs(head)
+    if not head.startswith(magic.ZIP):
+        is_pickle = head.startswith(magic.PICKLE_PROTOCOLS) and not magic.is_torch(head)
         return [(start, end)] * is_pickle
-    archive = backend.zip_archive(scout, start, end, Context("", backend, _LIMITS).parsing())
+    archive = backend.zip_archive(recorder, start, end, Context("", backend, _LIMITS).parsing())
     names = (root + name for root in archive.roots()[:1] for name in (b"data.pkl", b"byteorder"))
     return [(record.start, record.end) for record in map(archive.find, names) if record]

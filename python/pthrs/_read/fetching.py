@@ -1,7 +1,7 @@
-"""Running a plan against remote files, in few requests that are made side by side.
+"""Running a plan against remote files, in few requests that are made concurrently.
 
 An engine reads a block at a time, which would be a request for every block. So the plan's copies
-are first turned into byte ranges, for a feed to fetch ahead. The engine then reads them in order
+are first turned into byte ranges, for a reader to fetch ahead. The engine then reads them in order
 on the caller's thread, which is quicker than the network, and meets their errors in that order.
 """
 
@@ -14,8 +14,8 @@ import numpy as np
 
 from .._backends.protocol import Backend, Outcome
 from .._base.dtypes import WIDTHS, Array
-from .._io.remote.feed import Feed, Range
-from .._io.remote.lanes import MOST_REQUESTS, each
+from .._io.remote.pool import MOST_REQUESTS, concurrent_map
+from .._io.remote.prefetch import Range, RangeReader, range_reader
 from .._io.remote.source import RemoteSource
 from .._io.sources import Source, Tuning
 from .._table.columns import Tensors
@@ -24,15 +24,17 @@ from .._table.records import STORED
 from .._table.vectors import grouped, vector
 
 
-class _Fed(Source):
-    """One of a feed's files, for an engine."""
+class _PrefetchedSource(Source):
+    """One of a reader's files, for an engine."""
 
-    def __init__(self, feed: Feed, file: int, source: Source) -> None:
-        self.size, self._feed, self._file = source.size, feed, file
+    def __init__(self, reader: RangeReader, file: int, source: Source) -> None:
+        self.size = source.size
+        self._reader = reader
+        self._file = file
         self.tuning = source.tuning._replace(serial=True)
 
     def read(self, offset: int, length: int) -> bytes:
-        return self._feed.read(self._file, offset, length)
+        return self._reader.read(self._file, offset, length)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         buffer[:] = self.read(offset, len(buffer))
@@ -95,7 +97,7 @@ def execute(
     given: Any,
     sums: dict[int, tuple[int, int]],
     threads: int,
-    side_by_side: bool,
+    concurrent: bool,
     progress: Callable[[float], None] | None,
 ) -> Outcome:
     """As a backend's, for all of a plan whose list of sources may be changed."""
@@ -106,9 +108,9 @@ def execute(
             ranges += [Range(len(files), *span) for span in _merged(wanted, source)]
             files.append(source)
             numbers.append(number)
-    with closing(Feed(files, ranges, side_by_side and _are_concurrent(files))) as feed:
+    with closing(range_reader(files, ranges, concurrent and _are_concurrent(files))) as reader:
         for file, number in enumerate(numbers):
-            copies.sources[number] = _Fed(feed, file, files[file])
+            copies.sources[number] = _PrefetchedSource(reader, file, files[file])
         count = plan.outputs.shape[1]
         return backend.execute(plan, 0, count, given, sums, 1 if files else threads, progress)
 
@@ -117,6 +119,6 @@ def _are_concurrent(sources: Sequence[Source]) -> bool:
     return not any(source.remote and source.tuning.serial for source in sources)
 
 
-def check_unchanged(sources: Sequence[Source], side_by_side: bool) -> None:
-    width = MOST_REQUESTS if side_by_side and _are_concurrent(sources) else 1
-    each(methodcaller("check_unchanged"), sources, width)
+def check_unchanged(sources: Sequence[Source], concurrent: bool) -> None:
+    width = MOST_REQUESTS if concurrent and _are_concurrent(sources) else 1
+    concurrent_map(methodcaller("check_unchanged"), sources, width)

@@ -10,10 +10,9 @@ from typing import Any
 from ..._base.errors import CorruptCheckpointError
 from ..._base.limits import Budget, Limits, byte_limit
 from ..sources import Source, cut_short, spool
-from .connection import Connection, fsspec
+from .filesystems import FileSystem, PerProcess, chunks_of, fsspec
 from .source import Chunks, RemoteSource, SourceFile, chunks_between
 from .store import Store
-from .systems import FileSystem, chunks_of
 
 # A ZIP's local header, which ends in the lengths of the name and the extra field that follow it.
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -34,7 +33,7 @@ class Archive(FileSystem):
         self._outer, self._options, self._limits = outer, dict(options), limits
         self._compression = self._options.pop("compression", None)
         self._opened: tuple[Source, Source, Budget] | None = None
-        self.system = Connection(url, self._connect)
+        self.system = PerProcess(url, self._connect)
 
     def _sources(self) -> tuple[Source, Source, Budget]:
         """The archive as it is stored, the same uncompressed, and how much may be inflated."""

@@ -10,21 +10,19 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fsspec import AbstractFileSystem
 
 from ..._base.errors import CorruptCheckpointError
-from ..sources import Source, from_path
-from .blocks import Blocks, Kept, keep
-from .connection import fsspec, turn
+from ..sources import Source, changed, from_path
+from .filesystems import chunks_of, fsspec, shared_lock
 from .source import Chunks, RemoteSource, SourceFile, chunks_between
 from .store import Store
-from .systems import chunks_of
-from .urls import guarded, redacted
+from .urls import guarded, has_credentials, redacted
 
 T = TypeVar("T")
 
@@ -33,6 +31,87 @@ _OURS = ".pthrs"
 _WHOLE = ("simplecache", "filecache")
 # Failures that are the store's answer, and not a sign that it is out of reach.
 _ANSWERS = (FileNotFoundError, IsADirectoryError, PermissionError)
+
+
+_BLOCK = 1 << 20
+_BLOCKS_AT_ONCE = 8
+
+
+def _write_atomically(path: str, chunks: Iterable[bytes]) -> None:
+    """Write a file that appears whole or not at all."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    unfinished = f"{path}.{os.urandom(8).hex()}.part"
+    try:
+        with open(unfinished, "xb") as file:
+            file.writelines(chunks)
+        os.replace(unfinished, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.remove(unfinished)
+
+
+class CacheEntry(NamedTuple):
+    """Which file a copy or its blocks are of, and when that was so."""
+
+    size: int
+    version: str
+    since: float
+
+    def age(self) -> float:
+        return time.time() - self.since
+
+    def describes(self, source: Source) -> bool:
+        return (self.size, self.version) == (source.size, repr(source.version))
+
+
+class Blocks(RemoteSource):
+    """The `origin` is opened only when a block is missing. `note` is the file that holds `kept`."""
+
+    grain = _BLOCK
+
+    def __init__(
+        self, note: str, kept: CacheEntry, origin: Callable[[], Source], serial: bool
+    ) -> None:
+        super().__init__(kept.size, kept.version)
+        self.tuning = self.tuning._replace(serial=serial)
+        self._note, self._kept, self._origin = note, kept, origin
+
+    def _file(self, offset: int) -> str:
+        # By the time too, so that a reader of one version never finds the blocks of the next.
+        return os.path.join(f"{self._note}.blocks", f"{self._kept.since}-{offset // _BLOCK}")
+
+    def _fetch(self, start: int, end: int) -> Chunks:
+        offsets = range(start - start % _BLOCK, end, _BLOCK)
+        for number, offset in enumerate(offsets):
+            if (block := self._block(offset)) is None:
+                block = self._download(offsets[number:][:_BLOCKS_AT_ONCE])
+            yield block[max(start - offset, 0) : end - offset]
+
+    def _block(self, offset: int) -> bytes | None:
+        with suppress(FileNotFoundError), open(self._file(offset), "rb") as file:
+            if len(block := file.read()) == min(_BLOCK, self.size - offset):
+                return block
+        return None
+
+    def _download(self, offsets: range) -> bytes:
+        """The first of these blocks. The missing ones that follow it come in the same request."""
+        start, there = offsets[0], (at for at in offsets[1:] if os.path.exists(self._file(at)))
+        end, origin = next(there, min(offsets[-1] + _BLOCK, self.size)), self._origin()
+        try:
+            if not self._kept.describes(origin):
+                raise changed()
+            data = b"".join(chunks_between(origin, start, end))
+            origin.check_unchanged()
+        except CorruptCheckpointError:
+            with suppress(FileNotFoundError):
+                os.remove(self._note)
+            raise
+        for at in range(0, len(data), _BLOCK):
+            _write_atomically(self._file(start + at), [data[at : at + _BLOCK]])
+        return data[:_BLOCK]
+
+    def _revalidate(self) -> None:
+        """Each block was checked before it was kept."""
 
 
 def _digest(*facts: Any) -> str:
@@ -83,11 +162,11 @@ class _Download(AbstractFileSystem):  # type: ignore[misc]
             raise _Page
         if self._method:
             with fsspec().compression.compr[self._method](SourceFile(source), mode="rb") as file:
-                keep(destination, _checked(chunks_of(file), source))
+                _write_atomically(destination, _checked(chunks_of(file), source))
         elif isinstance(source, RemoteSource):
-            keep(destination, source.whole())
+            _write_atomically(destination, source.whole())
         else:
-            keep(destination, _checked(chunks_between(source, 0, source.size), source))
+            _write_atomically(destination, _checked(chunks_between(source, 0, source.size), source))
         self.done = True
 
 
@@ -138,17 +217,17 @@ class Cache(Store):
 
     # Notes, which answer for the origin
 
-    def _own(self, *facts: Any) -> str:
+    def _note_path(self, *facts: Any) -> str:
         return os.path.join(self._settings.storage[-1], _OURS, _digest(self.place, *facts))
 
     def _note(self, value: T, *facts: Any) -> T:
         with suppress(OSError):  # a cache that is only read
-            keep(self._own(*facts), [json.dumps(value).encode()])
+            _write_atomically(self._note_path(*facts), [json.dumps(value).encode()])
         return value
 
     def _noted(self, *facts: Any) -> Any:
         """Raises `LookupError` if there is no such note."""
-        with suppress(OSError, ValueError), open(self._own(*facts), "rb") as file:
+        with suppress(OSError, ValueError), open(self._note_path(*facts), "rb") as file:
             return json.load(file)
         raise LookupError
 
@@ -180,7 +259,7 @@ class Cache(Store):
         except _ANSWERS:
             raise
         except OSError as error:
-            if not os.path.exists(self._own("names", self.join(path, ""))):
+            if not os.path.exists(self._note_path("names", self.join(path, ""))):
                 raise
             self._offline = error
             raise IsADirectoryError(f"{redacted(self.url)}: it is a folder") from None
@@ -192,7 +271,7 @@ class Cache(Store):
         self._confirm()
         return source
 
-    def _reuse(self, path: str, kept: Kept) -> bool:
+    def _reuse(self, path: str, kept: CacheEntry) -> bool:
         """Whether a copy may be used."""
         with suppress(LookupError):
             if kept.since <= self._noted("outdated", self.split(path)[0]):
@@ -205,7 +284,7 @@ class Cache(Store):
         """Once anything is fetched, what was kept must be current, or shards of two saves mix."""
         if self._fetching and self._unconfirmed:
             # Or else each of the threads that get here would ask about every file.
-            with turn():
+            with shared_lock():
                 self._confirm_each()
 
     def _confirm_each(self) -> None:
@@ -219,18 +298,22 @@ class Cache(Store):
                 "it changed after part of it was cached, so that part is dropped; open it again"
             )
 
-    def _record(self, source: Source, *facts: Any) -> Kept:
-        return self._note(Kept(source.size, repr(source.version), time.time()), *facts)
+    def _record(self, source: Source, *facts: Any) -> CacheEntry:
+        return self._note(CacheEntry(source.size, repr(source.version), time.time()), *facts)
 
-    def _recorded(self, *facts: Any) -> Kept | None:
+    def _recorded(self, *facts: Any) -> CacheEntry | None:
         with suppress(LookupError):
-            return Kept(*self._noted(*facts))
+            return CacheEntry(*self._noted(*facts))
         return None
 
     def _whole(self, path: str) -> Source:
         download = _Download(partial(self._fetch, path), self.split(path)[1], self._compression)
         # fsspec goes by the path alone, which is the same in two archives or on two FTP servers.
         key = f"{_digest(self.place)}/{path}" if self.place else path
+        # `filecache` records each key, and the other two options make a file's name of it.
+        names_file = self._options.get("same_names") or self._options.get("cache_mapper")
+        if has_credentials(key) and (self._kind == "filecache" or names_file):
+            key = f"{_digest(key)}/{self.split(path)[1]}"
         try:
             with self._system(download).open(key, "rb") as file:
                 copy, kept = file.name, self._recorded("file", path)
@@ -246,7 +329,7 @@ class Cache(Store):
         return source
 
     def _blocks(self, path: str) -> Source:
-        origin, note = cache(partial(self._fetch, path)), self._own("blocks", path)
+        origin, note = cache(partial(self._fetch, path)), self._note_path("blocks", path)
         kept, expiry = self._recorded("blocks", path), self._settings.expiry
         due = self._settings.check_files or (kept and expiry and kept.age() > expiry)
         if kept is None or due or not self._reuse(path, kept):

@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._base.limits import Limits
-from .connection import fsspec
+from .filesystems import FileSystem, fsspec
 from .store import Store
-from .systems import FileSystem
 
 _ARCHIVE = r"(zip|tar)(?:://.*?)?"
 _CACHE = r"(simplecache|filecache|blockcache|cached)(?:://)?"

@@ -1,226 +1,372 @@
-"""Single requests over HTTP.
+"""Single HTTP requests: options, proxies, redirects, and what a response's headers mean.
 
-They go through fsspec's session, so `storage_options` mean what they do there. Its `cat_file`
-will not do: it returns whatever body comes, be it the whole file or another version.
+It builds on `http.client`, which sends a signed URL as it is written and reads a body straight
+into the caller's buffer. urllib3 normalises the one, and copies the other.
 """
 
+import base64
 import math
 import os
 import re
 import ssl
 import time
-from collections.abc import Callable, Mapping
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
-from functools import cache, partial
-from typing import Any
-from urllib.parse import quote
+from functools import cache
+from http.client import HTTPException, HTTPResponse
+from http.cookiejar import CookieJar
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
-from ..._base.extras import require
-from .connection import Connection, awaited, fsspec
+from ..decompress import Decompressor
+from .sockets import Connection, Proxy, Route, keep_idle, take_idle
 from .urls import guarded, redacted
 
+T = TypeVar("T")
+
 CHUNK = 1 << 20
-# aiohttp's own default bounds a whole response, which a large tensor may outlast.
-_SILENCE_SECONDS = 60
-_TRANSIENT = (408, 429, 500, 502, 503, 504)
+DEFAULT_TIMEOUT = 60
+_PORTS = {"http": 80, "https": 443}
+_MOST_REDIRECTS = 10
+_REDIRECTS = (301, 302, 303, 307, 308)
+_BUSY = (429, 503)
+# From 520 on, they are Cloudflare's for an origin that is out of reach.
+_TRANSIENT = (408, 500, 502, 504, 520, 521, 522, 523, 524)
 _REFUSALS = {
     401: PermissionError,
     403: PermissionError,
     404: FileNotFoundError,
     410: FileNotFoundError,
 }
-
-
-# What aiohttp undoes. Any other label, such as `aws-chunked`, is on the file's own bytes.
+# Any other label, such as `aws-chunked`, is on the file's own bytes.
 _COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
-_LEGAL = "!$&'()*+,/:;=?@[]"
-_WELL_FORMED = re.compile(rf"(?:[\w.~{re.escape(_LEGAL)}-]|%[0-9A-Fa-f]{{2}})*", re.ASCII)
+# Only what cannot be sent is quoted, since quoting a signed URL anew would spoil its signature.
+_SENT_AS_IS = "!$&'()*+,/:;=?@[]%|^{}`\\"
+# Every fsspec file system takes these. They tune caches that are not used here.
+_FSSPEC_OPTIONS = {"skip_instance_cache", "use_listings_cache", "block_size", "cache_type"}
 
 
 class BusyError(ConnectionError):
-    """The server is to be asked again, but not for some time."""
+    """The server is to be asked again later: after `seconds`, if it says when."""
 
     seconds = 0
 
 
-def _library(name: str = "aiohttp") -> Any:
-    return require(name, extra="remote", purpose="reading over HTTP")
-
-
-@cache
-def _request_class() -> Any:
-    """Requests that quote only what cannot be sent, such as a space in a redirect."""
-
-    class Request(_library().ClientRequest):  # type: ignore[misc]
-        def __init__(self, method: str, url: Any, **keywords: Any) -> None:
-            target = quote(url.raw_path_qs, safe=_LEGAL + "%|^{}`\\", errors="surrogateescape")
-            if target != url.raw_path_qs:
-                url = type(url)(f"{url.origin()}{target}", encoded=True)
-            super().__init__(method, url, **keywords)
-
-    return Request
-
-
-@cache
-def _trusting(bundle: str) -> ssl.SSLContext:
-    """The usual certificates, and those in a file or folder."""
-    context = ssl.create_default_context()
-    # One that cannot be read adds no trust, and matters only to a server that needs it.
-    with suppress(OSError):
-        context.load_verify_locations(**{"capath" if os.path.isdir(bundle) else "cafile": bundle})
-    return context
-
-
 class Client:
-    """Makes GET requests from any thread."""
+    """Makes GET requests from any thread. The caller's headers go only to the origin of `url`."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        filesystem, self.aiohttp = fsspec().filesystem, _library()
-        self._arguments, self.defaults = (url, options), dict[str, Any]()
-        session = options.get("client_kwargs") or {}
-        if "get_client" not in options:
-            # Quoting a signed URL anew would spoil its signature.
-            as_given = {"requote_redirect_url": False, "request_class": _request_class()}
-            options = {**options, "client_kwargs": as_given | session}
-            bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
-            chosen = {"connector", "verify_ssl", "ssl_context", "fingerprint"} & {
-                *options,
-                *session,
-            }
-            if bundle and not chosen:
-                self.defaults["ssl"] = _trusting(bundle)
-        if "timeout" not in session:
-            patience = {"sock_connect": _SILENCE_SECONDS, "sock_read": _SILENCE_SECONDS}
-            self.defaults["timeout"] = self.aiohttp.ClientTimeout(**patience)
-        protocol = url.partition(":")[0].lower()
-        self.system = Connection(url, partial(filesystem, protocol, **options))
+        if unknown := sorted(set(options) - {"headers", "timeout", "ssl"} - _FSSPEC_OPTIONS):
+            raise TypeError(
+                f"storage_options for HTTP takes headers, timeout and ssl, not {unknown}: aiohttp "
+                "is no longer used. Put a login or cookies in headers, and a proxy in https_proxy"
+            )
+        timeout = options.get("timeout")
+        if not isinstance(timeout, int | float | None):
+            raise TypeError("timeout takes seconds, such as 300, in place of a ClientTimeout")
+        self._ssl = options.get("ssl")
+        if not isinstance(self._ssl, ssl.SSLContext | bool | None):
+            raise TypeError("ssl takes an ssl.SSLContext, or False")
+        self._url = url
+        self._options = options
+        self._timeout = timeout or DEFAULT_TIMEOUT
+        self._routes: dict[tuple[str, str], Route] = {}
         #: Another object each time that a range has got further.
         self.advanced = object()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Client, self._arguments
+        return Client, (self._url, self._options)
+
+    def get(self, url: str, span: str | None = None, *, reuse: bool = True) -> "Response":
+        """Return the response, after any redirects. A passing failure is a `ConnectionError`.
+
+        Args:
+            span: The bytes to ask for, as a `Range` header gives them.
+            reuse: Keep the connection for another request.
+        """
+        cookies = CookieJar()
+        location = url
+        for _ in range(_MOST_REDIRECTS):
+            response = _translating(url, self._send, location, span, cookies, reuse)
+            # 416 answers for a range that the file does not reach, which the caller must judge.
+            if response.status in (200, 206, 416):
+                response.url = url
+                response.lasting_url = None if cookies or response.is_page() else location
+                return response
+            response.close()
+            if response.status not in _REDIRECTS or "Location" not in response.headers:
+                raise response.failure(url)
+            given = response.headers["Location"].encode("latin-1").decode(errors="surrogateescape")
+            location = _translating(url, urljoin, location, given)
+        raise OSError(f"{redacted(url)}: the server redirects it too many times")
+
+    def _send(self, url: str, span: str | None, cookies: CookieJar, reuse: bool) -> "Response":
+        parts = urlsplit(url)
+        route = self._route(parts)
+        headers = self._headers(parts)
+        request = urllib.request.Request(url)
+        cookies.add_cookie_header(request)
+        headers = request.unredirected_hdrs | headers
+        if span:
+            headers["Range"] = f"bytes={span}"
+        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+        target = quote(target, safe=_SENT_AS_IS, errors="surrogateescape")
+        if route.proxy and not route.tls:
+            target = f"http://{_authority(parts)}{target}"
+            headers |= route.proxy.headers()
+
+        while True:
+            idle = take_idle(route) if reuse else None
+            connection = idle or Connection(route, self._timeout)
+            connection.timeout = self._timeout
+            try:
+                raw = connection.request("GET", target, headers)
+            except BaseException as error:
+                connection.socket.close()
+                # The server may have closed an idle one meanwhile.
+                if not (idle and isinstance(error, ConnectionError | ssl.SSLEOFError)):
+                    raise
+            else:
+                cookies.extract_cookies(raw, request)
+                return Response(url, raw, connection)
+
+    def _headers(self, parts: SplitResult) -> dict[str, str]:
+        headers = {"Host": _authority(parts), "User-Agent": "pthrs", "Accept": "*/*"}
+        if login := _basic_login(parts):
+            headers["Authorization"] = login
+        origin = urlsplit(self._url)
+        if _is_same_origin(origin, parts):
+            if login := _basic_login(origin):
+                headers["Authorization"] = login
+            for name, value in dict(self._options.get("headers") or {}).items():
+                if re.search(r"[\r\n]", str(value)):  # for which http.client would show the value
+                    raise ValueError(f"the header {name} holds a line break")
+                headers[name.title()] = value
+        return headers | {"Accept-Encoding": "identity"}
+
+    def _route(self, parts: SplitResult) -> Route:
+        key = (parts.scheme, parts.netloc)
+        if key not in self._routes:
+            if parts.scheme not in _PORTS or not parts.hostname:
+                raise ValueError("it does not lead to a web server")
+            tls = self._tls_context() if parts.scheme == "https" else None
+            self._routes[key] = Route(parts.hostname, _port(parts), tls, _proxy_for(parts))
+        return self._routes[key]
+
+    def _tls_context(self) -> ssl.SSLContext:
+        if isinstance(self._ssl, ssl.SSLContext):
+            return self._ssl
+        bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+        return _default_context(bundle, verify=self._ssl is not False)
+
+
+@cache
+def _default_context(bundle: str | None, verify: bool) -> ssl.SSLContext:
+    """Return a context that trusts the usual certificates, and those in a file or folder."""
+    context = ssl.create_default_context()
+    if not verify:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    # One that cannot be read adds no trust, and matters only to a server that needs it.
+    with suppress(OSError):
+        if bundle and os.path.isdir(bundle):
+            context.load_verify_locations(capath=bundle)
+        elif bundle:
+            context.load_verify_locations(cafile=bundle)
+    return context
+
+
+def _port(parts: SplitResult) -> int:
+    return parts.port or _PORTS[parts.scheme]
+
+
+def _authority(parts: SplitResult) -> str:
+    return parts.netloc.rpartition("@")[2].encode("idna").decode()
+
+
+def _is_same_origin(origin: SplitResult, other: SplitResult) -> bool:
+    """Return whether two URLs are one server's. A move to HTTPS on the usual port counts."""
+    before = (origin.scheme, _port(origin))
+    after = (other.scheme, _port(other))
+    is_upgrade = before == ("http", 80) and after == ("https", 443)
+    return origin.hostname == other.hostname and (before == after or is_upgrade)
+
+
+def _basic_login(parts: SplitResult) -> str | None:
+    if parts.username is None:
+        return None
+    login = unquote(f"{parts.username}:{parts.password or ''}")
+    return "Basic " + base64.b64encode(login.encode()).decode()
+
+
+def _proxy_for(parts: SplitResult) -> Proxy | None:
+    """Return the proxy that the environment names for a URL, if any."""
+    proxies = urllib.request.getproxies()
+    address = proxies.get(parts.scheme) or proxies.get("all")
+    if not address or urllib.request.proxy_bypass(_authority(parts)):
+        return None
+    proxy = urlsplit(address if "://" in address else f"http://{address}")
+    if proxy.scheme != "http" or not proxy.hostname:
+        raise ValueError("its proxy must be an http:// one; name one, or add the host to no_proxy")
+    return Proxy(proxy.hostname, _port(proxy), _basic_login(proxy))
+
+
+def _translating(url: str, action: Callable[..., T], *arguments: Any) -> T:
+    """Run a step of a request, raising errors that say what failed and show no credentials."""
+
+    def run() -> T:
+        try:
+            return action(*arguments)
+        except TimeoutError:
+            raise TimeoutError("the server did not answer in time") from None
+        except ssl.SSLCertVerificationError as error:
+            raise OSError(
+                f"its certificate is not trusted ({error.verify_message}); to trust another "
+                "authority, name its certificate's file in REQUESTS_CA_BUNDLE"
+            ) from None
+        except (OSError, HTTPException) as error:
+            raise ConnectionError(f"the connection failed: {error}") from None
+
+    return guarded(url, run)
+
+
+class ContentRange(NamedTuple):
+    """The bytes that a body holds, and the size of their file if the server tells it."""
+
+    span: range
+    size: int | None
 
 
 class Response:
-    """One request. A failure that is worth another attempt is a `ConnectionError`.
+    """A response whose headers have come. Close it when done.
 
-    Args:
-        decode: Undo a compression that the response declares.
-        last: Do not use this connection again.
+    Attributes:
+        compression: The one that it declares. Set it to `None` to read the body as it is.
+        lasting_url: Where the redirects led, if that can be asked directly.
     """
 
-    def __init__(
-        self,
-        client: Client,
-        url: str,
-        span: range | None,
-        *,
-        decode: bool = True,
-        last: bool = False,
-    ) -> None:
-        self._aiohttp, self._system, self._url = client.aiohttp, client.system(), url
-        options = {**client.defaults, **self._system.kwargs}
-        headers = {**(options.get("headers") or {}), "Accept-Encoding": "identity"}
-        if span is not None:
-            headers["Range"] = f"bytes={span.start}-{span.stop - 1}"
-        if last:
-            headers["Connection"] = "close"
-        options |= {"headers": headers, "auto_decompress": decode, "raise_for_status": False}
-        self._response = self._run(self._send, options)
-        self.status: int = self._response.status
-        self.headers: Mapping[str, str] = self._response.headers
+    def __init__(self, url: str, raw: HTTPResponse, connection: Connection) -> None:
+        self.url = url
+        self.lasting_url: str | None = None
+        self.status = raw.status
+        self.headers = raw.headers
         coding = self.headers.get("Content-Encoding", "").lower()
-        #: The compression that the response declares, if any.
         self.compression = coding if coding in _COMPRESSIONS else None
-        self._decoded = decode and self.compression is not None
-        # 416 answers for a range that the file does not reach, which the caller must judge.
-        if self.status not in (200, 206, 416):
-            self.close()
-            raise self._failure()
+        self._raw = raw
+        self._connection: Connection | None = connection
+        self._decompressor: Decompressor | None = None
 
-    def _failure(self) -> OSError:
-        text = f"{redacted(self._url)}: the server answered with HTTP status {self.status}"
-        if self.status not in _TRANSIENT:
+    def read_raw_into(self, buffer: memoryview) -> int:
+        """Read more of the body as it was sent. Return the count, which is 0 only at its end."""
+        count = _translating(self.url, self._raw.readinto, buffer)
+        if not count and self._raw.length:
+            raise ConnectionError(f"{redacted(self.url)}: the connection failed: it broke off")
+        return count
+
+    def read_raw(self, most: int) -> bytes:
+        """Return the next `most` bytes of the body as it was sent, or all that are left."""
+        buffer = memoryview(bytearray(min(most, self._raw.length or most)))
+        filled = 0
+        while filled < len(buffer) and (count := self.read_raw_into(buffer[filled:])):
+            filled += count
+        return bytes(buffer[:filled])
+
+    def read_into(self, buffer: memoryview) -> int:
+        """As `read_raw_into`, but undoing its `compression`."""
+        if self.compression is None:
+            return self.read_raw_into(buffer)
+        if self.compression == "br":
+            raise OSError(f"{redacted(self.url)}: the server sends it as Brotli; download it first")
+        if self._decompressor is None:
+            kind = "zlib" if self.compression == "deflate" else self.compression
+            self._decompressor = Decompressor(kind)
+        while not self._decompressor.eof:
+            data = b""
+            if self._decompressor.needs_input and not (data := self.read_raw(CHUNK)):
+                raise ConnectionError(f"{redacted(self.url)}: the connection failed: it broke off")
+            if content := self._decompressor.decompress(data, len(buffer)):
+                buffer[: len(content)] = content
+                return len(content)
+        return 0
+
+    def chunks(self) -> Iterator[bytes]:
+        """Yield the rest of the body, decompressed."""
+        buffer = memoryview(bytearray(CHUNK))
+        while count := self.read_into(buffer):
+            yield bytes(buffer[:count])
+
+    def close(self) -> None:
+        """Keep the connection for another request if the whole body was read, or else close it."""
+        connection = self._connection
+        self._connection = None
+        if connection and self._raw.length == 0 and not self._raw.will_close:
+            keep_idle(connection)
+        elif connection:
+            connection.socket.close()
+        self._raw.close()
+
+    def failure(self, url: str) -> OSError:
+        """Return the error that its status stands for."""
+        text = f"{redacted(url)}: the server answered with HTTP status {self.status}"
+        if self.status not in _BUSY + _TRANSIENT:
             return _REFUSALS.get(self.status, OSError)(text)
-        if (seconds := self._retry_after()) <= 0:
-            return ConnectionError(text)
+        seconds = self._seconds_to_wait()
+        if seconds <= 0:
+            return BusyError(text) if self.status in _BUSY else ConnectionError(text)
         error = BusyError(f"{text}, and asks to be tried again in {seconds} seconds")
         error.seconds = seconds
         return error
 
-    def _retry_after(self) -> int:
+    def _seconds_to_wait(self) -> int:
         given = self.headers.get("Retry-After", "").strip()
         if re.fullmatch(r"[0-9]{1,18}(\.[0-9]*)?", given):
             return math.ceil(float(given))
+        if (then := self.date("Retry-After")) is not None:
+            return math.ceil(then - self.now())
+        # The Hugging Face Hub's way: no requests remain, until `t` seconds from now.
+        spent = re.search(r"\br=0\s*;\s*t=([0-9]{1,18})", self.headers.get("RateLimit", ""))
+        return int(spent[1]) if spent else 0
+
+    def date(self, header: str) -> int | None:
+        """Return a header's date in seconds since the epoch, if it has one."""
         with suppress(ValueError, OverflowError):
-            # By the server's clock, if it tells the time.
-            then, now = parsedate_tz(given), parsedate_tz(self.headers.get("Date", ""))
-            if then:
-                return math.ceil(mktime_tz(then) - (mktime_tz(now) if now else time.time()))
-        return 0
+            if parsed := parsedate_tz(self.headers.get(header, "")):
+                return mktime_tz(parsed)
+        return None
 
-    def _run(self, coroutine: Callable[..., Any], *args: Any) -> Any:
-        def run() -> Any:
-            aiohttp = self._aiohttp
-            try:
-                return awaited(self._system.loop, partial(coroutine, *args))
-            except TimeoutError:
-                raise TimeoutError("the server did not answer in time") from None
-            except aiohttp.ClientConnectorCertificateError as error:
-                raise OSError(
-                    f"its certificate is not trusted ({error.certificate_error}); to trust "
-                    "another authority, name its certificate's file in REQUESTS_CA_BUNDLE"
-                ) from None
-            except aiohttp.ClientSSLError:
-                raise
-            except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
-                raise ConnectionError(f"the connection failed: {error}") from None
-
-        return guarded(self._url, run)
-
-    async def _send(self, options: Mapping[str, Any]) -> Any:
-        # A query may be a signature, of the URL exactly as it is written.
-        if "?" in self._url and _WELL_FORMED.fullmatch(self._url):
-            url = _library("yarl").URL(self._url, encoded=True)
-        else:
-            url = self._system.encode_url(self._url)
-        return await (await self._system.set_session()).get(url, **options)
-
-    async def _receive(self, most: int, seconds: float) -> bytes:
-        parts, due = list[bytes](), time.monotonic() + seconds
-        try:
-            while most and (part := await self._response.content.read(most)):
-                parts.append(part)
-                most = most - len(part) if time.monotonic() < due else 0
-        except self._aiohttp.ClientError:
-            # What arrived before a break is good, and the next read fails in the same way.
-            if not parts:
-                raise
-        return b"".join(parts)
-
-    def read(self, most: int = CHUNK, seconds: float = math.inf) -> bytes:
-        """More of the body, or nothing at its end. After `seconds` it waits for only a byte."""
-        data: bytes = self._run(self._receive, most, seconds)
-        return data
-
-    def close(self) -> None:
-        self._system.loop.call_soon_threadsafe(self._response.close)
+    def now(self) -> int:
+        """Return the time by the server's clock, if it tells it."""
+        return self.date("Date") or int(time.time())
 
     def is_page(self) -> bool:
         return self.headers.get("Content-Type", "").lower().startswith("text/html")
 
-    def extent(self) -> tuple[range, int] | None:
-        """The bytes that the body holds and the size of their file, if the headers say."""
+    def content_range(self) -> ContentRange | None:
+        """Return what the body holds, if the headers say."""
         if self.status == 200:
             length = self.headers.get("Content-Length", "")
-            known = length.isdecimal() and not self._decoded
-            return (range(int(length)), int(length)) if known else None
+            if length.isdecimal() and self.compression is None:
+                return ContentRange(range(int(length)), int(length))
+            return None
         given = self.headers.get("Content-Range", "")
-        match = re.fullmatch(r"bytes[ =]([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18})", given)
-        return (range(int(match[1]), int(match[2]) + 1), int(match[3])) if match else None
+        match = re.fullmatch(r"bytes[ =]([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18}|\*)", given)
+        if match is None:
+            return None
+        size = None if match[3] == "*" else int(match[3])
+        return ContentRange(range(int(match[1]), int(match[2]) + 1), size)
 
     def version(self) -> str | None:
+        """Return the server's mark for this content."""
         # A server that compresses an answer may weaken its ETag, or add the coding's name.
         tag = re.sub(r'\AW/|-(gzip|deflate|br|zstd)(?="\Z)', "", self.headers.get("ETag", ""))
         return tag or self.headers.get("Last-Modified")
+
+    def has_strong_etag(self) -> bool:
+        """Return whether its ETag changes with any change of the file, however soon."""
+        tag = self.headers.get("ETag", "")
+        modified = self.date("Last-Modified")
+        # nginx makes one of the size and of the time in whole seconds.
+        is_of_time = modified is not None and tag.startswith(f'"{modified:x}-')
+        return bool(tag) and not tag.startswith("W/") and not is_of_time

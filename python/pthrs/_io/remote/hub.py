@@ -1,14 +1,13 @@
 """A repository on the Hugging Face Hub, at the commit that was current when it was opened."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, TypeVar
 
 from ..._base.extras import require
 from ..sources import Source
-from .source import LARGEST_REQUEST
-from .systems import FileSystem, InPieces
-from .urls import guarded
+from .client import DEFAULT_TIMEOUT, Client, Response
+from .filesystems import FileSystem, version_of
+from .http import HttpFile
 
 T = TypeVar("T")
 
@@ -60,27 +59,20 @@ class Hub(FileSystem):
 
     def _file(self, path: str, info: Mapping[str, Any]) -> Source:
         address, token = self.call(lambda system: (system.url(info["name"]), system.token))
-        return _HubFile(self.url, info, address, token)
+        headers = _hub("utils").build_hf_headers(token=token)
+        timeout = max(_hub("constants").HF_HUB_DOWNLOAD_TIMEOUT, DEFAULT_TIMEOUT)
+        client = Client(address, {"headers": headers, "timeout": timeout})
+        return _HubFile(client, address, int(info["size"]), version_of(info))
 
 
-class _HubFile(InPieces):
-    # The Hub rations requests, whatever their size.
-    least_request = LARGEST_REQUEST
+class _HubFile(HttpFile):
+    """A file of a commit, which never changes."""
 
-    def __init__(self, url: str, info: Mapping[str, Any], address: str, token: Any) -> None:
-        super().__init__(url, info)
-        self._address, self._token = address, token
+    # The Hub rations requests in windows of five minutes.
+    longest_wait = 300
 
-    def _piece(self, start: int, end: int) -> bytes:
-        return guarded(self._url, partial(self._get, start, end))
-
-    def _get(self, start: int, end: int) -> bytes:
-        utils, seconds = _hub("utils"), _hub("constants").HF_HUB_DOWNLOAD_TIMEOUT
-        headers = utils.build_hf_headers(token=self._token)
-        headers |= {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        response = utils.http_backoff("GET", self._address, headers=headers, timeout=seconds)
-        utils.hf_raise_for_status(response)
-        return bytes(response.content)
+    def is_same_version(self, response: Response) -> bool:
+        return True
 
     def _revalidate(self) -> None:
-        """A commit's files never change."""
+        pass

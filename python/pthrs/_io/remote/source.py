@@ -95,6 +95,27 @@ class RemoteSource(Source):
         if last:
             yield last.data[: end - stop]
 
+    def _fetch_into(self, start: int, buffer: memoryview) -> None:
+        """Fill a buffer with the bytes from an offset on."""
+        for chunk in self._fetch(start, start + len(buffer)):
+            buffer[: len(chunk)] = chunk
+            buffer = buffer[len(chunk) :]
+
+    def stream_into(self, start: int, buffer: memoryview) -> None:
+        """Fill a buffer, fetching only what the cache lacks at its two ends, and keeping none."""
+        self._check_open()
+        cache = self._cache
+        while count := copy_from(cache, start, buffer):
+            start += count
+            buffer = buffer[count:]
+        for extent in cache:
+            if start < extent.start < start + len(buffer) <= extent.end:
+                copy_from([extent], extent.start, buffer[extent.start - start :])
+                buffer = buffer[: extent.start - start]
+        if buffer:
+            self._fetch_into(start, buffer)
+            self._arrived = object()
+
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._check_open()
         if offset + len(buffer) > self.size:
@@ -102,9 +123,7 @@ class RemoteSource(Source):
         while count := copy_from(self._cache, offset, buffer):
             offset, buffer = offset + count, buffer[count:]
         if len(buffer) > _MOST_AHEAD:
-            for chunk in self.stream(offset, offset + len(buffer)):
-                buffer[: len(chunk)] = chunk
-                buffer = buffer[len(chunk) :]
+            self.stream_into(offset, buffer)
         elif buffer:
             copy_from([self._read_ahead(offset, len(buffer))], offset, buffer)
 
@@ -121,7 +140,7 @@ class RemoteSource(Source):
         return extent
 
     def remember(self, extents: Sequence[Extent]) -> None:
-        """Keep what a `Scout` has fetched, for the reads that come next."""
+        """Keep what a `RecordingSource` has fetched, for the reads that come next."""
         small = (extent for extent in self._cache if len(extent.data) <= GAP)
         self._cache = (*extents, *islice(small, _EXTENTS_KEPT))
 
@@ -141,7 +160,7 @@ class RemoteSource(Source):
         self._closed, self._cache = True, (Extent(0, b""),)
 
 
-class Scout(RemoteSource):
+class RecordingSource(RemoteSource):
     """Reads a file for one thread, and notes what that `fetched` without touching its cache."""
 
     def __init__(self, source: RemoteSource) -> None:

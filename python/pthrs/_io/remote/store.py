@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ..folders import Folder
 from ..sources import Source
-from .lanes import MOST_REQUESTS, each
+from .pool import MOST_REQUESTS, concurrent_map
 from .urls import redacted
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ class StoredFolder(Folder):
             raise FileNotFoundError(f"{redacted(self._store.url)}: {name!r} is a folder") from None
 
     def each(self, action: Callable[[str], T], names: Sequence[str]) -> Iterator[T]:
-        return iter(each(action, names, MOST_REQUESTS if self._store.concurrent else 1))
+        return iter(concurrent_map(action, names, MOST_REQUESTS if self._store.concurrent else 1))
 
     def names(self, below: str = "") -> list[str]:
         if below:
@@ -133,7 +133,7 @@ class StoredFolder(Folder):
             questions, names = [partial(self._list, below)], [*names, *self._wanted_next]
         paths = (below + name for name in dict.fromkeys(names) if name not in linked)
         questions += [partial(self._probe, path) for path in paths if path not in self._exists]
-        each(call, questions, _MOST_QUESTIONS if self._store.concurrent else 1)
+        concurrent_map(call, questions, _MOST_QUESTIONS if self._store.concurrent else 1)
 
     def _list(self, below: str) -> None:
         self._linked[below] = self._store.names(self._store.join(self._path, below))

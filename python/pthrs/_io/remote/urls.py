@@ -49,6 +49,11 @@ def redacted(url: str) -> str:
     return printable("::".join(shown for shown, _ in _links(url)))
 
 
+def has_credentials(url: str) -> bool:
+    """Return whether a URL has a user, a query or a fragment, any of which may be a secret."""
+    return is_url(url) and any(part for _, hidden in _links(url) for part in hidden)
+
+
 def _scrubbed(text: str, url: str) -> str:
     from urllib.parse import unquote
 

@@ -1,15 +1,19 @@
 """Files and folders on any fsspec file system."""
 
+import asyncio
 import os
 import re
+import threading
+import weakref
 from collections.abc import Callable, Mapping
+from concurrent.futures import wait
 from functools import partial
 from typing import IO, Any, TypeVar
 from urllib.parse import unquote
 
+from ..._base.cancellation import POLL_SECONDS, cancelling_events, raise_if_cancelled
+from ..._base.extras import require
 from ..sources import Source, changed, from_path, spool
-from .connection import Connection, awaited, fsspec, turn
-from .lanes import check_wanted
 from .source import LARGEST_REQUEST, Chunks, RemoteSource
 from .store import Store
 from .urls import guarded, redacted
@@ -31,6 +35,68 @@ _IN_PROCESS = ("fsspec.implementations.local", "fsspec.implementations.memory")
 _READ_WHOLE = re.compile(
     r"(\A|::)(zip|tar|libarchive|simplecache|filecache|blockcache|cached)(::|://)"
 )
+
+
+# A child that collected its parent's session would unregister sockets from the selector that the
+# two processes share, and the parent's next request would hang. So a child keeps them for good.
+_in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_inherited: list[list[Any]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _inherited.append([ref() for ref in _in_use.valuerefs()]),
+        after_in_parent=lambda: _inherited and _inherited.pop(),
+    )
+
+# A lock for each process: one inherited through fork may be held by a thread that is gone.
+_locks: dict[int, threading.RLock] = {}
+
+
+def fsspec(module: str = "") -> Any:
+    return require(f"fsspec.{module}".rstrip("."), extra="remote", purpose="reading a URL")
+
+
+def awaited(loop: Any, coroutine: Callable[[], Any]) -> Any:
+    """Return its result from fsspec's event loop, unless this thread's work is cancelled."""
+    if not cancelling_events() or loop is None:
+        return fsspec("asyn").sync(loop, coroutine)
+    future = asyncio.run_coroutine_threadsafe(coroutine(), loop)
+    try:
+        while not wait([future], POLL_SECONDS).done:
+            raise_if_cancelled()
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def shared_lock() -> threading.RLock:
+    """The lock for every file system that is not known to be safe for threads.
+
+    It is one for all, since fsspec shares instances, and even open files, between URLs.
+    """
+    return _locks.setdefault(os.getpid(), threading.RLock())
+
+
+class PerProcess:
+    """A file system, made anew in each process since fsspec's do not survive a fork."""
+
+    def __init__(self, url: str, connect: Callable[[], Any]) -> None:
+        self._url, self._connect = url, connect
+        self._by_process: dict[int, Any] = {}
+
+    def __call__(self) -> Any:
+        process = os.getpid()
+        if (system := self._by_process.get(process)) is None:
+            loops = fsspec("asyn")
+            # Older releases leave a child with the parent's event loop, which nothing runs.
+            if loops.iothread[0] is not None and not loops.iothread[0].is_alive():
+                loops.reset_lock()
+            system = self._by_process.setdefault(process, guarded(self._url, self._connect))
+            _in_use[id(system)] = system
+        return system
+
+    def drop(self) -> None:
+        """Connect again for the next use."""
+        self._by_process.pop(os.getpid(), None)
 
 
 def version_of(info: Mapping[str, Any]) -> str | None:
@@ -61,8 +127,8 @@ class FileSystem(Store):
 
         paths: list[str] = []
         self.url, locate = url, fsspec().core.url_to_fs
-        self.system = Connection(url, connect)
-        with turn():
+        self.system = PerProcess(url, connect)
+        with shared_lock():
             module, self.path = type(self.system()).__module__, paths[0]
         self._objects = module.partition(".")[0] in _OBJECT_STORES
         self.concurrent = "::" not in url and (self._objects or module in _IN_PROCESS)
@@ -76,8 +142,8 @@ class FileSystem(Store):
     def call(self, action: Callable[[Any], T]) -> T:
         if self.concurrent:
             return guarded(self.url, partial(action, self.system()))
-        with turn():
-            check_wanted()
+        with shared_lock():
+            raise_if_cancelled()
             try:
                 return guarded(self.url, partial(action, self.system()))
             except FileNotFoundError:
@@ -151,7 +217,7 @@ def _read(path: str, start: int, end: int, system: Any) -> bytes:
         return bytes(file.read(end - start))
 
 
-class InPieces(RemoteSource):
+class _PiecewiseSource(RemoteSource):
     """A file whose ranges each arrive all at once. Subclasses give `_piece` and `_revalidate`."""
 
     def __init__(self, url: str, info: Mapping[str, Any]) -> None:
@@ -176,7 +242,7 @@ class InPieces(RemoteSource):
             yield data
 
 
-class _StoredFile(InPieces):
+class _StoredFile(_PiecewiseSource):
     def __init__(self, store: FileSystem, path: str, info: Mapping[str, Any]) -> None:
         super().__init__(store.url, info)
         self._store, self._path = store, path
