@@ -78,10 +78,13 @@ class _Handler(BaseHTTPRequestHandler):
     def file(self, path):
         status = path.stat()
         size, headers = status.st_size, {"ETag": f'"{status.st_mtime_ns}"'}
-        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        asked = re.fullmatch(r"bytes=(\d*)-(\d+)", self.headers.get("Range", ""))
         if not (asked and self.server.ranges):
             return Reply(200, headers, span=range(size))
-        span = range(size)[int(asked[1]) : int(asked[2]) + 1]
+        if asked[1]:
+            span = range(size)[int(asked[1]) : int(asked[2]) + 1]
+        else:
+            span = range(size)[-int(asked[2]) :]
         if not span:
             return Reply(416, {"Content-Range": f"bytes */{size}"})
         headers["Content-Range"] = f"bytes {span.start}-{span[-1]}/{size}"

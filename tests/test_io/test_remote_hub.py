@@ -56,6 +56,24 @@ def test_many_shards_take_few_calls(hub):
     assert tokens == {"Bearer dummy-token"}
 
 
+def test_a_file_is_resolved_once(hub):
+    arrays = noise(3, 4 * MIB)
+    safetensors.numpy.save_file(arrays, hub.commit() / "model.safetensors")
+    assert_same(hub.open("model").load(), arrays)
+    assert sum("/resolve/" in path for path, _ in hub.requests) == 1
+
+
+@pytest.mark.parametrize("fault", ["ignores ranges", "drops a connection"])
+def test_reads_from_a_faulty_mirror(hub, fault):
+    arrays = noise(3, 4 * MIB)
+    safetensors.numpy.save_file(arrays, hub.commit() / "model.safetensors")
+    if fault == "ignores ranges":
+        hub.ranges = False
+    else:
+        hub.tamper = lambda _, reply: reply.span and setattr(reply, "cut", MIB)
+    assert_same(hub.open("model").load(), arrays)
+
+
 def test_a_push_does_not_reach_an_open_checkpoint(hub, tmp_path):
     write_shards(hub.commit(), ARRAYS)
     checkpoint = hub.open("model")

@@ -206,8 +206,13 @@ class HttpFile(RemoteSource):
         location = self.location
         if reuse and location not in (None, self.url):
             # A signed URL expires, and then the file's own gives another.
-            with suppress(OSError):
+            try:
                 response = self.client.get(str(location), span)
+            except (BusyError, TimeoutError):
+                raise
+            except OSError:
+                pass
+            else:
                 if not response.is_page():
                     return response
                 response.close()
@@ -375,9 +380,9 @@ class Web(Store):
 
     def _exists(self, url: str) -> bool:
         with closing(self._client.get(url, f"0-{_SNIFF_BYTES - 1}")) as response:
-            return response.status == 416 or not _is_stand_in(
-                response, response.read_raw(_SNIFF_BYTES)
-            )
+            if response.status == 416:
+                return True
+            return not _is_stand_in(response, response.read_raw(_SNIFF_BYTES))
 
     def _if_there(self, attempt: Callable[[], T]) -> T | bool | None:
         try:
