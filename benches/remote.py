@@ -1,15 +1,19 @@
 """Read over HTTP from a loopback server that adds latency or holds each connection to a rate.
 
-    python benches/remote.py [shards] [tensor] [unthrottled]
+    python benches/remote.py [shards] [tensor] [unthrottled] [nginx]
 
 It needs torch and safetensors, which write the files. The server is another process, and each
-reading has a process of its own. Every run opens the checkpoint and makes its connections anew.
+reading has a process of its own. Every run opens the checkpoint anew. The last part needs
+nginx on the path, and obstore as its peer.
 """
 
 import argparse
 import json
 import multiprocessing
+import os
 import re
+import socket
+import subprocess
 import tempfile
 import time
 import urllib.request
@@ -24,11 +28,10 @@ import numpy as np
 
 import pthrs
 
-PARTS = ("shards", "tensor", "unthrottled")
+PARTS = ("shards", "tensor", "unthrottled", "nginx")
 SHARDS, SHARD_BYTES, LATENCY = 16, 10**6, 0.05
 TENSOR_BYTES, RATE = 256 * 10**6, 20e6
 FILES = {"safetensors": "model.safetensors", "torch ZIP": "pytorch_model.bin"}
-FRESH = {"storage_options": {"skip_instance_cache": True}}
 SPAWN = multiprocessing.get_context("spawn")
 # What a throttled connection sends at a time.
 BURST = 128 << 10
@@ -148,7 +151,7 @@ def checked_seconds(read, recipe, runs):
 def reading(requests, recipe, runs, url, read=pthrs.load, **keywords):
     """The seconds and the requests of one run."""
     before = requests.value
-    seconds = apart(checked_seconds, partial(read, url, **FRESH, **keywords), recipe, runs)
+    seconds = apart(checked_seconds, partial(read, url, **keywords), recipe, runs)
     return seconds, (requests.value - before) // (runs + 1)
 
 
@@ -201,7 +204,52 @@ def unthrottled(folder, runs):
         rates(folder / str(count), runs, title, (count, TENSOR_BYTES // count), None, ways)
 
 
+@contextmanager
+def served_by_nginx(folder):
+    """The folder's URL."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    temporary = "".join(f"{kind}_temp_path {folder}/temp;" for kind in kinds)
+    (folder / "nginx.conf").write_text(
+        f"daemon off; master_process off; pid {folder}/pid; events {{}} http {{ {temporary} "
+        f"access_log off; sendfile on; server {{ listen 127.0.0.1:{port}; root {folder}; }} }}"
+    )
+    with subprocess.Popen(["nginx", "-e", "stderr", "-c", folder / "nginx.conf"]) as server:
+        try:
+            time.sleep(1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
+
+
+def nginx(folder, runs):
+    import obstore
+    import safetensors.numpy
+
+    count, nbytes = 64, 16 * 10**6
+    arrays = weights(count, nbytes)
+    safetensors.numpy.save_file(arrays, path := folder / "model.safetensors")
+    starts = [path.stat().st_size - nbytes * number for number in range(count, 0, -1)]
+
+    def get_ranges(url):
+        store = obstore.store.HTTPStore.from_url(url, client_options={"allow_http": True})
+        return obstore.get_ranges(store, path.name, starts=starts, lengths=[nbytes] * count)
+
+    with served_by_nginx(folder) as url:
+        peer = measure.seconds(partial(get_ranges, url), runs)
+        title = f"1 GB from nginx, where obstore gives {count * nbytes / peer / 1e6:.0f} MB/s"
+        table(title, "Format", "Call", "MB/s", "Times as fast")
+        for way, read in {"`load`": pthrs.load, "`stream`": stream}.items():
+            call = partial(read, f"{url}/{path.name}")
+            measure.check_same(dict(sorted(call().items())), dict(sorted(arrays.items())))
+            seconds = measure.seconds(call, runs)
+            rate = count * nbytes / seconds / 1e6
+            print(f"| safetensors | {way} | {rate:.0f} | {peer / seconds:.2f} |")
+
+
 def main():
+    os.environ["no_proxy"] = "127.0.0.1"
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
     parser.add_argument("--runs", type=int, default=5, help="how many to take the median of")
