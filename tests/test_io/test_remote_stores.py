@@ -14,7 +14,7 @@ import pthrs
 from pthrs._io.remote.urls import redacted
 from support import fixtures, folders, forge
 from support.fixtures import assert_identical, assert_same
-from support.servers import Bucket, seaweedfs
+from support.servers import Bucket
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -34,18 +34,6 @@ class Place:
 
     def open(self, name, **keywords):
         return pthrs.open(f"{self.url}/{name}", storage_options=self.options, **keywords)
-
-
-@pytest.fixture(scope="module")
-def s3_options(external, tmp_path_factory):
-    s3fs, program = external.module("s3fs"), external.program("weed")
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        seaweedfs(program, tmp_path_factory.mktemp("s3")) as options,
-    ):
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        s3fs.S3FileSystem(**options).mkdir("models")
-        yield options
 
 
 @pytest.fixture(params=["memory", pytest.param("s3", marks=pytest.mark.external)])
