@@ -106,9 +106,10 @@ class Client:
         parts = urlsplit(url)
         route = self._route(parts)
         headers = self._headers(parts)
-        request = urllib.request.Request(url)
-        cookies.add_cookie_header(request)
-        headers = request.unredirected_hdrs | headers
+        if cookies:
+            request = urllib.request.Request(url)
+            cookies.add_cookie_header(request)
+            headers = request.unredirected_hdrs | headers
         if span:
             headers["Range"] = f"bytes={span}"
         target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
@@ -129,7 +130,8 @@ class Client:
                 if not (idle and isinstance(error, ConnectionError | ssl.SSLEOFError)):
                     raise
             else:
-                cookies.extract_cookies(raw, request)
+                if raw.status in _REDIRECTS:
+                    cookies.extract_cookies(raw, urllib.request.Request(url))
                 return Response(url, raw, connection)
 
     def _headers(self, parts: SplitResult) -> dict[str, str]:

@@ -225,7 +225,7 @@ class HttpFile(RemoteSource):
             self._takes_any_version = False
             self.version = response.version()
             self._modified = self._modified and response.date("Last-Modified")
-        same_date = self._modified in (None, response.date("Last-Modified"))
+        same_date = self._modified is None or self._modified == response.date("Last-Modified")
         return same_date and response.version() == self.version
 
     def request(self, start: int, end: int) -> tuple[Response, range]:
