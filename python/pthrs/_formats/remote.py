@@ -24,7 +24,7 @@ _USUAL_VARIANT = "fp16"
 
 def folder_at(store: Store, path: str, variant: str | None) -> Folder:
     """Return the folder at a path in a store. `variant` is the one that the caller asked for."""
-    folder = StoredFolder(store, path, usual=(), numbered=lambda _: "", wanted_next=[CONFIG])
+    folder = StoredFolder(store, path, wanted_next=[CONFIG])
     return folder if store.listable else UnlistedFolder(folder, variant)
 
 

@@ -93,14 +93,14 @@ class Shards:
         """Yield items whose `parts` of files are about to be parsed, prefetching remote ones."""
         if not self.is_remote():
             return iter(items)
-        from .scouting import ahead
+        from .prefetch import prefetch_headers
 
         def spans(item: T) -> Iterator[Span]:
             for file, part in parts(item):
                 with suppress(*FAULTS):
                     yield self.span(file, part)
 
-        return ahead(self.context.backend, items, spans)
+        return prefetch_headers(self.context.backend, items, spans)
 
     def in_turn(self, files: Sequence[str]) -> Iterator[str]:
         """Open these files together, and yield each when it is ready to be parsed."""

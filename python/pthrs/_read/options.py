@@ -76,10 +76,6 @@ class ReadOptions(NamedTuple):
     #: Other ranks read the other slices, and each storage is checked by one of them all.
     share_checks: bool = False
 
-    @property
-    def side_by_side(self) -> bool:  # FORWARD
-        return self.concurrent
-
     def by_rule(self) -> list[str | None]:
         """Return the dtype asked for by each pattern, and last that for all other tensors."""
         return [*(dtype or self.dtype for dtype in self.pattern_dtypes), self.dtype]

@@ -56,7 +56,7 @@ class Work(NamedTuple):
     #: Why outputs cannot be produced, by position.
     faults: dict[int, CheckpointError]
     #: As in `ReadOptions`.
-    side_by_side: bool
+    concurrent: bool
     #: Where to note the records that pass their CRCs.
     verified: VerifiedRecords | None = None
 
@@ -66,7 +66,7 @@ class Work(NamedTuple):
         It refers to no other output's source, so that it can be sent to another process.
         """
         staging = self.staging.part(first, last) if self.staging else None
-        return Work(self.plan.part(first, last), staging, None, {}, self.side_by_side)
+        return Work(self.plan.part(first, last), staging, None, {}, self.concurrent)
 
 
 @cache
@@ -137,7 +137,7 @@ def plan_outputs(
         if has_anchors:
             anchored = checks.holds_anchor(tensors, slots, parts)
         if parts.tensors is not chosen:
-            parts = parts._replace(tensors=parts.tensors.parsed(options.side_by_side))
+            parts = parts._replace(tensors=parts.tensors.parsed(options.concurrent))
             is_computed = needs_compute(parts.tensors, target[parts.output])
         if any_set(is_computed):
             split = plan_steps(parts, is_computed, target[parts.output], faults)
@@ -151,7 +151,7 @@ def plan_outputs(
             output = parts.output
 
     plan = Plan(described, dtype_by_code, copies, output, np.full(len(copies), UNCHECKED))
-    work = Work(plan, staging, outputs.buffers, faults, options.side_by_side)
+    work = Work(plan, staging, outputs.buffers, faults, options.concurrent)
     return _add_checks(context, options, work, budget, scope, deliveries, anchored)
 
 

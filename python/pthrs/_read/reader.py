@@ -181,7 +181,7 @@ class Reader:
         if self._is_remote:
             from . import fetching
 
-            concurrent = self.work.side_by_side
+            concurrent = self.work.concurrent
             outcome = fetching.execute(
                 self.backend, plan, given, crcs, self.threads, concurrent, report
             )

@@ -22,7 +22,7 @@ def verify(context: Context, options: ReadOptions, table: Table) -> None:
     """Check every tensor in the file, named or not, and raise one error that lists the faults."""
     saved, named_slots, _ = table.columns()
     whole_of = _wholes(saved)
-    tensors = saved.parsed(options.side_by_side)
+    tensors = saved.parsed(options.concurrent)
 
     problems: dict[int, CheckpointError] = {}
     views: list[View] = []

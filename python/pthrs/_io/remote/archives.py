@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._base.errors import CorruptCheckpointError
 from ..._base.limits import Budget, Limits, byte_limit
@@ -18,6 +18,14 @@ from .store import Store
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
+class _Opened(NamedTuple):
+    """An archive as it is stored, the same uncompressed, and how much may be inflated."""
+
+    stored: Source
+    plain: Source
+    budget: Budget
+
+
 class Archive(FileSystem):
     """fsspec finds the members. One stored as it is is read in place, and any other inflated once.
 
@@ -28,15 +36,19 @@ class Archive(FileSystem):
         self, url: str, link: str, outer: Store, options: Mapping[str, Any], limits: Limits
     ) -> None:
         self._protocol, _, path = link.partition("://")
-        self.url, self.path, self._objects = url, path.strip("/"), False
+        self.url = url
+        self.path = path.strip("/")
+        self._is_object_store = False
         self.place = f"{self._protocol}::{outer.place}{outer.path}"
-        self._outer, self._options, self._limits = outer, dict(options), limits
+        self._outer = outer
+        self._options = dict(options)
+        self._limits = limits
         self._compression = self._options.pop("compression", None)
-        self._opened: tuple[Source, Source, Budget] | None = None
+        self._opened: _Opened | None = None
         self.system = PerProcess(url, self._connect)
 
-    def _sources(self) -> tuple[Source, Source, Budget]:
-        """The archive as it is stored, the same uncompressed, and how much may be inflated."""
+    def _sources(self) -> _Opened:
+        """Return the archive, opening it on first use."""
         if self._opened is None:
             stored = plain = self._outer.open(self._outer.path)
             budget = Budget("max_bytes", byte_limit(self._limits, stored.size), "the inflated data")
@@ -45,11 +57,11 @@ class Archive(FileSystem):
                 with fsspec().compression.compr[method](SourceFile(stored), mode="rb") as file:
                     plain = spool(_charged(chunks_of(file), budget))
                 stored.check_unchanged()
-            self._opened = stored, plain, budget
+            self._opened = _Opened(stored, plain, budget)
         return self._opened
 
     def _connect(self) -> Any:
-        file = SourceFile(self._sources()[1])
+        file = SourceFile(self._sources().plain)
         return fsspec().filesystem(self._protocol, fo=file, **self._options)
 
     def _file(self, path: str, info: Mapping[str, Any]) -> Source:
@@ -68,14 +80,14 @@ class Archive(FileSystem):
         return source
 
     def _span(self, path: str, info: Mapping[str, Any], system: Any) -> range | None:
-        """Where a member's bytes lie, if they lie as they are."""
+        """Return where a member's bytes lie, if they lie as they are."""
         if self._protocol == "tar":
             with suppress(KeyError):
                 member = system.tar.getmember(path)
                 if member.isreg() and not member.issparse():
                     return range(member.offset_data, member.offset_data + member.size)
         elif info["compress_type"] == 0 and info["compress_size"] == info["size"]:
-            header = self._sources()[1].read(info["header_offset"], _LOCAL_HEADER.size)
+            header = self._sources().plain.read(info["header_offset"], _LOCAL_HEADER.size)
             start = info["header_offset"] + len(header) + sum(_LOCAL_HEADER.unpack(header))
             return range(start, start + info["size"])
         return None
@@ -94,7 +106,9 @@ class _Member(RemoteSource):
         if span.stop > archive.size:
             raise cut_short(span.stop)
         super().__init__(len(span), None)
-        self._archive, self._start, self._crc = archive, span.start, crc
+        self._archive = archive
+        self._start = span.start
+        self._crc = crc
         self.tuning = self.tuning._replace(serial=bool(crc) or archive.tuning.serial)
         #: How far it has been read without a gap, and the CRC up to there.
         self._summed = 0, 0

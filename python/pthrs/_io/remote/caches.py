@@ -27,10 +27,10 @@ from .urls import guarded, has_credentials, redacted
 T = TypeVar("T")
 
 #: The subfolder of a cache for what fsspec has no place for.
-_OURS = ".pthrs"
+_SUBFOLDER = ".pthrs"
 _WHOLE = ("simplecache", "filecache")
 # Failures that are the store's answer, and not a sign that it is out of reach.
-_ANSWERS = (FileNotFoundError, IsADirectoryError, PermissionError)
+_DEFINITE_ERRORS = (FileNotFoundError, IsADirectoryError, PermissionError)
 
 
 _BLOCK = 1 << 20
@@ -64,21 +64,26 @@ class CacheEntry(NamedTuple):
         return (self.size, self.version) == (source.size, repr(source.version))
 
 
-class Blocks(RemoteSource):
-    """The `origin` is opened only when a block is missing. `note` is the file that holds `kept`."""
+class _BlockCachedFile(RemoteSource):
+    """A file whose blocks are cached as they are fetched.
+
+    The `origin` is opened only when a block is missing. `note` is the file that holds the `entry`.
+    """
 
     grain = _BLOCK
 
     def __init__(
-        self, note: str, kept: CacheEntry, origin: Callable[[], Source], serial: bool
+        self, note: str, entry: CacheEntry, origin: Callable[[], Source], serial: bool
     ) -> None:
-        super().__init__(kept.size, kept.version)
+        super().__init__(entry.size, entry.version)
         self.tuning = self.tuning._replace(serial=serial)
-        self._note, self._kept, self._origin = note, kept, origin
+        self._note = note
+        self._entry = entry
+        self._origin = origin
 
     def _file(self, offset: int) -> str:
         # By the time too, so that a reader of one version never finds the blocks of the next.
-        return os.path.join(f"{self._note}.blocks", f"{self._kept.since}-{offset // _BLOCK}")
+        return os.path.join(f"{self._note}.blocks", f"{self._entry.since}-{offset // _BLOCK}")
 
     def _fetch(self, start: int, end: int) -> Chunks:
         offsets = range(start - start % _BLOCK, end, _BLOCK)
@@ -94,11 +99,13 @@ class Blocks(RemoteSource):
         return None
 
     def _download(self, offsets: range) -> bytes:
-        """The first of these blocks. The missing ones that follow it come in the same request."""
-        start, there = offsets[0], (at for at in offsets[1:] if os.path.exists(self._file(at)))
-        end, origin = next(there, min(offsets[-1] + _BLOCK, self.size)), self._origin()
+        """Return the first of these blocks. Missing ones that follow come in the same request."""
+        start = offsets[0]
+        cached = (offset for offset in offsets[1:] if os.path.exists(self._file(offset)))
+        end = next(cached, min(offsets[-1] + _BLOCK, self.size))
+        origin = self._origin()
         try:
-            if not self._kept.describes(origin):
+            if not self._entry.describes(origin):
                 raise changed()
             data = b"".join(chunks_between(origin, start, end))
             origin.check_unchanged()
@@ -114,19 +121,20 @@ class Blocks(RemoteSource):
         """Each block was checked before it was kept."""
 
 
-def _digest(*facts: Any) -> str:
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()
+def _digest(*key: Any) -> str:
+    return hashlib.sha256(ascii(key).encode()).hexdigest()
 
 
 @cache
-def _temporary(_: str) -> str:
-    """A folder for each key, which lasts as long as the process."""
-    folder, process = tempfile.mkdtemp(prefix="pthrs-cache-"), os.getpid()
+def _temporary_folder(_: str) -> str:
+    """Return a folder for each key, which lasts as long as the process."""
+    folder = tempfile.mkdtemp(prefix="pthrs-cache-")
+    process = os.getpid()
     atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == process else None)
     return folder
 
 
-class _Page(OSError):
+class _WebPageError(OSError):
     """What came is a web page, such as one that asks to sign in, and must not be kept."""
 
 
@@ -142,7 +150,8 @@ class _Download(AbstractFileSystem):  # type: ignore[misc]
 
     def __init__(self, fetch: Callable[[], Source], name: str, compression: str | None) -> None:
         super().__init__()
-        self.source, self.done = cache(fetch), False
+        self.source = cache(fetch)
+        self.done = False
         self._method = fsspec().core.get_compression(name, compression)
 
     @classmethod
@@ -159,7 +168,7 @@ class _Download(AbstractFileSystem):  # type: ignore[misc]
     def get_file(self, path: str, destination: str, **_: Any) -> None:
         source = self.source()
         if _is_page(source):
-            raise _Page
+            raise _WebPageError
         if self._method:
             with fsspec().compression.compr[self._method](SourceFile(source), mode="rb") as file:
                 _write_atomically(destination, _checked(chunks_of(file), source))
@@ -185,8 +194,12 @@ class Cache(Store):
         self, url: str, kind: str, origin: Store, options: Mapping[str, Any], others: object
     ) -> None:
         """`others` are the origin's options."""
-        self.url, self._kind, self._origin = url, kind, origin
-        self.path, self.place, self.listable = origin.path, origin.place, origin.listable
+        self.url = url
+        self._kind = kind
+        self._origin = origin
+        self.path = origin.path
+        self.place = origin.place
+        self.listable = origin.listable
         # Two downloads at once would each leave the other out of `filecache`'s record.
         self.concurrent = origin.concurrent and kind != "filecache"
         self._options = {
@@ -196,7 +209,7 @@ class Cache(Store):
         }
         self._compression = self._options.pop("compression", None)
         if self._options.get("cache_storage", "TMP") == "TMP":
-            self._options["cache_storage"] = _temporary(_digest(kind, others))
+            self._options["cache_storage"] = _temporary_folder(_digest(kind, others))
         self._settings = guarded(url, partial(self._system, _Download(Source, "", None)))
         self._offline: OSError | None = None
         self._fetching = False
@@ -217,46 +230,46 @@ class Cache(Store):
 
     # Notes, which answer for the origin
 
-    def _note_path(self, *facts: Any) -> str:
-        return os.path.join(self._settings.storage[-1], _OURS, _digest(self.place, *facts))
+    def _note_path(self, *key: Any) -> str:
+        return os.path.join(self._settings.storage[-1], _SUBFOLDER, _digest(self.place, *key))
 
-    def _note(self, value: T, *facts: Any) -> T:
+    def _write_note(self, value: T, *key: Any) -> T:
         with suppress(OSError):  # a cache that is only read
-            _write_atomically(self._note_path(*facts), [json.dumps(value).encode()])
+            _write_atomically(self._note_path(*key), [json.dumps(value).encode()])
         return value
 
-    def _noted(self, *facts: Any) -> Any:
-        """Raises `LookupError` if there is no such note."""
-        with suppress(OSError, ValueError), open(self._note_path(*facts), "rb") as file:
+    def _read_note(self, *key: Any) -> Any:
+        """Return a note's value, or raise `LookupError` if there is no such note."""
+        with suppress(OSError, ValueError), open(self._note_path(*key), "rb") as file:
             return json.load(file)
         raise LookupError
 
-    def _answer(self, ask: Callable[[str], Any], question: str, path: str) -> Any:
-        """What the origin says or, when that is out of reach, what it said last."""
+    def _ask_or_recall(self, ask: Callable[[str], Any], question: str, path: str) -> Any:
+        """Return what the origin says or, when that is out of reach, what it said last."""
         if self._offline is None:
             try:
-                return self._note(ask(path), question, path)
-            except _ANSWERS:
+                return self._write_note(ask(path), question, path)
+            except _DEFINITE_ERRORS:
                 raise
             except OSError as error:
                 self._offline = error
         with suppress(LookupError):
-            return self._noted(question, path)
+            return self._read_note(question, path)
         raise self._offline
 
     def names(self, path: str) -> list[str]:
-        return list(self._answer(self._origin.names, "names", self.join(path, "")))
+        return list(self._ask_or_recall(self._origin.names, "names", self.join(path, "")))
 
     def exists(self, path: str) -> bool | None:
-        answer: bool | None = self._answer(self._origin.exists, "exists", path)
+        answer: bool | None = self._ask_or_recall(self._origin.exists, "exists", path)
         return answer
 
     # Files
 
     def open(self, path: str) -> Source:
         try:
-            source = self._whole(path) if self._kind in _WHOLE else self._blocks(path)
-        except _ANSWERS:
+            source = self._open_copy(path) if self._kind in _WHOLE else self._open_blocks(path)
+        except _DEFINITE_ERRORS:
             raise
         except OSError as error:
             if not os.path.exists(self._note_path("names", self.join(path, ""))):
@@ -267,16 +280,17 @@ class Cache(Store):
         return source
 
     def _fetch(self, path: str) -> Source:
-        source, self._fetching = self._origin.open(path), True
+        source = self._origin.open(path)
+        self._fetching = True
         self._confirm()
         return source
 
-    def _reuse(self, path: str, kept: CacheEntry) -> bool:
-        """Whether a copy may be used."""
+    def _may_reuse(self, path: str, entry: CacheEntry) -> bool:
+        """Return whether a copy may be used."""
         with suppress(LookupError):
-            if kept.since <= self._noted("outdated", self.split(path)[0]):
+            if entry.since <= self._read_note("outdated", self.split(path)[0]):
                 return False
-        self._unconfirmed[path] = kept.version
+        self._unconfirmed[path] = entry.version
         self._confirm()
         return True
 
@@ -293,20 +307,20 @@ class Cache(Store):
                 if repr(self._origin.open(path).version) == version:
                     self._unconfirmed.pop(path, None)
                     continue
-            self._note(time.time(), "outdated", self.split(path)[0])
+            self._write_note(time.time(), "outdated", self.split(path)[0])
             raise CorruptCheckpointError(
                 "it changed after part of it was cached, so that part is dropped; open it again"
             )
 
-    def _record(self, source: Source, *facts: Any) -> CacheEntry:
-        return self._note(CacheEntry(source.size, repr(source.version), time.time()), *facts)
+    def _record(self, source: Source, *key: Any) -> CacheEntry:
+        return self._write_note(CacheEntry(source.size, repr(source.version), time.time()), *key)
 
-    def _recorded(self, *facts: Any) -> CacheEntry | None:
+    def _recorded(self, *key: Any) -> CacheEntry | None:
         with suppress(LookupError):
-            return CacheEntry(*self._noted(*facts))
+            return CacheEntry(*self._read_note(*key))
         return None
 
-    def _whole(self, path: str) -> Source:
+    def _open_copy(self, path: str) -> Source:
         download = _Download(partial(self._fetch, path), self.split(path)[1], self._compression)
         # fsspec goes by the path alone, which is the same in two archives or on two FTP servers.
         key = f"{_digest(self.place)}/{path}" if self.place else path
@@ -316,26 +330,29 @@ class Cache(Store):
             key = f"{_digest(key)}/{self.split(path)[1]}"
         try:
             with self._system(download).open(key, "rb") as file:
-                copy, kept = file.name, self._recorded("file", path)
-            if kept and not download.done and not self._reuse(path, kept):
+                copy = file.name
+                entry = self._recorded("file", path)
+            if entry and not download.done and not self._may_reuse(path, entry):
                 download.get_file(key, copy)
-        except _Page:
+        except _WebPageError:
             return download.source()
         if download.done:
-            kept = self._record(download.source(), "file", path)
+            entry = self._record(download.source(), "file", path)
         source = from_path(copy)
         # The copy's own time would differ from one machine's cache to the next.
-        source.version = kept and kept.version
+        source.version = entry and entry.version
         return source
 
-    def _blocks(self, path: str) -> Source:
-        origin, note = cache(partial(self._fetch, path)), self._note_path("blocks", path)
-        kept, expiry = self._recorded("blocks", path), self._settings.expiry
-        due = self._settings.check_files or (kept and expiry and kept.age() > expiry)
-        if kept is None or due or not self._reuse(path, kept):
+    def _open_blocks(self, path: str) -> Source:
+        origin = cache(partial(self._fetch, path))
+        note = self._note_path("blocks", path)
+        entry = self._recorded("blocks", path)
+        expiry = self._settings.expiry
+        due = self._settings.check_files or (entry and expiry and entry.age() > expiry)
+        if entry is None or due or not self._may_reuse(path, entry):
             if _is_page(source := origin()):
                 return source
-            if not (kept and due and source.version is not None and kept.describes(source)):
+            if not (entry and due and source.version is not None and entry.describes(source)):
                 shutil.rmtree(f"{note}.blocks", ignore_errors=True)
-                kept = self._record(source, "blocks", path)
-        return Blocks(note, kept, origin, self._origin.reads_in_order())
+                entry = self._record(source, "blocks", path)
+        return _BlockCachedFile(note, entry, origin, self._origin.reads_in_order())

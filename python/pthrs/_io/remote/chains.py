@@ -17,7 +17,8 @@ _CACHE = r"(simplecache|filecache|blockcache|cached)(?:://)?"
 
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Store:
-    fsspec()
+    """Return the store that a URL names, with the path that the URL stands for there."""
+    fsspec()  # so that its absence is reported with the extra to install
     store = _store(url, options, limits)
     store.recipe = locate, (url, options, limits)
     return store
@@ -26,15 +27,15 @@ def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Store:
 def _store(url: str, options: Mapping[str, Any], limits: Limits) -> Store:
     if chain := re.fullmatch(f"({_ARCHIVE}|{_CACHE})::(.+)", url, re.DOTALL):
         link, archive, cache, rest = chain.groups()
-        own, others = _share_out(archive or cache, rest, options)
+        link_options, others = _split_options(archive or cache, rest, options)
         behind = locate(rest, others, limits)
         if archive:
             from .archives import Archive
 
-            return Archive(url, link, behind, own, limits)
+            return Archive(url, link, behind, link_options, limits)
         from .caches import Cache
 
-        return Cache(url, cache, behind, own, others)
+        return Cache(url, cache, behind, link_options, others)
     if _is_web(url):
         from .http import Web
 
@@ -50,10 +51,10 @@ def _is_web(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
 
-def _share_out(
+def _split_options(
     protocol: str, rest: str, options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The options for a chain's first link, and for the rest.
+    """Return the options for a chain's first link, and for the rest.
 
     As in fsspec, each link's are under its protocol, and any others are the first one's.
     """
@@ -61,7 +62,9 @@ def _share_out(
     behind = [link.partition("://")[0] if "://" in link else link for link in links]
     if "://" not in links[-1]:
         behind[-1] = "file"
-    own = dict(options)
-    others = {name: own.pop(name) for name in behind if name in own}
-    own = {**own.pop(protocol, {}), **own}
-    return own, dict(others.get(behind[0], {})) if len(links) == 1 else others
+    unclaimed = dict(options)
+    others = {name: unclaimed.pop(name) for name in behind if name in unclaimed}
+    first = dict(unclaimed.pop(protocol, {})) | unclaimed
+    if len(links) == 1:
+        return first, dict(others.get(behind[0], {}))
+    return first, others

@@ -55,7 +55,7 @@ def fsspec(module: str = "") -> Any:
     return require(f"fsspec.{module}".rstrip("."), extra="remote", purpose="reading a URL")
 
 
-def awaited(loop: Any, coroutine: Callable[[], Any]) -> Any:
+def _await(loop: Any, coroutine: Callable[[], Any]) -> Any:
     """Return its result from fsspec's event loop, unless this thread's work is cancelled."""
     if not cancelling_events() or loop is None:
         return fsspec("asyn").sync(loop, coroutine)
@@ -69,7 +69,7 @@ def awaited(loop: Any, coroutine: Callable[[], Any]) -> Any:
 
 
 def shared_lock() -> threading.RLock:
-    """The lock for every file system that is not known to be safe for threads.
+    """Return the lock for every file system that is not known to be safe for threads.
 
     It is one for all, since fsspec shares instances, and even open files, between URLs.
     """
@@ -80,7 +80,8 @@ class PerProcess:
     """A file system, made anew in each process since fsspec's do not survive a fork."""
 
     def __init__(self, url: str, connect: Callable[[], Any]) -> None:
-        self._url, self._connect = url, connect
+        self._url = url
+        self._connect = connect
         self._by_process: dict[int, Any] = {}
 
     def __call__(self) -> Any:
@@ -100,6 +101,7 @@ class PerProcess:
 
 
 def version_of(info: Mapping[str, Any]) -> str | None:
+    """Return the mark for a file's content among what fsspec tells of it, if any."""
     return next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), None)
 
 
@@ -126,20 +128,28 @@ class FileSystem(Store):
             return system
 
         paths: list[str] = []
-        self.url, locate = url, fsspec().core.url_to_fs
+        self.url = url
+        locate = fsspec().core.url_to_fs
         self.system = PerProcess(url, connect)
         with shared_lock():
-            module, self.path = type(self.system()).__module__, paths[0]
-        self._objects = module.partition(".")[0] in _OBJECT_STORES
-        self.concurrent = "::" not in url and (self._objects or module in _IN_PROCESS)
-        self._whole = _READ_WHOLE.search(url) is not None
-        if "::" not in url and not self._whole and getattr(self.system(), "local_file", False):
-            self.local, self.path = True, _local_path(self.path, url)
+            module = type(self.system()).__module__
+            self.path = paths[0]
+        self._is_object_store = module.partition(".")[0] in _OBJECT_STORES
+        self.concurrent = "::" not in url and (self._is_object_store or module in _IN_PROCESS)
+        self._reads_whole_files = _READ_WHOLE.search(url) is not None
+        if (
+            "::" not in url
+            and not self._reads_whole_files
+            and getattr(self.system(), "local_file", False)
+        ):
+            self.local = True
+            self.path = _local_path(self.path, url)
         if not self.concurrent:
             server = url if "::" in url else "/".join(url.split("/")[:3])
             self.place = f"{server}{options.get('host', '')}{options.get('fo', '')}"
 
     def call(self, action: Callable[[Any], T]) -> T:
+        """Return `action` of the fsspec file system, under the lock if it needs that."""
         if self.concurrent:
             return guarded(self.url, partial(action, self.system()))
         with shared_lock():
@@ -154,7 +164,7 @@ class FileSystem(Store):
                 raise
 
     def _ask(self, path: str, question: Callable[[Any], T]) -> T:
-        """A call that must not be answered from the listings that fsspec remembers."""
+        """Make a call that must not be answered from the listings that fsspec remembers."""
 
         def afresh(system: Any) -> T:
             system.invalidate_cache(path)
@@ -170,7 +180,7 @@ class FileSystem(Store):
         path = path.rstrip("/") or path
         entries = self._ask(path, lambda system: list(system.ls(path, detail=True)))
         names = {
-            name.rpartition("/")[2] + "/" * (entry["type"] == "directory")
+            name.rpartition("/")[2] + ("/" if entry["type"] == "directory" else "")
             for entry in entries
             # An object store may list a placeholder for the folder itself, or for one in it.
             if (name := entry["name"].rstrip("/")) != path.rstrip("/")
@@ -181,7 +191,7 @@ class FileSystem(Store):
         info = self.info(path)
         # Some tools mark a folder with an empty object of its name.
         if info["type"] == "directory" or (
-            self._objects and info.get("size") == 0 and self.names(path)
+            self._is_object_store and info.get("size") == 0 and self.names(path)
         ):
             raise IsADirectoryError(f"{redacted(self.url)}: it is a folder")
         source = self._file(path, info)
@@ -191,7 +201,7 @@ class FileSystem(Store):
     def _file(self, path: str, info: Mapping[str, Any]) -> Source:
         if self.local:
             return from_path(path)
-        if info.get("size") is not None and not self._whole:
+        if info.get("size") is not None and not self._reads_whole_files:
             return _StoredFile(self, path, info)
 
         def download(system: Any) -> Source:
@@ -206,7 +216,7 @@ class FileSystem(Store):
 def _read(path: str, start: int, end: int, system: Any) -> bytes:
     if type(system).__module__.partition(".")[0] in _OBJECT_STORES:
         # By keyword: s3fs takes a version as its second argument.
-        return bytes(awaited(system.loop, partial(system._cat_file, path, start=start, end=end)))
+        return bytes(_await(system.loop, partial(system._cat_file, path, start=start, end=end)))
     if system.async_impl or type(system).cat_file is not fsspec().AbstractFileSystem.cat_file:
         return bytes(system.cat_file(path, start=start, end=end))
     with system.open(path, "rb") as file:
@@ -245,7 +255,8 @@ class _PiecewiseSource(RemoteSource):
 class _StoredFile(_PiecewiseSource):
     def __init__(self, store: FileSystem, path: str, info: Mapping[str, Any]) -> None:
         super().__init__(store.url, info)
-        self._store, self._path = store, path
+        self._store = store
+        self._path = path
         self.tuning = self.tuning._replace(serial=not store.concurrent)
 
     def _piece(self, start: int, end: int) -> bytes:

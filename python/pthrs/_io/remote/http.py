@@ -349,10 +349,13 @@ class _RangeDownload:
 class Web(Store):
     """Its paths are whole URLs, each with the credentials and the query of the first."""
 
-    concurrent, listable = True, False
+    concurrent = True
+    listable = False
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self.url, self.path, self._client = url, url, Client(url, options)
+        self.url = url
+        self.path = url
+        self._client = Client(url, options)
         guarded(url, partial(urlsplit, url))
 
     def join(self, path: str, name: str) -> str:
@@ -404,7 +407,8 @@ class Web(Store):
             raise
         except (OSError, CorruptCheckpointError):
             return set()
-        base, names = urlsplit(url), set()
+        base = urlsplit(url)
+        names = set()
         folder = unquote(base.path)
         for link in re.findall(
             r"""(?i)href=(?:"([^"]*)"|'([^']*)')""", page.decode(errors="replace")

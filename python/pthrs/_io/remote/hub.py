@@ -23,7 +23,9 @@ class Hub(FileSystem):
     def __init__(self, url: str, options: Mapping[str, Any], commit: str | None = None) -> None:
         # An instance of its own: the shared one remembers even that a repository does not exist.
         super().__init__(url, {**options, "skip_instance_cache": True})
-        self._options, self._commit, self.place = options, commit, ""
+        self._options = options
+        self._commit = commit
+        self.place = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hub, (self.url, self._options, self._commit)

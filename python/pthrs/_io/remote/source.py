@@ -13,7 +13,8 @@ HEAD = 64 << 10
 # About what arrives in the time that one more request takes.
 GAP = 256 << 10
 
-_LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 8 << 20
+_LEAST_AHEAD = 16 << 10
+_MOST_AHEAD = 8 << 20
 _EXTENTS_KEPT = 8
 _CHUNK = 1 << 20
 #: What one of several requests may ask for, and so hold in memory.
@@ -49,9 +50,11 @@ class RemoteSource(Source):
     There are no locks, which a fork could leave held: shared state is only ever replaced whole.
     """
 
-    tuning, remote = Tuning(1 << 20, GAP), True
+    tuning = Tuning(1 << 20, GAP)
+    remote = True
     #: A range is cut into requests of at least this size, at offsets that `grain` divides.
-    least_request, grain = 2 << 20, 1
+    least_request = 2 << 20
+    grain = 1
 
     def __init__(self, size: int, version: str | None, head: bytes = b"") -> None:
         self.size = size
@@ -64,7 +67,7 @@ class RemoteSource(Source):
         self._arrived = self._validated = object()
 
     def _fetch(self, start: int, end: int) -> Chunks:
-        """Exactly these bytes, a chunk at a time."""
+        """Yield exactly these bytes, a chunk at a time."""
         raise NotImplementedError
 
     def _revalidate(self) -> None:
@@ -76,7 +79,7 @@ class RemoteSource(Source):
             raise ValueError("the checkpoint is closed")
 
     def stream(self, start: int, end: int) -> Chunks:
-        """A range, a chunk at a time, fetching only what the cache lacks at its two ends."""
+        """Yield a range, a chunk at a time, fetching only what the cache lacks at its two ends."""
         self._check_open()
         if end > self.size:
             raise cut_short(end)
@@ -121,7 +124,8 @@ class RemoteSource(Source):
         if offset + len(buffer) > self.size:
             raise cut_short(offset + len(buffer))
         while count := copy_from(self._cache, offset, buffer):
-            offset, buffer = offset + count, buffer[count:]
+            offset = offset + count
+            buffer = buffer[count:]
         if len(buffer) > _MOST_AHEAD:
             self.stream_into(offset, buffer)
         elif buffer:
@@ -131,10 +135,10 @@ class RemoteSource(Source):
         """Fetch more than is asked for, and ever more while reads follow one another."""
         cache = self._cache
         follows = offset == cache[0].end
-        self._ahead = ahead = min(2 * self._ahead, _MOST_AHEAD) if follows else _LEAST_AHEAD
-        extent = Extent(
-            offset, b"".join(self.stream(offset, min(offset + length + ahead, self.size)))
-        )
+        ahead = min(2 * self._ahead, _MOST_AHEAD) if follows else _LEAST_AHEAD
+        self._ahead = ahead
+        end = min(offset + length + ahead, self.size)
+        extent = Extent(offset, b"".join(self.stream(offset, end)))
         # A large extent serves only the reads that come straight after it.
         self._cache = (extent, *(e for e in cache if len(e.data) <= GAP))[:_EXTENTS_KEPT]
         return extent
@@ -145,7 +149,7 @@ class RemoteSource(Source):
         self._cache = (*extents, *islice(small, _EXTENTS_KEPT))
 
     def whole(self) -> Chunks:
-        """All of one version of the file, for a caller that has used none of it yet."""
+        """Yield all of one version of the file, for a caller that has used none of it yet."""
         yield from self.stream(0, self.size)
         self.check_unchanged()
 
@@ -157,7 +161,8 @@ class RemoteSource(Source):
             self._validated = arrived
 
     def close(self) -> None:
-        self._closed, self._cache = True, (Extent(0, b""),)
+        self._closed = True
+        self._cache = (Extent(0, b""),)
 
 
 class RecordingSource(RemoteSource):
@@ -165,13 +170,16 @@ class RecordingSource(RemoteSource):
 
     def __init__(self, source: RemoteSource) -> None:
         super().__init__(source.size, None)
-        self._source, self._cache, self.fetched = source, source._cache, list[Extent]()
+        self._source = source
+        self._cache = source._cache
+        self.fetched = list[Extent]()
 
     def _fetch(self, start: int, end: int) -> Chunks:
         return self._source.stream(start, end)
 
     def _read_ahead(self, offset: int, length: int) -> Extent:
-        self.fetched.append(extent := super()._read_ahead(offset, length))
+        extent = super()._read_ahead(offset, length)
+        self.fetched.append(extent)
         return extent
 
 
@@ -187,7 +195,8 @@ class SourceFile(io.RawIOBase):
     """A source as a file object, with a cursor that nothing else moves."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._at = source, 0
+        self._source = source
+        self._at = 0
 
     def readable(self) -> bool:
         return True

@@ -29,7 +29,7 @@ def is_url(location: object) -> bool:
 
 
 def _split(url: str) -> tuple[str, list[str]]:
-    """A URL without its user, query and fragment, and those."""
+    """Return a URL without its user, query and fragment, and those."""
     scheme, separator, rest = url.partition("://")
     user = re.match(r"[^/?#]*@", rest)
     # What follows a colon and is no port is a password, even with a slash left unescaped.
@@ -45,7 +45,7 @@ def _links(url: str) -> list[tuple[str, list[str]]]:
 
 
 def redacted(url: str) -> str:
-    """A URL, fit for a message."""
+    """Return a URL without its credentials, fit for a message."""
     return printable("::".join(shown for shown, _ in _links(url)))
 
 
@@ -55,6 +55,7 @@ def has_credentials(url: str) -> bool:
 
 
 def _scrubbed(text: str, url: str) -> str:
+    """Return a message without the credentials of this URL, or of any other in it."""
     from urllib.parse import unquote
 
     # Other URLs too: a redirect often leads to a signed one.
