@@ -1,194 +1,274 @@
-"""Ways to take a figure: time, peak memory, and the machine's own limits."""
+"""Calls, and the three kinds of row that measure them: a race, a tenfold step and a peak.
+
+Each call runs in a forked process of its own, so that none inherits memory that another has
+touched. The parent has imported the libraries and done nothing else with them.
+"""
 
 import gc
-import json
-import mmap
 import multiprocessing
 import os
-import shutil
+import signal
 import statistics
-import subprocess
-import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
+import results
+from inputs import Argument, Output
 
-BLOCK, PLAIN_BLOCK = 2 << 20, 8 << 20
-
-SCRIPT = """
-import gc, json, os, subprocess, sys, time
-source, out = sys.argv[1:]
-{setup}
-
-def sync(*paths):
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
-
-gc.collect()  # Importing torch leaves a pass of 80 ms due, which would fall on whatever came next.
-start = time.perf_counter()
-{statement}
-seconds = time.perf_counter() - start
-with open("/proc/self/status") as file:
-    peak = int(file.read().partition("VmHWM:")[2].split()[0]) << 10
-print(json.dumps([seconds, peak]))
-"""
-SYNC = "; sync(out + '/a', out)"
+MIB = 1 << 20
+FORK = multiprocessing.get_context("fork")
+# A quick call is repeated for this long in each turn.
+TURN_SECONDS = 0.02
+LEAST_ROUNDS = 3
+MOST_GROWTH = 12
 
 
-def seconds(work, repeats, before=None):
-    """The median of runs made back to back. Freeing a result is not timed."""
-    times = []
-    for _ in range(repeats):
+class Call(Argument):
+    """A function with its arguments. As an argument of another call, it is made once, untimed."""
+
+    def __init__(self, function, *arguments, **keywords):
+        self.function = function
+        self.arguments = arguments
+        self.keywords = keywords
+
+    def prepare(self, workspace):
+        for argument in (*self.arguments, *self.keywords.values()):
+            if isinstance(argument, Argument):
+                argument.prepare(workspace)
+
+    def bind(self, workspace):
+        """Return a function of no arguments that makes the call."""
+
+        def resolve(argument):
+            return argument.value(workspace) if isinstance(argument, Argument) else argument
+
+        arguments = [resolve(argument) for argument in self.arguments]
+        keywords = {name: resolve(argument) for name, argument in self.keywords.items()}
+        return lambda: self.function(*arguments, **keywords)
+
+    def value(self, workspace):
+        return self.bind(workspace)()
+
+    def output(self):
+        """Return the argument that the call writes to, if there is one."""
+        return next((each for each in self.arguments if isinstance(each, Output)), None)
+
+
+class Failure(Exception):
+    """A call raised, or gave other values than its peer."""
+
+
+class FirstRun(NamedTuple):
+    #: The rise in peak resident size, in bytes.
+    peak: int
+    #: The size of the tensors returned.
+    nbytes: int
+    fingerprint: int | None
+
+
+def resident(field):
+    """Return a size in bytes from Linux's account of this process."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) << 10
+
+
+class Runner:
+    """Makes one call again and again, inside a contender's process."""
+
+    def __init__(self, call, workspace, before):
+        self.workspace = workspace
+        self.output = call.output()
+        self.before = before.bind(workspace) if before else None
+        self.run = call.bind(workspace)
+
+    def reset(self):
+        if self.output:
+            self.output.remove(self.workspace)
+        if self.before:
+            self.before()
+
+    def first_run(self, with_fingerprint):
+        self.reset()
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        start = resident("VmRSS")
+        result = self.run()
+        peak = resident("VmHWM") - start
+        nbytes = results.nbytes(result)
+        if not with_fingerprint:
+            return FirstRun(peak, nbytes, None)
+        if self.output:
+            result = self.output.read_back(self.workspace)
+        return FirstRun(peak, nbytes, results.fingerprint(result))
+
+    def turn(self):
+        """Return the median seconds of one or more calls. Freeing a result is not timed."""
         gc.collect()
-        if before:
-            before()
-        start = time.perf_counter()
-        result = work()
-        times.append(time.perf_counter() - start)
-        del result
-    return statistics.median(times)
+        times = []
+        while sum(times) < TURN_SECONDS:
+            self.reset()
+            start = time.perf_counter()
+            result = self.run()
+            times.append(time.perf_counter() - start)
+            del result
+        return statistics.median(times)
 
 
-def warm_seconds(work, repeats):
-    """After two runs that fill the page cache. What is quick is run more often."""
-    work()
-    return seconds(work, repeats if seconds(work, 1) > 0.05 else 5 * repeats)
-
-
-def huge_pages(path):
-    """Fresh memory with room for a file."""
-    size = -(-os.path.getsize(path) // PLAIN_BLOCK) * PLAIN_BLOCK
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
-
-
-def plain_read(path, memory=None, threads=None, flags=0):
-    """The file's bytes in huge pages, read by every core with no parsing and no checking."""
-    view = memoryview(huge_pages(path) if memory is None else memory)
-    threads = threads or len(os.sched_getaffinity(0))
-    starts, descriptor = iter(range(0, len(view), PLAIN_BLOCK)), os.open(path, os.O_RDONLY | flags)
-
-    def copy(_):
-        return sum(os.preadv(descriptor, [view[at : at + PLAIN_BLOCK]], at) for at in starts)
-
+def serve(pipe, call, workspace, before):
+    """Answer a `Contender` until it ends this process."""
     try:
-        with ThreadPoolExecutor(threads) as pool:
-            assert sum(pool.map(copy, range(threads))) == os.path.getsize(path)
-    finally:
-        os.close(descriptor)
-    return view
+        runner = Runner(call, workspace, before)
+        pipe.send(None)
+        while True:
+            method, arguments = pipe.recv()
+            pipe.send(method(runner, *arguments))
+    except Exception as error:
+        pipe.send(Failure(f"{type(error).__name__}: {error}"))
 
 
-def sequential_read(path):
-    """Every byte, in order, through one small buffer."""
-    buffer = bytearray(BLOCK)
-    with open(path, "rb", buffering=0) as file:
-        while file.readinto(buffer):
-            pass
+class Contender:
+    """A call's process. It is stopped between its turns, since torch's idle threads spin."""
+
+    def __init__(self, call, workspace, before=None):
+        call.prepare(workspace)
+        self.pipe, child_pipe = FORK.Pipe()
+        self.process = FORK.Process(target=serve, args=(child_pipe, call, workspace, before))
+        self.process.start()
+        child_pipe.close()
+
+    def __enter__(self):
+        self._receive()
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.join()
+
+    def ask(self, method, *arguments):
+        """Return what a method of `Runner` returns in the process."""
+        os.kill(self.process.pid, signal.SIGCONT)
+        self.pipe.send((method, arguments))
+        return self._receive()
+
+    def _receive(self):
+        try:
+            answer = self.pipe.recv()
+        except EOFError:
+            raise Failure("the process died") from None
+        if isinstance(answer, Failure):
+            raise answer
+        os.kill(self.process.pid, signal.SIGSTOP)
+        return answer
 
 
-def evict(*paths):
-    """Drop files, or the files in folders, from the page cache."""
-    for path in map(Path, paths):
-        for each in path.iterdir() if path.is_dir() else [path]:
-            with open(each, "rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+class Timing(NamedTuple):
+    first_run: FirstRun
+    #: One for each round.
+    seconds: list[float]
 
 
-def in_new_process(code):
-    """The number that some code prints."""
-    return float(subprocess.check_output([sys.executable, "-c", code], text=True))
-
-
-def growth(statement, counter="VmHWM", table="status", setup=""):
-    """How much a statement raises one of Linux's counters, in a process that has just started."""
-    return in_new_process(
-        f"import pthrs\n{setup}\n"
-        "def count():\n"
-        f"    with open('/proc/self/{table}') as file:\n"
-        f"        line = next(line for line in file if line.startswith('{counter}:'))\n"
-        "    return int(line.split()[1]) * (1024 if 'kB' in line else 1)\n"
-        "pthrs.build_info()\n"
-        f"before = count()\n{statement}\nprint(count() - before)"
-    )
-
-
-def run_once(case, source, out):
-    """The seconds of a statement after its setup, and the peak bytes of their new process."""
-    sequential_read(source)
-    out.mkdir()
-    os.sync()
-    script = SCRIPT.format(setup=case[0], statement=case[1])
-    try:
-        return json.loads(subprocess.check_output([sys.executable, "-c", script, source, out]))
-    finally:
-        shutil.rmtree(out)
-
-
-def import_seconds(repeats):
-    """What `import pthrs` takes once NumPy is imported."""
-    code = (
-        "import time, numpy; t = time.perf_counter(); import pthrs; print(time.perf_counter() - t)"
-    )
-    return statistics.median(in_new_process(code) for _ in range(repeats))
-
-
-def command_seconds(arguments, repeats):
-    return seconds(lambda: subprocess.check_output([sys.executable, *arguments]), repeats)
-
-
-def timed(work, repeats):
-    """In a process of its own, so that no contender inherits memory that another has touched."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(warm_seconds, work, repeats).result()
-
-
-_entered = []
-
-
-def _enter(work):
-    _entered.append(work)
-
-
-def _take_turn():
-    return _entered[0]()
-
-
-def in_turns(works, rounds):
-    """What each work returns, by round. Each has a process of its own, and they take turns, so
-    that a slow spell of the machine falls on them all.
-    """
-    spawn = multiprocessing.get_context("spawn")
+def take_turns(calls, workspace, *, compare=False, before=None):
+    """Return each call's `Timing`. They take turns, so that a slow spell falls on them all."""
     with ExitStack() as stack:
-        processes = [
-            stack.enter_context(ProcessPoolExecutor(1, spawn, _enter, (work,))) for work in works
-        ]
-        results = [[each.submit(_take_turn).result() for each in processes] for _ in range(rounds)]
-    return np.array(results).swapaxes(0, 1)
+        contenders = [stack.enter_context(Contender(call, workspace, before)) for call in calls]
+        timings = [Timing(each.ask(Runner.first_run, compare), []) for each in contenders]
+        if len({timing.first_run.fingerprint for timing in timings}) > 1:
+            raise Failure("the values differ from the peer's")
+        deadline = time.perf_counter() + workspace.seconds
+        while len(timings[0].seconds) < LEAST_ROUNDS or time.perf_counter() < deadline:
+            for contender, timing in zip(contenders, timings, strict=True):
+                timing.seconds.append(contender.ask(Runner.turn))
+    return timings
 
 
-def compared(label, own, other):
-    """Table cells for two sets of times, with the median and middle half of their ratios."""
-    low, middle, high = np.percentile(other / own, [25, 50, 75])
-    times = [f"{np.median(each) * 1e3:.0f}" for each in (own, other)]
-    return f"{times[0]} | {label} | {times[1]} | {middle:.2f} | {low:.2f} to {high:.2f}"
+def median_ratio(numerator, denominator):
+    rounds = zip(numerator.seconds, denominator.seconds, strict=True)
+    return statistics.median(above / below for above, below in rounds)
 
 
-def check_same(ours, theirs):
-    if isinstance(ours, int):
-        assert ours == theirs
-        return
-    assert ours.keys() == theirs.keys()
-    for name, array in ours.items():
-        array, other = np.asarray(array), np.asarray(theirs[name])
-        assert array.dtype == other.dtype, name
-        assert np.array_equal(array.view(f"u{array.itemsize}"), other.view(f"u{array.itemsize}")), (
-            name
-        )
+class Peer(NamedTuple):
+    """What pthrs is set beside."""
+
+    label: str
+    call: Call
+
+
+@dataclass
+class Race:
+    """pthrs beside a peer."""
+
+    title: str
+    call: Call
+    peer: Peer
+    #: How many times as fast pthrs should be. `None` is for a peer that does less.
+    target: float | None = 1
+    #: Whether both give, or write, the same values.
+    compare: bool = True
+    #: Made before each timed call of either.
+    before: Call | None = None
+    #: Whether the chart has this row.
+    charted: bool = False
+
+    def measure(self, workspace):
+        calls = [self.call, self.peer.call]
+        ours, theirs = take_turns(calls, workspace, compare=self.compare, before=self.before)
+        ratio = median_ratio(theirs, ours)
+        return {
+            "ms": statistics.median(ours.seconds) * 1e3,
+            "peer": self.peer.label,
+            "peer_ms": statistics.median(theirs.seconds) * 1e3,
+            "ratio": ratio,
+            "target": self.target,
+            "mib": ours.first_run.peak / MIB,
+            "peer_mib": theirs.first_run.peak / MIB,
+            "margin": ratio / self.target if self.target else None,
+        }
+
+
+@dataclass
+class Tenfold:
+    """One call on an input, and on one ten times as large."""
+
+    title: str
+    call_with: Callable[[Argument], Call]
+    smaller: Argument
+    larger: Argument
+
+    def measure(self, workspace):
+        calls = [self.call_with(self.smaller), self.call_with(self.larger)]
+        smaller, larger = take_turns(calls, workspace)
+        time_growth = median_ratio(larger, smaller)
+        memory_growth = larger.first_run.peak / max(smaller.first_run.peak, MIB)
+        return {
+            "ms": statistics.median(larger.seconds) * 1e3,
+            "time_growth": time_growth,
+            "memory_growth": memory_growth,
+            "mib": larger.first_run.peak / MIB,
+            "margin": MOST_GROWTH / max(time_growth, memory_growth),
+        }
+
+
+@dataclass
+class Peak:
+    """The memory that a call takes beyond the tensors that it returns."""
+
+    title: str
+    call: Call
+    #: In MiB, or as the call of a peer whose whole peak is the limit.
+    limit: float | Call
+
+    def measure(self, workspace):
+        run = self._run(self.call, workspace)
+        mib = max(run.peak - run.nbytes, 0) / MIB
+        limit = self.limit
+        if isinstance(limit, Call):
+            limit = self._run(limit, workspace).peak / MIB
+        return {"mib": mib, "limit": limit, "margin": limit / max(mib, 1)}
+
+    @staticmethod
+    def _run(call, workspace):
+        with Contender(call, workspace) as contender:
+            return contender.ask(Runner.first_run, False)

@@ -1,0 +1,1 @@
+"""What is measured. Each module has the `ROWS` of one kind of job."""
