@@ -59,6 +59,18 @@ def test_a_date_is_trusted_once_its_second_is_over(server, url, etag, monkeypatc
             checkpoint["w2"]
 
 
+def test_a_zip_with_no_mark_is_read_by_ranges_and_shows_a_change(server):
+    server.tamper = lambda _, reply: reply.headers.pop("ETag")
+    pthrs.save(ARRAYS, server.folder / "model.pt")
+    pthrs.save(NEGATED, server.folder / "other.pt")
+    with pthrs.open(f"{server.url}/model.pt") as checkpoint:
+        assert_identical(checkpoint.read("w1", index=slice(5)), ARRAYS["w1"][:5])
+        assert server.bytes_sent < MIB
+        os.replace(server.folder / "other.pt", server.folder / "model.pt")
+        with pytest.raises(pthrs.CorruptCheckpointError, match="changed after it was opened"):
+            checkpoint.read("w1", index=slice(200, 205))
+
+
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
 @pytest.mark.parametrize("call", ["load", "stream", "convert", "rewrite"])
 def test_ctrl_c_stops_a_call_while_the_server_stalls(server, call):

@@ -133,6 +133,7 @@ def _open_by_ranges(
         return None
 
     modified = None
+    tail = None
     if len(head) < size and not response.has_strong_etag():
         modified = response.date("Last-Modified")
         if modified is not None and modified >= response.now():
@@ -143,10 +144,12 @@ def _open_by_ranges(
                 response.read_raw(1)
             if response.date("Last-Modified") != modified or modified >= response.now():
                 return None
-        # A ZIP's CRCs tell the bytes of another version.
-        if modified is None and not head.startswith(magic.ZIP):
-            return None
-    file = HttpFile(client, url, size, response.version(), modified, decode, head[:size])
+        # With no date either, only a ZIP shows a change: it ends in the CRCs of its records.
+        if modified is None:
+            if not head.startswith(magic.ZIP):
+                return None
+            tail = HttpFile(client, url, size, response.version(), decode=decode).fetch_tail()
+    file = HttpFile(client, url, size, response.version(), modified, decode, head[:size], tail)
     file.location = response.lasting_url
     return file
 
@@ -169,6 +172,7 @@ class HttpFile(RemoteSource):
     Args:
         modified: The date that it must keep, where its ETag alone would not show a change.
         decode: Undo a compression that a response declares.
+        tail: The last bytes that it must keep, where no header would show a change.
     """
 
     longest_wait = 60
@@ -182,6 +186,7 @@ class HttpFile(RemoteSource):
         modified: int | None = None,
         decode: bool = True,
         head: bytes = b"",
+        tail: bytes | None = None,
     ) -> None:
         super().__init__(size, version, head)
         self.client = client
@@ -191,9 +196,10 @@ class HttpFile(RemoteSource):
         #: All of the file, once the server has stopped honouring ranges.
         self.copy: Source | None = None
         # Another process starts from this version, whichever replica would answer it first.
-        self.opener = partial(HttpFile, client, url, size, version, modified, decode)
+        self.opener = partial(HttpFile, client, url, size, version, modified, decode, tail=tail)
         self._modified = modified
         self._decode = decode
+        self._tail = tail
         self._tries = _REPLICAS_TRIED
         self._takes_any_version = False
         # A lock for each process: one inherited through fork may be held by a thread that is gone.
@@ -274,8 +280,14 @@ class HttpFile(RemoteSource):
         if self.version == first:
             self._revalidate()
 
+    def fetch_tail(self) -> bytes:
+        return b"".join(self._fetch(max(self.size - HEAD, 0), self.size))
+
     def _revalidate(self) -> None:
-        self._fetch_into(0, memoryview(bytearray(1)))
+        if self._tail is None:
+            self._fetch_into(0, memoryview(bytearray(1)))
+        elif self.fetch_tail() != self._tail:
+            raise changed()
 
     def close(self) -> None:
         super().close()
