@@ -141,6 +141,7 @@ def test_a_call_that_ends_does_not_wait_for_its_other_requests(server, one, caus
 
 def test_a_server_that_allows_few_connections(server, one, monkeypatch):
     monkeypatch.setattr("pthrs._io.remote.http._PAUSES", (0.01, 0.02, 0.1))
+    monkeypatch.setattr("pthrs._io.remote.http._BUSY_PAUSES", (0.01, 0.02, 0.1, 1))
     room, refused = threading.Semaphore(2), []
 
     def tamper(request, reply):
@@ -158,6 +159,7 @@ def test_a_server_that_allows_few_connections(server, one, monkeypatch):
 @pytest.mark.parametrize("others", ["wait", "are refused"])
 def test_a_server_that_sends_slowly_on_one_connection(server, small_requests, monkeypatch, others):
     monkeypatch.setattr("pthrs._io.remote.http._PAUSES", (0.01, 0.01, 0.3))
+    monkeypatch.setattr("pthrs._io.remote.http._BUSY_PAUSES", (0.01, 0.01, 0.3, 0.3))
     safetensors.numpy.save_file(arrays := noise(1, 4 * REQUEST), server.folder / "one")
     first, done = itertools.count(), threading.Event()
 

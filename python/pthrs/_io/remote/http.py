@@ -63,6 +63,7 @@ class _Retry:
             self._seconds_left -= error.seconds
             pause = error.seconds if self._seconds_left >= 0 else None
         elif others_advanced:
+            self._busy_pauses = iter(_BUSY_PAUSES)
             pause = next(self._pauses, _PAUSES[-1])
         else:
             pause = next(self._busy_pauses if isinstance(error, BusyError) else self._pauses, None)
