@@ -4,6 +4,7 @@ Each call runs in a forked process of its own, so that none inherits memory that
 touched. The parent has imported the libraries and done nothing else with them.
 """
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -107,6 +108,8 @@ class Runner:
     def turn(self):
         """Return the median seconds of one or more calls. Freeing a result is not timed."""
         gc.collect()
+        # A program that loads once finds no touched memory in its allocator, so no turn may.
+        ctypes.CDLL(None).malloc_trim(0)
         times = []
         while sum(times) < TURN_SECONDS:
             self.reset()

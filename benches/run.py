@@ -131,6 +131,7 @@ def main():
     earlier = json.loads(arguments.against.read_text()) if arguments.against else []
 
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", DS_ACCELERATOR="cpu")
+    os.environ["no_proxy"] = "127.0.0.1"
     warnings.simplefilter("ignore")
     compileall.compile_dir(Path(pthrs.__file__).parent, quiet=1)  # As installing does.
     # Otherwise each collection would spend 80 ms on the objects that importing torch made.
