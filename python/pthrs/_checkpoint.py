@@ -14,7 +14,7 @@ from ._base.patterns import Names, Rename
 from ._base.progress import ProgressOption
 from ._catalogue import Catalogue, Reference, open_catalogue
 from ._formats.resolve import Location
-from ._read.options import Cast, Errors, OpenOptions, Verify, read_options
+from ._read.options import Cast, Errors, OpenOptions, ReadOptions, Verify, read_options
 from ._table.info import TensorInfo
 from ._table.slices import AnyIndex
 
@@ -89,7 +89,10 @@ class BaseCheckpoint(Mapping[str, T]):
         self._catalogue = catalogue
         self._context = catalogue.context
         self._owns_sources = owns_sources
-        self._lookup_options = read_options()
+        self._lookups: _loading.Lookups | None = None
+
+    def _lookup_options(self) -> ReadOptions:
+        return read_options()
 
     _unpacked = property(lambda self: self._catalogue.unpacked)  # FORWARD
 
@@ -250,7 +253,9 @@ class BaseCheckpoint(Mapping[str, T]):
     # The protocols
 
     def __getitem__(self, name: str) -> T:
-        tensor: T = _loading.read_tensor(self._catalogue, self._lookup_options, name)
+        if self._lookups is None:
+            self._lookups = _loading.Lookups(self._catalogue, self._lookup_options())
+        tensor: T = self._lookups.read(name)
         return tensor
 
     def get(self, name: str, default: Any = None) -> Any:

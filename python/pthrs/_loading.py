@@ -1,14 +1,14 @@
 """The work behind a checkpoint's reading methods: from names and keywords to named results."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ._base.dtypes import Array
-from ._base.errors import Within, listing
+from ._base.errors import CheckpointError, Within, listing
 from ._base.patterns import Names, Rename, require_names
 from ._base.progress import Progress
 from ._catalogue import Catalogue
@@ -29,6 +29,11 @@ from ._table.vectors import firsts, rises
 
 # A caller may pass new patterns for every tensor.
 _MOST_DTYPE_CHOICES_KEPT = 16
+# A tiny tensor costs little but its system calls, which neighbours in one plan share. So after this
+# many lookups in saved order, the next ones are read together, if as many fit in the bytes allowed.
+_LEAST_RUN = 32
+_MOST_BYTES_AHEAD = 1 << 20
+_MOST_TENSORS_AHEAD = 1024
 
 
 def _scope(catalogue: Catalogue, options: ReadOptions, names: list[str], sliced: bool) -> Scope:
@@ -172,12 +177,18 @@ def read_tensor(
     out: Any = None,
     scope: Scope = "part",
 ) -> Any:
-    """Do the work of `Checkpoint.read` and of a lookup."""
+    """Do the work of `Checkpoint.read`."""
     needs_plan = options.mmap or options.progress or (options.devices and options.devices.in_use)
-    if out is None and scope == "part" and not (needs_plan or options.share_checks):
-        result = _single_reader(catalogue, options).read(name, index, options)
+    if scope == "part" and not (needs_plan or options.share_checks):
+        result = _single_reader(catalogue, options).read(name, index, out, options)
         if result is not None:
             return result
+    return _read_by_plan(catalogue, options, name, index, out, scope)
+
+
+def _read_by_plan(
+    catalogue: Catalogue, options: ReadOptions, name: str, index: AnyIndex, out: Any, scope: Scope
+) -> Any:
     catalogue = for_dtype(catalogue, options)
     catalogue.require(name)
     (result,), _ = _load(
@@ -209,6 +220,50 @@ def _single_reader(catalogue: Catalogue, options: ReadOptions) -> SingleReader:
             readers.clear()
         readers[key] = reader
     return reader
+
+
+class Lookups:
+    """Does the work of `checkpoint[name]`, reading ahead in a run of tiny tensors.
+
+    Threads share it with no lock. A tensor read ahead is popped, so it is given out only once.
+    """
+
+    def __init__(self, catalogue: Catalogue, options: ReadOptions) -> None:
+        self._catalogue = catalogue
+        self._options = options
+        self._reader = _single_reader(catalogue, options)
+        self._ahead: dict[str, Any] = {}
+        # The reader's positions that have been read in order.
+        self._run_start = 0
+        self._run_end = 0
+
+    def read(self, name: str) -> Any:
+        """Return a whole tensor."""
+        result = self._ahead.pop(name, None)
+        if result is not None and not self._catalogue.context.closed:
+            return result
+        result = self._reader.read(name, None, None, self._options)
+        if result is None:
+            return _read_by_plan(self._catalogue, self._options, name, None, None, "part")
+        position = self._reader.positions[name]
+        if position != self._run_end:
+            self._run_start = position
+        self._run_end = position + 1
+        if self._run_end - self._run_start >= _LEAST_RUN:
+            self._read_ahead(position + 1)
+        return result
+
+    def _read_ahead(self, first: int) -> None:
+        """Read up to twice as many tensors as the run has had, if enough of them fit."""
+        count = min(2 * (first - self._run_start), _MOST_TENSORS_AHEAD)
+        last = min(first + count, self._reader.end_within(first, _MOST_BYTES_AHEAD))
+        if last - first < _LEAST_RUN:
+            self._run_start = first
+            return
+        self._run_end = last
+        # Whatever fails is read again when it is asked for, to say why.
+        with suppress(CheckpointError):
+            self._ahead = self._reader.read_range(first, last, self._options)
 
 
 # Streams

@@ -311,6 +311,12 @@ pub(super) fn is_numpy_integer(object: &Bound<'_, PyAny>) -> bool {
     }
 }
 
+/// Whether an array is writable, row-major and of this shape.
+pub(super) fn is_writable_block(array: &Array, shape: &[i64]) -> bool {
+    let has_shape = array.shape().iter().map(|&length| length as i64).eq(shape.iter().copied());
+    has_shape && array.is_c_contiguous() && fields(array).1
+}
+
 /// An array's first byte, and whether it may be written.
 fn fields(array: &Array) -> (*mut u8, bool) {
     // SAFETY: the pointer is to a live array, and the interpreter is attached.

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use numpy::PyArrayDescr;
+use numpy::{PyArrayDescr, PyUntypedArray};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use smallvec::SmallVec;
@@ -268,17 +268,23 @@ fn select(tensors: &Tensors, slot: usize, index: Bound<PyAny>) -> PyResult<Optio
 const NUMPY_AXES: usize = 32;
 
 /// `pthrs._backends.protocol.Backend.read_tensor`.
+///
+/// # Safety
+///
+/// As for [`execute`], if the target is an array.
 #[pyfunction]
-pub(super) fn read_tensor<'py>(
+#[expect(clippy::too_many_arguments, reason = "a record would cost a call of its own")]
+pub(super) unsafe fn read_tensor<'py>(
     tensors: Tensors<'py>,
     slot: usize,
     index: Bound<'py, PyAny>,
-    target: (i64, Bound<'py, PyArrayDescr>),
+    code: i64,
+    target: Bound<'py, PyAny>,
     check_from: u64,
     max_bytes: u64,
     threads: usize,
 ) -> PyResult<Option<(Array<'py>, bool)>> {
-    let (py, (code, dtype)) = (index.py(), target);
+    let py = index.py();
     let Some(Selected { offset, shape, strides }) = select(&tensors, slot, index)? else {
         return Ok(None);
     };
@@ -295,9 +301,13 @@ pub(super) fn read_tensor<'py>(
     let check = (record.crc != 0 && held >= check_from).then(|| Check::whole(&record));
 
     let conversion = Conversion::new(from, to, tensors.get(Field::BigEndian, slot) != 0)?;
-    let array = arrays::allocate(&shape, &dtype)?;
+    let array = match target.cast_into::<PyUntypedArray>() {
+        Ok(given) if arrays::is_writable_block(&given, &shape) => given,
+        Ok(_) => return Ok(None),
+        Err(other) => arrays::allocate(&shape, other.into_inner().cast()?)?,
+    };
     let corner = &[0; NUMPY_AXES][..shape.len()];
-    // SAFETY: the array is new, so its elements are distinct and nothing else has it.
+    // SAFETY: the array is row-major, so its elements are distinct. The caller vouches for the rest.
     let tile =
         unsafe { arrays::output(&array, corner, conversion, offset as u64, &shape, &strides) }?;
     let source = tensors.sources.get_item(tensors.get(Field::Source, slot) as usize)?;

@@ -39,6 +39,23 @@ def test_any_layout_and_dtype_of_buffer_gets_torchs_values(backend, sample):
             out.assert_nothing_else_written()
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("index", [..., np.s_[2:9], np.s_[::-3], 4])
+def test_a_row_major_buffer_is_filled_and_its_neighbours_are_not(model, index, dtype):
+    whole = fixtures.expected("model.pth")["layers.0.bias"]
+    wanted = np.asarray(serving.indexed(whole, index)).astype(dtype)
+    memory = np.full(wanted.size + 2, 7, dtype)
+    out = memory[1:-1].reshape(wanted.shape)
+    assert model.read("layers.0.bias", index=index, out=out) is out
+    assert_identical(out, wanted)
+    assert memory[0] == memory[-1] == 7
+
+
+def test_stored_values_are_not_converted_for_a_buffer(model):
+    with pytest.raises(TypeError, match="cannot hold the bits"):
+        model.read("layers.0.bias", dtype="stored", out=np.empty(16, "float64"))
+
+
 def test_parts_of_one_fused_buffer(model):
     wanted, fused = fixtures.expected("model.pth"), np.zeros((16, 24), "f4")
     out = {"layers.1.weight": fused[:, 16:], "layers.0.weight": fused[:, :16]}
@@ -198,6 +215,8 @@ def test_a_buffer_inside_the_source_is_refused(backend):
         inside = np.frombuffer(memory, "f4", 64, data.index(wanted["w1"].tobytes()))
         with pytest.raises(ValueError, match="overlaps the checkpoint's own bytes"):
             checkpoint.load(names="*", out={"w0": inside})
+        with pytest.raises(ValueError, match="overlaps the checkpoint's own bytes"):
+            checkpoint.read("w0", out=inside)
         assert memory.startswith(data)
         beside = np.frombuffer(memory, "f4", 64, len(data))
         assert_identical(checkpoint.read("w0", out=beside), wanted["w0"])

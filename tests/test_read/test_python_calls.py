@@ -118,8 +118,8 @@ WAYS = {
     "convert": (converted, 0),
     # The generator goes on.
     "stream": (lambda source, _: list(pthrs.open(source).stream()), 1),
-    # `__getitem__`, the plan's row, and the source's handle.
-    "by name": (lambda source, shapes: list(map(pthrs.open(source).__getitem__, shapes)), 4.2),
+    # `__getitem__` and the lookup behind it, with a share of each plan that reads ahead.
+    "by name": (lambda source, shapes: list(map(pthrs.open(source).__getitem__, shapes)), 3),
 }
 KINDS = ["torch", "bfloat16", "one storage", "safetensors", "safetensors shards", "torch shards"]
 
@@ -138,8 +138,8 @@ def test_a_local_source(tmp_path, way, kind):
 
 @pytest.mark.parametrize("way", ["load", "sliced", "buffers"])
 def test_a_url(tmp_path, way):
-    # Each request and each block takes a few.
-    assert calls_for_each_tensor(tmp_path, "torch", WAYS[way][0], remote=True) < 0.3
+    # Each request takes a few dozen, and the larger file needs ten more.
+    assert calls_for_each_tensor(tmp_path, "torch", WAYS[way][0], remote=True) < 0.5
 
 
 @pytest.mark.parametrize("kind", ["torch", "bfloat16"])

@@ -19,6 +19,8 @@ from .._table.table import Table
 Report: TypeAlias = Callable[[float], None]
 #: By a record's number, how far into it an unfinished CRC has got, and its value there.
 PartialCrcs: TypeAlias = dict[int, tuple[int, int]]
+#: The NumPy dtype of an array to make, or an array to fill that is no part of a source.
+Target: TypeAlias = np.dtype[Any] | Array
 
 
 class Outcome(NamedTuple):
@@ -126,7 +128,8 @@ class Backend(Protocol):
         tensors: Tensors,
         slot: int,
         index: Index,
-        target: tuple[int, np.dtype[Any]],
+        code: int,
+        target: Target,
         check_from: int,
         max_bytes: int,
         threads: int,
@@ -134,12 +137,13 @@ class Backend(Protocol):
     ) -> tuple[Array, bool] | None:
         """Run the engine on one plain tensor or a slice of it, with no plan built in Python.
 
-        `target` is the result's dtype, as a code and as NumPy has it. The record's CRC is checked
-        if the slice holds at least `check_from` of its bytes.
+        `code` is that of the result's dtype. The record's CRC is checked if the slice holds at
+        least `check_from` of its bytes.
 
         Returns the array and whether the CRC was checked. Returns `None`, and leaves it to a plan
         to say why, if the index is wrong or unusual, the result is empty or over `max_bytes`, the
-        record is damaged or a value overflows.
+        target is not a writable, row-major array of its shape, the record is damaged or a value
+        overflows.
         """
 
     def layouts(self, arrays: list[Array]) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import compress, count, pairwise, repeat
 from operator import attrgetter, is_, is_not
 from typing import Any, NamedTuple, TypeAlias
@@ -42,6 +43,12 @@ def as_array(out: Any) -> tuple[Array, str | None]:
         raise TypeError(f"out must be a writable array, not {type(out).__name__}") from None
 
 
+@lru_cache
+def dtype_code(dtype: np.dtype[Any]) -> int:
+    """Return the code of a buffer's dtype, which is negative if no tensor can be read as that."""
+    return CODES.get(dtype.name, _UNUSABLE) if dtype.isnative else _UNUSABLE
+
+
 class _Layouts(NamedTuple):
     """The rows of what a backend's `layouts` gives. Strides are in bytes."""
 
@@ -74,9 +81,7 @@ class Buffers(NamedTuple):
         held_dtypes = {}
         for at in compress(count(), map(is_not, map(type, given), repeat(np.ndarray))):
             arrays[at], held_dtypes[at] = convert(given[at])
-        dtypes = list(map(attrgetter("dtype"), arrays))
-        codes = {d: CODES.get(d.name, _UNUSABLE) if d.isnative else _UNUSABLE for d in set(dtypes)}
-        dtype = vector(map(codes.__getitem__, dtypes))
+        dtype = vector(map(dtype_code, map(attrgetter("dtype"), arrays)))
         for at, held in held_dtypes.items():
             if held:
                 dtype[at] = CODES[held]

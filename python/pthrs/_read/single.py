@@ -9,27 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from .._base.dtypes import IN_NUMPY, NAMES, WIDTHS, Array, carrier
+from .._backends.protocol import Target
+from .._base.dtypes import CODES, FLOAT_TARGETS, IN_NUMPY, NAMES, WIDTHS, Array, carrier
 from .._base.errors import CheckpointError
-from .._base.progress import Progress
+from .._table.plan import can_convert
 from .._table.records import DEFLATED, INT64_MAX
 from .._table.table import Columns
+from .buffers import as_array, dtype_code
 from .checks import least_checked_slice
 from .context import Context
+from .devices import DeviceBuffer
 from .options import ReadOptions
-from .planner import Outputs, plan_outputs
-from .reader import Reader
+from .request import Request
 from .staging import needs_compute
 
-# A tiny tensor costs little but its system calls, which neighbours in one plan share. So after this
-# many lookups in saved order, the next ones are read together, if as many fit in the bytes allowed.
-_LEAST_RUN = 32
-_MOST_BYTES_AHEAD = 1 << 20
-_MOST_ARRAYS_AHEAD = 1024
+_FLOAT_CODES = frozenset(CODES[name] for name in FLOAT_TARGETS)
 
 
 class SingleReader:
-    """Reads the local tensors that the engine alone can give in some dtypes, by name."""
+    """Reads the local tensors that the engine alone can give in some dtypes, by name.
+
+    Attributes:
+        positions: The place of each such tensor among them, in saved order.
+    """
 
     def __init__(
         self, context: Context, names: list[str], columns: Columns, dtype: Array, *, raw: bool
@@ -37,6 +39,7 @@ class SingleReader:
         """`columns` and `dtype` have an entry for each name, and `raw` is as in `ReadOptions`."""
         self._context = context
         self._max_bytes = min(context.max_bytes, INT64_MAX)
+        self._is_in_memory = bool(context.memory())
         self._tensors = columns.tensors
         named = columns.tensors.take(columns.slots)
         is_plain = ~(columns.partial | needs_compute(named, dtype)) & (named.piece_count == 0)
@@ -49,44 +52,52 @@ class SingleReader:
             is_plain[:] = False
 
         # These have an entry for each plain tensor.
-        self._positions = dict(zip(compress(names, is_plain.tolist()), count()))
+        self._names = list(compress(names, is_plain.tolist()))
+        self.positions = dict(zip(self._names, count()))
         self._slots = columns.slots[is_plain]
         self._dtype = dtype[is_plain]
         nbytes = named.shape.prod(axis=0, dtype=float) * WIDTHS[dtype] + inflated
-        self._bytes_so_far = nbytes[is_plain].cumsum()
+        self._bytes_before = np.append(0, nbytes[is_plain]).cumsum()
 
-        # Threads share these with no lock. An array is popped, so it is given out only once.
-        self._run_options: ReadOptions | None = None
-        self._run_start = 0
-        self._run_end = 0
-        self._ahead: dict[tuple[int, bool | None], Array] = {}
-
-    def read(self, name: str, index: Any, options: ReadOptions) -> Any:
+    def read(self, name: str, index: Any, out: Any, options: ReadOptions) -> Any:
         """Return a tensor or a slice, or `None` if it takes a plan to read it or to say why not."""
-        position = self._positions.get(name)
+        position = self.positions.get(name)
         if position is None or self._context.closed:
             return None
+        code = self._dtype.item(position)
         try:
-            array = self._ahead.pop((position, options.verify), None) if index is None else None
-            if array is None:
-                array = self._read_now(position, index, options)
-                if index is None:
-                    self._follow_run(position, options)
+            if out is not None:
+                return out if self._fill(position, index, out, options) else None
+            array = self._read(position, index, code, carrier(NAMES[code]), options)
             if array is None or not options.wrap:
                 return array
-            return options.wrap(NAMES[self._dtype.item(position)], [array], [None])[0]
+            return options.wrap(NAMES[code], [array], [None])[0]
         except CheckpointError:
             return None
 
-    def _read_now(self, position: int, index: Any, options: ReadOptions) -> Array | None:
+    def _fill(self, position: int, index: Any, out: Any, options: ReadOptions) -> bool:
+        """Read into a caller's buffer, and return whether that could be done."""
+        array, held = (options.devices.as_array if options.devices else as_array)(out)
+        # A plan checks that a buffer is no part of the checkpoint's own bytes.
+        if isinstance(array, DeviceBuffer) or self._is_in_memory:
+            return False
+        code = CODES[held] if held else dtype_code(array.dtype)
+        if code != self._dtype.item(position):
+            stored = NAMES[self._tensors.dtype.item(self._slots.item(position))]
+            is_convertible = code in _FLOAT_CODES and can_convert(stored, NAMES[code])
+            if not is_convertible or "stored" in options.by_rule():
+                return False
+        return self._read(position, index, code, array, options) is not None
+
+    def _read(
+        self, position: int, index: Any, code: int, target: Target, options: ReadOptions
+    ) -> Array | None:
         context = self._context
         tensors = self._tensors
         slot = self._slots.item(position)
-        code = self._dtype.item(position)
-        target = (code, carrier(NAMES[code]))
         check_from = least_checked_slice(tensors, slot, options.verify, context.verified)
         found = context.backend.read_tensor(
-            tensors, slot, index, target, check_from, self._max_bytes, options.threads
+            tensors, slot, index, code, target, check_from, self._max_bytes, options.threads
         )
         if found is None:
             return None
@@ -96,29 +107,25 @@ class SingleReader:
             context.verified.add(source, tensors.start.item(slot))
         return array
 
-    def _follow_run(self, position: int, options: ReadOptions) -> None:
-        """Note that a whole tensor was read, and read ahead if it continues a long run."""
-        # A checkpoint's lookups all have the same options, and each call of `read` has its own.
-        if position != self._run_end or options is not self._run_options:
-            self._run_options = options
-            self._run_start = position
-        first = self._run_end = position + 1
-        length = first - self._run_start
-        if length < _LEAST_RUN:
-            return
-        bytes_allowed = self._bytes_so_far[position] + min(_MOST_BYTES_AHEAD, self._max_bytes)
-        fitting = int(self._bytes_so_far.searchsorted(bytes_allowed, "right"))
-        last = min(fitting, first + min(2 * length, _MOST_ARRAYS_AHEAD))
-        if last - first < _LEAST_RUN:
-            self._run_start = first
-            return
-        self._run_end = last
-        outputs = Outputs(self._tensors, self._slots[first:last], self._dtype[first:last])
-        work = plan_outputs(self._context, options, outputs, scope="part")
-        reader = Reader(self._context.backend, work, options.threads)
-        arrays = reader.run(0, last - first, Progress(None, 0, ""), 0)
-        ahead = {(first + at, options.verify): array for at, array in enumerate(arrays)}
-        # Those that failed are read again when they are asked for, to say why.
-        for at in {*reader.faults, *reader.overflowed}:
-            del ahead[first + at, options.verify]
-        self._ahead = ahead
+    def end_within(self, first: int, nbytes: int) -> int:
+        """Return the end of the longest range of positions from `first` that fits in some bytes."""
+        allowed = self._bytes_before[first] + min(nbytes, self._max_bytes)
+        return int(self._bytes_before.searchsorted(allowed, "right")) - 1
+
+    def read_range(self, first: int, last: int, options: ReadOptions) -> dict[str, Any]:
+        """Return the whole tensors at a range of positions, by name, less any that fail."""
+        names = self._names[first:last]
+        request = Request(
+            self._context,
+            options._replace(skip=True),
+            self._tensors,
+            self._slots[first:last],
+            names.__getitem__,
+            dtype=self._dtype[first:last],
+            share_ties=False,
+            scope="part",
+        )
+        results = dict(zip(names, request.load(), strict=True))
+        for name, _ in request.omissions.skipped:
+            del results[name]
+        return results

@@ -17,7 +17,7 @@ from .._base.progress import ProgressOption
 from .._checkpoint import AnySource, BaseCheckpoint, opened
 from .._loading import load_tensors, read_tensor, stream_tensors
 from .._notices import warn_of_file
-from .._read.options import Cast, Errors, OpenOptions, Verify, flag, read_options
+from .._read.options import Cast, Errors, OpenOptions, ReadOptions, Verify, flag, read_options
 from .._table.slices import AnyIndex
 from ._devices import Device, for_torch
 from ._placing import MapLocation, Placer
@@ -56,12 +56,8 @@ else:
 class Checkpoint(BaseCheckpoint[torch.Tensor]):
     """As `pthrs.Checkpoint`, giving torch tensors and taking them as `out`, on any device."""
 
-    def __getitem__(self, name: str) -> torch.Tensor:
-        # Making the options would be much of a small tensor's time.
-        cache = self._catalogue.cache
-        if Checkpoint not in cache:
-            cache[Checkpoint] = for_torch(read_options())
-        return read_tensor(self._catalogue, cache[Checkpoint], name)
+    def _lookup_options(self) -> ReadOptions:
+        return for_torch(read_options())
 
     def read(
         self,

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from ..._table.plan import UNCHECKED, Plan
 from ..._table.records import DEFLATED, NUMPY_AXES, Record, Shape, View
 from ..._table.slices import Index
 from ..._table.vectors import unpadded
-from ..protocol import Outcome, PartialCrcs, Report
+from ..protocol import Outcome, PartialCrcs, Report, Target
 from .convert import convert, overflowed
 from .record import Read, check_crc, content_start, inflate_record
 from .slices import resolve_index
@@ -402,7 +402,8 @@ def read_tensor(
     tensors: Tensors,
     slot: int,
     index: Index,
-    target: tuple[int, np.dtype[Any]],
+    code: int,
+    target: Target,
     check_from: int,
     max_bytes: int,
     threads: int,
@@ -412,7 +413,6 @@ def read_tensor(
 
     A record is read on one thread, so `threads` changes nothing.
     """
-    code, dtype = target
     stored = tensors.tensor(slot).view
     assert stored is not None
     try:
@@ -421,10 +421,13 @@ def read_tensor(
         return None
     view = stored.crop(box)
     count = math.prod(view.shape)
-    if not 0 < count * dtype.itemsize <= max_bytes or max(len(axes), len(box)) > NUMPY_AXES:
+    if not 0 < count * target.itemsize <= max_bytes or max(len(axes), len(box)) > NUMPY_AXES:
         return None
 
-    array = np.empty([len(box[axis]) if axis >= 0 else 1 for axis in axes], dtype)
+    shape = tuple(len(box[axis]) if axis >= 0 else 1 for axis in axes)
+    array = target if isinstance(target, np.ndarray) else np.empty(shape, target)
+    if array.shape != shape or not (array.flags.c_contiguous and array.flags.writeable):
+        return None
     work = _RecordWork(0, view.record)
     work.add_copy(view, NAMES[code], array.reshape(view.shape), 0)
     work.bytes_wanted = min(work.copies[0].view.extent(), count * DTYPES[view.dtype].width)
