@@ -168,3 +168,9 @@ def test_cycles_that_would_take_quadratic_time_are_refused():
 def test_another_type_is_refused():
     with pytest.raises(TypeError, match="complex"):
         dumps(1 + 0j)
+
+
+def test_empty_tuples_are_not_taken_for_cycles():
+    """Each tensor's hooks are made from one."""
+    value = [()] * 100_000
+    assert pickle.loads(dumps(value)) == value

@@ -315,6 +315,8 @@ class _Pickler:
                     output.opcodes += pickle.BINFLOAT + struct.pack(">d", node)
                 elif kind is Global:
                     output.symbol(node.module, node.name)
+                elif kind is tuple and not node:
+                    output.opcodes += pickle.EMPTY_TUPLE
                 elif output.refer(id(node)):
                     continue
                 elif kind in _WRITERS:
@@ -390,9 +392,7 @@ class _Pickler:
         if not is_short:
             self._emit(pickle.MARK)
         yield from self._write_items_empty(node) if self._fill_last else node
-        if not node:
-            self._emit(pickle.EMPTY_TUPLE)
-        elif is_short:
+        if is_short:
             self._make(node, _SHORT_TUPLES[len(node)], discard=pickle.POP * len(node))
         else:
             self._make(node, pickle.TUPLE, discard=pickle.POP_MARK)
