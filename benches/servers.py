@@ -80,6 +80,6 @@ def s3(folder):
     """Give the `storage_options` that reach SeaweedFS."""
     with (
         tempfile.TemporaryDirectory(dir=folder) as data,
-        test_servers.seaweedfs(program("weed"), Path(data)) as options,
+        test_servers.seaweedfs(program("weed"), Path(data), volume_megabytes=2000) as options,
     ):
         yield options

@@ -256,7 +256,7 @@ def free_ports(count):
 
 
 @contextmanager
-def seaweedfs(program, folder):
+def seaweedfs(program, folder, volume_megabytes=64):
     """An S3 server. Gives the `storage_options` that reach it."""
     identity = {
         "name": "tests",
@@ -269,7 +269,8 @@ def seaweedfs(program, folder):
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     command = [program, "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 's3.json'}"]
     command += [f"-ip={LOOPBACK}", f"-ip.bind={LOOPBACK}", f"-s3.ip.bind={LOOPBACK}"]
-    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.minFreeSpace=0"]
+    command += ["-master.telemetry=false", "-volume.minFreeSpace=0"]
+    command += [f"-master.volumeSizeLimitMB={volume_megabytes}"]
     command += ["-s3.port.iceberg=0"]
     command += [f"-{name}={port}" for name, port in ports.items()]
     with (
