@@ -126,6 +126,7 @@ CONTENTS = {
     "medium_fine_tuned": lambda shrink: fine_tuned(4 * shrink),
     "many": partial(alike, count=20_000, shape=(16, 16)),
     "many_bfloat16": partial(alike, count=20_000, shape=(16, 16), dtype=torch.bfloat16),
+    "2k": partial(alike, count=2000, shape=(16, 16)),
     "10k": partial(alike, count=10_000, shape=(16, 16)),
     "100k": partial(alike, count=100_000, shape=(16, 16)),
     "thousands_32kB": partial(alike, count=2000, shape=(64, 128)),

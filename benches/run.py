@@ -45,9 +45,9 @@ COLUMNS = {
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("words", nargs="*", help="run the rows whose group or title holds one")
-    parser.add_argument("--folder", type=Path, help="keep the inputs (7 GB) here between runs")
+    parser.add_argument("--folder", type=Path, help="keep the inputs (8 GB) here between runs")
     parser.add_argument("--small", action="store_true", help="use inputs of a tenth the size")
-    parser.add_argument("--seconds", type=float, default=0.7, help="least time to spend on a row")
+    parser.add_argument("--seconds", type=float, default=0.5, help="least time to spend on a row")
     parser.add_argument("--list", action="store_true", help="print the rows' titles, and stop")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--against", type=Path, help="compare with the --json of an earlier run")

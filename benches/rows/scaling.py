@@ -52,7 +52,12 @@ ROWS = [
     more_tensors("load_object", pthrs.load_object, ".pt"),
     more_tensors("torch.load", pthrs.torch.load, ".pt"),
     more_tensors("convert", pthrs.convert, ".pt", Output("model.safetensors")),
-    more_tensors("rewrite", pthrs.rewrite, ".pt", Output("model.pt")),
+    Tenfold(
+        "tenfold tensors: rewrite",
+        lambda file: Call(pthrs.rewrite, file, Output("model.pt")),
+        File("2k.pt"),
+        File("many.pt"),
+    ),
     Tenfold(
         "tenfold bytes: load",
         lambda file: Call(pthrs.load, file),
