@@ -18,6 +18,9 @@ use crate::torch::{Graph, Meaning, Reached};
 const BATCH: usize = 1024;
 const ROOM_FOR_BATCH: u64 = 4 << 20;
 
+/// A storage, an offset, a shape, strides, `requires_grad` and hooks. Any more are flags or a dtype.
+const PLAIN_TENSOR_ARGUMENTS: usize = 6;
+
 type Object<'py> = Bound<'py, PyAny>;
 
 /// How much of a call is exported.
@@ -36,7 +39,7 @@ impl Detail {
     }
 
     /// The least from which a call's value can be built, and later saved as it was.
-    fn for_values(graph: &Graph, index: u32) -> Self {
+    pub fn for_values(graph: &Graph, index: u32) -> Self {
         let saved = &graph.arena.calls[index as usize];
         match graph.meaning(Value::Call(index)) {
             Meaning::Tensor(_) if is_ordinary_tensor(graph, saved) => Self::Meaning,
@@ -46,6 +49,16 @@ impl Detail {
             }
             _ => Self::Whole,
         }
+    }
+
+    /// The least from which a call can be pickled again. The columns say all of a plain tensor.
+    pub fn for_pickling(graph: &Graph, index: u32) -> Self {
+        let saved = &graph.arena.calls[index as usize];
+        let is_plain_tensor = matches!(graph.meaning(Value::Call(index)), Meaning::Tensor(_))
+            && is_ordinary_tensor(graph, saved)
+            && graph.arena.items(saved.args).len() == PLAIN_TENSOR_ARGUMENTS
+            && saved.states().is_empty();
+        Self::whole_if(!is_plain_tensor)
     }
 }
 
@@ -61,8 +74,12 @@ impl Selection {
         Ok(Self { details: collected(calls.into_iter().map(Detail::whole_if))?, tensors })
     }
 
-    /// What is needed to build the values of these roots.
-    pub fn for_values(graph: &Graph, roots: &[Value]) -> crate::Result<Self> {
+    /// What these roots lead to, through as much of each call as `detail_of` asks for.
+    pub fn reachable(
+        graph: &Graph,
+        roots: &[Value],
+        detail_of: fn(&Graph, u32) -> Detail,
+    ) -> crate::Result<Self> {
         let (arena, watch) = (&graph.arena, Watch::new());
         let mut details = filled(arena.calls.len(), Detail::Meaning)?;
         let mut tensors = filled(graph.tensors.len(), false)?;
@@ -81,7 +98,7 @@ impl Selection {
             watch.check()?;
             match (value, arena.get(value)) {
                 (Value::Call(index), Item::Call(saved)) => {
-                    let detail = Detail::for_values(graph, index);
+                    let detail = detail_of(graph, index);
                     details[index as usize] = detail;
                     if detail == Detail::Whole {
                         append(&mut pending, &[saved.function, saved.args])?;

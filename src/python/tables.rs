@@ -11,7 +11,7 @@ use pyo3::types::{PyBytes, PyList, PyTuple};
 
 use super::arrays::{self, Array};
 use super::calls::call;
-use super::graph::Selection;
+use super::graph::{Detail, Selection};
 use super::sources::Handle;
 use super::{bytes, columns, graph, list, text};
 use crate::limits::Parsing;
@@ -325,10 +325,10 @@ impl Table {
         self.lossless_fields(py, Export::Lossless)
     }
 
-    /// As `lossless`, with plain data already built. With `bare_tensors` it is only for building
-    /// values: calls that say no more than the columns do are left out.
-    fn compact<'py>(&self, py: Python<'py>, bare_tensors: bool) -> Object<'py> {
-        self.lossless_fields(py, if bare_tensors { Export::Values } else { Export::Compact })
+    /// As `lossless`, with plain data already built. Calls that say no more than the columns do are
+    /// left out. With `for_values` so are an array's bytes, and it cannot be pickled again.
+    fn compact<'py>(&self, py: Python<'py>, for_values: bool) -> Object<'py> {
+        self.lossless_fields(py, if for_values { Export::Values } else { Export::Compact })
     }
 }
 
@@ -346,8 +346,9 @@ impl Table {
         let effects = graph.arena.effects.iter().copied();
         let roots = collected([self.0.root, self.0.constants].into_iter().chain(effects))?;
         let Selection { details, mut tensors } = match export {
-            Export::Values => Selection::for_values(graph, &roots)?,
-            _ => Selection::whole(self.0.reached()?)?,
+            Export::Values => Selection::reachable(graph, &roots, Detail::for_values)?,
+            Export::Compact => Selection::reachable(graph, &roots, Detail::for_pickling)?,
+            Export::Lossless => Selection::whole(self.0.reached()?)?,
         };
 
         // The table's tensors keep their slots, and any others that the calls reach follow them.

@@ -199,8 +199,8 @@ class _Parsed:
     def _lossless(self) -> Fields:
         return self._lossless_fields(self._native.lossless())
 
-    def _compact(self, bare_tensors: bool) -> Fields:
-        return self._lossless_fields(self._native.compact(bare_tensors))
+    def _compact(self, for_values: bool) -> Fields:
+        return self._lossless_fields(self._native.compact(for_values))
 
     def _lossless_fields(self, exported: Fields) -> Fields:
         """Return the fields of a `Lossless`, given the extension's form of them."""

@@ -99,8 +99,8 @@ class Table(NamedTuple):
     lapses: Sequence[str] = ()
     #: The fields of its `Lossless` graph, if it comes from one pickle.
     lossless: Callable[[], tuple[Any, ...]] | None = None
-    #: The same, with plain data already built and, if its argument is true, ordinary tensors as
-    #: bare leaves.
+    #: The same, with plain data already built and ordinary tensors as bare leaves. If its argument
+    #: is true, it is only for building values, and cannot be pickled again.
     compact: Callable[[bool], tuple[Any, ...]] | None = None
     #: A way to look at the saved object that costs less than `graph`, if there is one.
     browse: Callable[[], Browser] | None = None

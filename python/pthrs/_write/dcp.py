@@ -1,13 +1,13 @@
 """The layout of a `torch.distributed.checkpoint` folder: a save for each item, and `.metadata`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from .._edits.nesting import loadable
 from .._formats.weight_names import Stem
 from .._graph.nodes import NEWOBJ, Call, Dict, Global, Node
-from .._graph.pickler import dumps_tree
+from .._graph.pickler import dumps, dumps_tree
 from .._table.records import Shape
 from .._table.table import Path
 from .files import Layout
@@ -91,8 +91,7 @@ class Distributed(FileFormat):
                 offsets = _size(piece.offsets)
                 number = len(chunks[piece.name])
                 keys.append(_record("MetadataIndex", fqn=piece.name, index=number, offset=offsets))
-                chunk = _record("ChunkStorageMetadata", offsets=offsets, sizes=_size(piece.shape))
-                chunks[piece.name].append(chunk)
+                chunks[piece.name].append(_chunk(piece.offsets, piece.shape))
             if shard.ranges and not keys:
                 keys = [_record("MetadataIndex", fqn=v.name, index=None) for v in self._values]
             for key, (offset, length) in zip(keys, shard.ranges, strict=True):
@@ -113,7 +112,7 @@ class Distributed(FileFormat):
             storage_meta=None,
             version="1.0.0",
         )
-        return dumps_tree(metadata)
+        return dumps(metadata)
 
 
 @lru_cache(maxsize=4096)
@@ -135,15 +134,33 @@ def _mapping(items: Iterable[tuple[Node, Node]]) -> Dict:
 
 def _record(kind: str, **fields: Node) -> Call:
     """Return an instance of one of the dataclasses that `.metadata` is made of."""
-    return _instance(Global(_METADATA_MODULE, kind), _mapping(fields.items()) if fields else None)
+    return _instance(_metadata_class(kind), _mapping(fields.items()) if fields else None)
 
 
+@lru_cache(maxsize=4096)
 def _size(sizes: Shape) -> Call:
+    """Return a `torch.Size`. Equal ones are one node, and so are pickled once."""
     return Call(Global("torch", "Size"), (sizes,))
 
 
-def _tensor_metadata(dtype: str, shape: Shape, chunks: list[Call]) -> Call:
+@lru_cache(maxsize=4096)
+def _chunk(offsets: Shape, shape: Shape) -> Call:
+    return _record("ChunkStorageMetadata", offsets=_size(offsets), sizes=_size(shape))
+
+
+@cache
+def _properties(dtype: str) -> Call:
     # dtype, layout, requires_grad, memory_format and pin_memory.
     state = (Global("torch", dtype), _STRIDED, False, _CONTIGUOUS, False)
-    properties = _instance(Global(_METADATA_MODULE, "TensorProperties"), state)
-    return _record("TensorStorageMetadata", properties=properties, size=_size(shape), chunks=chunks)
+    return _instance(_metadata_class("TensorProperties"), state)
+
+
+@cache
+def _metadata_class(name: str) -> Global:
+    return Global(_METADATA_MODULE, name)
+
+
+def _tensor_metadata(dtype: str, shape: Shape, chunks: list[Call]) -> Call:
+    return _record(
+        "TensorStorageMetadata", properties=_properties(dtype), size=_size(shape), chunks=chunks
+    )

@@ -1,6 +1,7 @@
 """Named tensors, on their way to one file or to shards of any format."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import accumulate, pairwise
 from types import MappingProxyType
 from typing import NamedTuple
@@ -169,6 +170,7 @@ class FlatContents(Contents):
         else:
             names = file_format.shard_names(choice.stem, len(shards))
 
+            @cache
             def index_content(prefix: str) -> bytes:
                 by_name = {prefix + name: shard for name, shard in zip(names, shards, strict=True)}
                 return file_format.index(by_name, choice.index_template)

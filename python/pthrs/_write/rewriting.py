@@ -162,7 +162,7 @@ class EditedCheckpoint:
         return FlatContents(self.catalogue, names, choice, self.options)
 
     def _edited_graph(self, *, compact: bool = False) -> Lossless:
-        """Return the graph with every edit. If `compact`, plain data may have no nodes."""
+        """Return the graph with every edit. If `compact`, only what needs nodes has them."""
         opened = self._opened
         is_unedited = not (opened.root or opened.is_auto or any(self._edits))
         if compact and is_unedited and opened.table.compact:

@@ -1,7 +1,8 @@
 """The layout of a safetensors file."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache
 from json.encoder import encode_basestring
 
 import numpy as np
@@ -65,7 +66,7 @@ class Safetensors(FileFormat):
 
     def cost(self, piece: Piece, dtype: str) -> int:
         offset = self._largest_offset
-        entry = _header_entry(piece.name, CODES[dtype], piece.shape, offset, offset)
+        entry = _header_entries([piece.name], [CODES[dtype]], [piece.shape], [offset], [offset])[0]
         return len(entry.encode("utf-8", "surrogatepass")) + 2 + data_size(piece.shape, dtype)
 
     def lay_out(self, pieces: Pieces) -> Shard:
@@ -80,7 +81,7 @@ class Safetensors(FileFormat):
         names = [tensors.names[position] for position in pieces.tensor.tolist()]
         shapes = unpadded(pieces.shape, tensors.ndim[pieces.tensor])
         starts = ends - sizes
-        entries = map(_header_entry, names, codes.tolist(), shapes, starts.tolist(), ends.tolist())
+        entries = _header_entries(names, codes.tolist(), shapes, starts.tolist(), ends.tolist())
         header = ",".join([self._header_start, *entries]).encode() + b"}"
         header += b" " * (-len(header) % _ALIGNMENT)
         if len(header) > _LONGEST_HEADER:
@@ -94,13 +95,25 @@ class Safetensors(FileFormat):
         return Shard(layout, pieces, stored=pieces.take(order))
 
 
-def _header_entry(name: str, code: int, shape: Shape, start: int, end: int) -> str:
-    """Return the header's member for a tensor whose data lies between two offsets."""
+def _header_entries(
+    names: Iterable[str],
+    codes: Iterable[int],
+    shapes: Iterable[Shape],
+    starts: Iterable[int],
+    ends: Iterable[int],
+) -> list[str]:
+    """Return the header's member for each tensor, whose data lies between a start and an end."""
+    # A model has many tensors of few shapes.
+    describe = cache(_dtype_and_shape)
+    return [
+        f'{encode_basestring(name)}:{{{describe(code, shape)},"data_offsets":[{start},{end}]}}'
+        for name, code, shape, start, end in zip(names, codes, shapes, starts, ends, strict=True)
+    ]
+
+
+def _dtype_and_shape(code: int, shape: Shape) -> str:
     if code == _FLOAT4 and shape:
         # torch counts pairs of float4 values, and safetensors single ones.
         shape = (*shape[:-1], 2 * shape[-1])
     sizes = ",".join(map(str, shape))
-    return (
-        f'{encode_basestring(name)}:{{"dtype":"{_DTYPE_NAMES[code]}","shape":[{sizes}],'
-        f'"data_offsets":[{start},{end}]}}'
-    )
+    return f'"dtype":"{_DTYPE_NAMES[code]}","shape":[{sizes}]'

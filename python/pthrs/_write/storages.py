@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from .._base.dtypes import DTYPES
 from .._edits.sites import Site
-from .._graph.nodes import Call
 from .._graph.pickler import SavedStorage
 from .._table.records import Record, Shape, View, reach, row_major
 
@@ -26,6 +25,7 @@ class Use(NamedTuple):
     dtype: str
     view: View | None
     tie: int
+    device: str
 
 
 class Run(NamedTuple):
@@ -96,7 +96,7 @@ class Storages:
 
     def _storage_key(self, use: Use) -> Hashable:
         """Return what is equal for the uses that can have one storage."""
-        site, dtype, view, tie = use
+        site, dtype, view, tie, _ = use
         if view is None:
             return tie, dtype
         misalignment = view.offset % DTYPES[view.dtype].width
@@ -112,7 +112,7 @@ class Storages:
         # A storage that is a window on another has to be all of its own.
         is_window = site.kind == "storage" and view.extent() != view.record.size
         window = (view.offset, view.shape) if is_window else None
-        return view.record, element_type, _device(site), window
+        return view.record, element_type, use.device, window
 
     def _add_storage(self, group: list[Use]) -> None:
         has_one_dtype = len(group) == 1 or all(use.dtype == group[0].dtype for use in group)
@@ -125,7 +125,7 @@ class Storages:
             size += math.prod(shape) * DTYPES[run.dtype].width
             self.runs.append(run)
         dtype = group[0].dtype if has_one_dtype else None
-        storage = SavedStorage(dtype, len(self.sizes), size, _device(group[0].site))
+        storage = SavedStorage(dtype, len(self.sizes), size, group[0].device)
         self.sizes.append(size)
         for use, position in positions:
             offset = position.offset // DTYPES[use.dtype].width
@@ -136,7 +136,7 @@ class Storages:
     ) -> Iterator[tuple[Run, list[_Position]]]:
         """Yield a storage's runs, each with the positions of its uses."""
         first = group[0]
-        if first.view is None:
+        if first.view is None or (len(group) == 1 and _is_whole_tensor(first)):
             positions = [_Position(0, row_major(use.site.tensor.shape)) for use in group]
             yield Run(None, first.dtype, group), positions
         elif not has_one_dtype:
@@ -152,9 +152,12 @@ class Storages:
                     yield _copied_whole(span, stored=first.view.dtype, written=first.dtype)
 
 
-def _device(site: Site) -> str:
-    """A tensor that was no call of torch's, as one that ranks saved in pieces, is on the CPU."""
-    return site.tensor.device if site.kind != "bare" or type(site.node) is Call else "cpu"
+def _is_whole_tensor(use: Use) -> bool:
+    """Return whether a use's stored elements are just its tensor's values, in row-major order."""
+    tensor = use.site.tensor
+    if tensor.conjugate or tensor.negative or tensor.quantization or tensor.ragged or not use.view:
+        return False
+    return use.view.dtype == tensor.dtype and use.view.strides == row_major(tensor.shape)
 
 
 def _spans(group: list[Use], alignment: int) -> list[_Span]:

@@ -235,8 +235,16 @@ class GraphContents(Contents):
         ]
         ties = self._graph.tensors.ties(vector(site.slot for site in sites))
         tie_list = range(len(sites)) if ties is None else ties.tolist()
+        # A tensor that was joined from the files of several ranks belongs on none of their devices.
+        keeps_devices = self.catalogue.table.lossless is not None
         return [
-            Use(site, self._dtype_of(site), stored_view(site), tie)
+            Use(
+                site,
+                self._dtype_of(site),
+                stored_view(site),
+                tie,
+                device=site.tensor.device if keeps_devices or site.kind != "bare" else "cpu",
+            )
             for site, tie in zip(sites, tie_list, strict=True)
         ]
 
@@ -304,11 +312,11 @@ class GraphContents(Contents):
         slots = vector(run.uses[0].site.slot for run in runs)
         has_view = vector(run.view is not None for run in runs) > 0
         views = [run.view for run in runs if run.view]
-        tensors = source.viewing(slots[has_view], views)
-        slots[has_view] = np.arange(len(views))
-        if not has_view.all():
-            slots[~has_view] += len(views)
-            tensors = joined([tensors, source])
+        tensors = source
+        if views:
+            tensors = joined([source, source.viewing(slots[has_view], views)])
+            slots[has_view] = len(source) + np.arange(len(views))
+            tensors.renumber()
         explicit = self._asked.explicit
         may_overflow = vector(all(explicit[use.site.slot] for use in run.uses) for run in runs) > 0
         # A quantized storage is copied as the integers that it holds.
