@@ -98,7 +98,7 @@ def _whole_model(
             notices.append(f"left out {members}, which the folder declares as a part of the model")
     if notices and not skip:
         raise UnsupportedError(
-            f"the output would not be the whole model: convert would have {notices[0]}. "
+            f"the output would not be the whole model ({notices[0]}). "
             "pthrs.rewrite keeps all of it, and errors='skip' writes the rest"
         )
     if catalogue.table.continues:

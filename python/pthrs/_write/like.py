@@ -226,10 +226,5 @@ class BaseModel:
         return {path for weights in self._sets for path in weights.paths}
 
 
-def _under(prefix: str, names: Mapping[str, str]) -> dict[str, str]:
-    """Return the pairs whose new name has a prefix, without that."""
-    return {old: new.removeprefix(prefix) for old, new in names.items() if new.startswith(prefix)}
-
-
 def _without_wrappers(name: str) -> str:
     return ".".join(step for step in name.split(".") if step not in _WRAPPER_STEPS)

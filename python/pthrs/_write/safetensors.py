@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from functools import cache
 from json.encoder import encode_basestring
 
 import numpy as np
@@ -103,17 +102,15 @@ def _header_entries(
     ends: Iterable[int],
 ) -> list[str]:
     """Return the header's member for each tensor, whose data lies between a start and an end."""
-    # A model has many tensors of few shapes.
-    describe = cache(_dtype_and_shape)
-    return [
-        f'{encode_basestring(name)}:{{{describe(code, shape)},"data_offsets":[{start},{end}]}}'
-        for name, code, shape, start, end in zip(names, codes, shapes, starts, ends, strict=True)
-    ]
-
-
-def _dtype_and_shape(code: int, shape: Shape) -> str:
-    if code == _FLOAT4 and shape:
-        # torch counts pairs of float4 values, and safetensors single ones.
-        shape = (*shape[:-1], 2 * shape[-1])
-    sizes = ",".join(map(str, shape))
-    return f'"dtype":"{_DTYPE_NAMES[code]}","shape":[{sizes}]'
+    entries = []
+    for name, code, shape, start, end in zip(names, codes, shapes, starts, ends, strict=True):
+        sizes = list(shape)
+        if code == _FLOAT4 and shape:
+            # torch counts pairs of float4 values, and safetensors single ones.
+            sizes[-1] *= 2
+        shape_text = ",".join(map(str, sizes))
+        entries.append(
+            f'{encode_basestring(name)}:{{"dtype":"{_DTYPE_NAMES[code]}","shape":[{shape_text}],'
+            f'"data_offsets":[{start},{end}]}}'
+        )
+    return entries
