@@ -138,8 +138,9 @@ def test_a_local_source(tmp_path, way, kind):
 
 @pytest.mark.parametrize("way", ["load", "sliced", "buffers"])
 def test_a_url(tmp_path, way):
-    # Each request takes a few dozen, and the larger file needs ten more.
-    assert calls_for_each_tensor(tmp_path, "torch", WAYS[way][0], remote=True) < 0.5
+    # Each request takes a few dozen, and the larger file needs ten more. That comes to about 0.4,
+    # and a call for each tensor would add 1.
+    assert calls_for_each_tensor(tmp_path, "torch", WAYS[way][0], remote=True) < 0.6
 
 
 @pytest.mark.parametrize("kind", ["torch", "bfloat16"])
