@@ -94,8 +94,6 @@ class BaseCheckpoint(Mapping[str, T]):
     def _lookup_options(self) -> ReadOptions:
         return read_options()
 
-    _unpacked = property(lambda self: self._catalogue.unpacked)  # FORWARD
-
     # What is known without reading
 
     @property

@@ -146,7 +146,7 @@ def _sparing(asked: Dtypes, options: ReadOptions, stored: Array, spared: Array) 
     return asked._replace(codes=np.where(spared, unconverted, asked.codes))
 
 
-# The three questions
+# The questions
 
 
 def reading_dtypes(catalogue: Catalogue, options: ReadOptions, names: list[str]) -> Dtypes:
@@ -211,6 +211,23 @@ def weight_dtypes_by_slot(
     moments = _for_graph(moments, catalogue, tensors, fill=False)
     spared |= moments & (asked.codes != CODES["bfloat16"])
     return _sparing(asked, options, stored, spared)
+
+
+def dtypes_asked_by_name(catalogue: Catalogue, options: ReadOptions) -> dict[str, str | None]:
+    """Return the `dtype` asked of each tensor that does not simply follow the call's.
+
+    This is for a model's meta tensors, where `None` means the dtype that the model declares.
+    """
+    dtypes: dict[str, str | None] = {}
+    if options.patterns:
+        asked = options.by_rule()
+        rules = _rules(catalogue, options.patterns)
+        dtypes = {name: asked[rule] for name, rule in rules.by_name.items()}
+    if options.float_targets():
+        # The model takes these as codes and scales, so they must stay so.
+        for weight in _scaled_codes(catalogue).values():
+            dtypes.update(dict.fromkeys([weight.codes, *weight.companions]))
+    return dtypes
 
 
 def _rules_of_slots(catalogue: Catalogue, patterns: tuple[str, ...]) -> tuple[Array, Array]:

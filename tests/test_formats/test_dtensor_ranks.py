@@ -190,7 +190,8 @@ def test_compressed_ranks_reach_another_process(tmp_path):
     with pthrs.open(tmp_path) as checkpoint, pickle.loads(pickle.dumps(checkpoint)) as again:
         assert_same(again.load(), MODEL)
         held = [
-            [source.read(0, source.size) for source in c._unpacked] for c in (checkpoint, again)
+            [source.read(0, source.size) for source in c._catalogue.unpacked]
+            for c in (checkpoint, again)
         ]
     assert held[0] == held[1] == list(files.values())
 

@@ -1,21 +1,20 @@
 """From tensors, boxes and dtypes to the work that produces them, for all of them at once."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .._backends.protocol import Backend
 from .._base import dtypes
-from .._base.dtypes import CODES, IN_NUMPY, NAMES, NUMBERS, WIDTHS, Array
+from .._base.dtypes import IN_NUMPY, NAMES, NUMBERS, WIDTHS, Array
 from .._base.errors import CheckpointError, UnsupportedError
 from .._base.limits import Budget
 from .._table.columns import Tensors
 from .._table.plan import UNCHECKED, Parts, Plan
 from .._table.records import DEFLATED, INT64_MAX, NUMPY_AXES, STORED
 from .._table.slices import Boxes
-from .._table.vectors import any_set, grouped, rises, vector
+from .._table.vectors import any_set, grouped, rises
 from . import checks
 from .checks import Scope, VerifiedRecords
 from .context import Context
@@ -69,21 +68,10 @@ class Work(NamedTuple):
         return Work(self.plan.part(first, last), staging, None, {}, self.concurrent)
 
 
-@cache
-def target_table(dtype: str | None, cast: str, raw: bool) -> Array:
-    """Return the code of the result's dtype for each stored code, under these `ReadOptions`."""
-    codes = []
-    for stored in NAMES:
-        result = dtypes.result_dtype(stored, dtype, cast)
-        is_only_widened = dtype not in ("stored", result)
-        codes.append(CODES[stored if raw and is_only_widened else result])
-    return vector(codes)
-
-
 def targets(options: ReadOptions, stored: Array) -> Array:
     """Return the codes of the results' dtypes, for options that have no patterns."""
     assert not options.patterns
-    return np.asarray(target_table(options.dtype, options.cast, options.raw)[stored])
+    return np.asarray(dtypes.result_codes(options.dtype, options.cast, options.raw)[stored])
 
 
 def charge(budget: Budget, counts: Array, widths: Array | int = 1) -> None:

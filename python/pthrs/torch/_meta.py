@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from .._base.dtypes import DTYPES, carrier
-from .._base.patterns import find_matches
 from .._catalogue import Catalogue
-from .._quantized_weights import scaled_codes
+from .._dtype_policy import dtypes_asked_by_name
 from .._read.options import ReadOptions
 from ._devices import Device
 from ._distributed import is_dtensor
@@ -29,7 +28,7 @@ class Allocator:
         self._catalogue = catalogue
         self._options = options
         self._device = None if device is None else torch.device(device)
-        self._dtype_by_name = _dtypes_by_name(catalogue, options)
+        self._dtype_by_name = dtypes_asked_by_name(catalogue, options)
         self._views_of_storage: Counter[str | None] = Counter()
         if options.mmap:
             infos = map(catalogue.__getitem__, names)
@@ -43,7 +42,9 @@ class Allocator:
 
     def dtype(self, meta: torch.Tensor, name: str | None) -> torch.dtype:
         """Return the dtype that the caller asked for, where that applies, or else its own."""
-        asked = self._dtype_by_name.get(name, self._options.dtype)
+        asked = self._options.dtype
+        if name is not None:
+            asked = self._dtype_by_name.get(name, asked)
         if asked is None:
             return meta.dtype
         if asked == "stored":
@@ -78,20 +79,6 @@ class Allocator:
 
     def _is_dense_on_host(self, meta: torch.Tensor) -> bool:
         return self.device(meta).type == "cpu" and not is_dtensor(meta) and meta.is_contiguous()
-
-
-def _dtypes_by_name(catalogue: Catalogue, options: ReadOptions) -> dict[str | None, str | None]:
-    """Return the `dtype` of the tensors that do not simply follow the call's."""
-    dtypes: dict[str | None, str | None] = {}
-    if options.float_targets():
-        # The model takes these as codes and scales, so they must stay so.
-        for weight in scaled_codes(catalogue).values():
-            dtypes.update(dict.fromkeys([weight.codes, *weight.companions]))
-    matches = find_matches(options.patterns, catalogue.rows) if options.patterns else []
-    for names, dtype in zip(matches, options.by_rule(), strict=False):
-        for name in names:
-            dtypes.setdefault(name, dtype)
-    return dtypes
 
 
 @dataclass

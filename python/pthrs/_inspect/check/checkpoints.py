@@ -21,8 +21,7 @@ from ..._formats import file, nested, weight_names
 from ..._formats.archive import ArchiveFolder
 from ..._formats.inventory import Inventory, index_shards
 from ..._formats.opening import open_resolved, open_set
-from ..._formats.ranks import finding
-from ..._formats.ranks.names import FIRST_LLAMA, layout_of, rank_in
+from ..._formats.ranks.names import FIRST_LLAMA, layout_of, matching, rank_in
 from ..._formats.resolve import Resolved
 from ..._formats.weight_sets import WeightSet, preferred, sets_in
 from ..._graph.steps import DTENSORS, SHARDED_TENSORS
@@ -370,5 +369,5 @@ def _ranks_matching(pattern: str | None, subfolder: str, names: Sequence[str]) -
     if parent + slash != subfolder or name_pattern in names:
         return None
     file_names = [name for name in names if not name.endswith("/")]
-    files = tuple(finding.matching(name_pattern, file_names))
+    files = tuple(matching(name_pattern, file_names))
     return WeightSet(subfolder, "ranks", "torch", entries=files, files=files) if files else None

@@ -1,5 +1,0 @@
-"""FORWARD: this is in `names`."""
-
-from .names import matching
-
-__all__ = ["matching"]
