@@ -210,7 +210,7 @@ def test_torchscript_attributes_of_every_kind(torch):
     for name, tensor in (dense | others).items():
         setattr(model, f"a_{name}", tensor)
     data = written(torch.jit.save, torch.jit.script(model))
-    with pytest.warns(pthrs.CheckpointWarning, match="left out meta.*a_meta"):
+    with pytest.warns(pthrs.CheckpointWarning, match="left out .*a_meta.*is a meta tensor"):
         saved = pthrs.load_object(data)
     assert_same({name: saved[f"a_{name}"] for name in dense}, all_values(dense))
     for name in ("a_coo", "a_csr"):

@@ -134,7 +134,7 @@ def test_an_unknown_byte_order_is_refused(name):
 
 def test_a_file_saved_under_skip_data_has_no_values():
     data = forge.checkpoint({"w": forge.tensor(np.zeros(3))}, crc=lambda name: "/data/" not in name)
-    with pytest.warns(pthrs.CheckpointWarning, match="skip_data|left out"):
+    with pytest.warns(pthrs.CheckpointWarning, match="saved under skip_data"):
         assert pthrs.load(data) == {}
     with pthrs.open(data) as checkpoint:
         assert "skip_data" in checkpoint.tensors["w"].problem

@@ -188,7 +188,7 @@ def test_a_storage_on_the_meta_device_has_no_values():
     data = forge.checkpoint(
         {"meta": forge.view(Storage(VALUES[:0], device="meta", count=6), *BASE[1:]), "w": PLAIN}
     )
-    with pytest.warns(pthrs.CheckpointWarning, match="left out meta"):
+    with pytest.warns(pthrs.CheckpointWarning, match="left out .*is a meta tensor"):
         assert_same(pthrs.load(data), {"w": VALUES})
 
 

@@ -31,13 +31,13 @@ class Omissions:
     """The tensors that a call leaves out.
 
     Attributes:
-        valueless: The names of those that were saved without values.
+        valueless: For those that were saved without values, the reason by name.
         skipped: The names and errors of those that `errors="skip"` passed over.
     """
 
     def __init__(self, skip: bool) -> None:
         self._skip = skip
-        self.valueless: list[str] = []
+        self.valueless: dict[str, str] = {}
         self.skipped: list[tuple[str, CheckpointError]] = []
 
     def fail(self, name: str, error: CheckpointError) -> None:
@@ -61,7 +61,7 @@ class Omissions:
             # A buffer that was silently left unfilled would pass for the tensor.
             has_buffer = out is not None and out.arrays[at] is not ABSENT
             if problem.kind == "valueless" and not has_buffer:
-                self.valueless.append(name(at))
+                self.valueless[name(at)] = problem.text
             else:
                 self.fail(name(at), problem.error())
         return is_readable.nonzero()[0]
@@ -69,9 +69,10 @@ class Omissions:
     def warn(self, label: str, *, skipped: bool = True) -> None:
         """Issue a warning of the valueless tensors noted since the last, and one of the skipped."""
         if self.valueless:
-            names = errors.listing(dict.fromkeys(self.valueless))
-            self.valueless = []
-            errors.warn(f"{label}: left out meta or uninitialized tensors: {names}")
+            names = errors.listing(self.valueless)
+            reasons = "; ".join(dict.fromkeys(self.valueless.values()))
+            self.valueless = {}
+            errors.warn(f"{label}: left out tensors without values: {names} ({reasons})")
         if skipped and self.skipped:
             causes = [f"tensor {quote(name)}: {error}" for name, error in self.skipped]
             errors.warn(f"{label}: skipped {len(causes)} tensor(s): {errors.abridge(causes, '; ')}")

@@ -73,7 +73,7 @@ class Rebuilder:
         tensor = self._graph.tensors.tensor(slot)
         name = self.name(slot)
         if tensor.problem and tensor.problem.kind == "valueless":
-            self.omissions.valueless.append(name)
+            self.omissions.valueless[name] = tensor.problem.text
         else:
             self.omissions.fail(name, error)
         return describe("" if name == UNNAMED else name, tensor)
