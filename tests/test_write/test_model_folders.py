@@ -6,6 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
+import ml_dtypes  # noqa: F401 (safetensors.numpy needs it to read bfloat16)
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -376,3 +377,16 @@ def test_permissions_are_kept(old, new):
         (old / path).chmod(mode)
     pthrs.rewrite(old, new, dtype="fp16")
     assert {path: (new / path).stat().st_mode & 0o777 for path in modes} == modes
+
+
+def test_a_run_with_only_checkpoints_has_each_rewritten(tmp_path):
+    steps = ("checkpoint-2", "checkpoint-4")
+    layout = {f"{step}/model.safetensors": TENSORS for step in steps}
+    layout |= {f"{step}/config.json": CONFIG for step in steps}
+    layout |= {f"{step}/optimizer.pt": TENSORS for step in steps}
+    pthrs.rewrite(built(tmp_path / "run", layout), tmp_path / "new", dtype="fp16")
+    for step in steps:
+        weights = load_file(tmp_path / "new" / step / "model.safetensors")
+        np.testing.assert_equal(weights, {name: a.astype("f2") for name, a in TENSORS.items()})
+        optimizer = f"{step}/optimizer.pt"
+        assert contents(tmp_path / "new")[optimizer] == contents(tmp_path / "run")[optimizer]

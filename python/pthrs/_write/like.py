@@ -33,9 +33,6 @@ _NOT_CODES = frozenset((*FLOAT_TARGETS, "int64", "bool"))
 _BOOKKEEPING = (".git", ".cache")
 
 
-_Shapes = dict[str, Shape]
-
-
 class BaseModel:
     """The folder that an output is to be like. `sources` closes what this opens.
 

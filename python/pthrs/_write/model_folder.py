@@ -165,6 +165,9 @@ class FolderRewrite:
             # With no model at the top, each subfolder's is a part of what the folder holds.
             or (weights.role == "other" and (weights.subfolder in homes or not homes))
         ]
+        if not chosen and all(each.role in ("checkpoint", "state") for each in self._sets):
+            # A run that has not finished holds nothing but its checkpoints, so they are meant.
+            chosen = [weights for weights in libraries if weights.role == "checkpoint"]
         if not chosen or any(s.role == "model" and s.kind != "library" for s in self._sets):
             model = self._inventory.choose(self._opening.variant)
             listed = (each for each in self._sets if each.member == model.member)
