@@ -10,8 +10,9 @@ from .output import Report, Screen
 SUMMARY = "write the tensors alone, in another format or dtype or as shards"
 OPERANDS = "SOURCE DESTINATION"
 DESCRIPTION = """\
-Write a checkpoint's tensors as one file or as a folder of shards, streaming. Only tensors are
-kept; `pthrs rewrite` keeps the rest too."""
+Write a checkpoint's tensors as one file or as a folder of shards. No tensor has to fit in memory.
+Only tensors are kept: to keep the epoch, the settings or a folder's other files, use
+`pthrs rewrite`."""
 EXAMPLES = (
     "last.ckpt model.safetensors --root auto",
     "last.ckpt release/ --like base-model --dtype bf16",
@@ -23,7 +24,7 @@ EXAMPLES = (
 def configure(parser: ArgumentParser) -> None:
     writing.add_flags(
         parser,
-        destination_help="a file, or a folder: with --like, for shards, or ending in /",
+        destination_help="the file to write; a folder if it ends in /, or with --like or shards",
         format_help="default: from the suffix",
     )
     parser.add_argument(

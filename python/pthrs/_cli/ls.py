@@ -22,7 +22,9 @@ _DEEPEST_TREE = 32
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=options.SOURCE_HELP)
     parser.add_argument("--tree", action="store_true", help="group the names, with totals")
-    parser.add_argument("--depth", type=options.positive, metavar="N", help="a tree of N levels")
+    parser.add_argument(
+        "--depth", type=options.positive, metavar="N", help="group the names, down to N levels"
+    )
     options.add_selection(parser)
     options.add_opening(parser, threads=False)
 

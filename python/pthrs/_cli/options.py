@@ -140,7 +140,7 @@ def add_dtype(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[PATTERN=]DTYPE",
-        help=f"convert floating tensors to {', '.join(FLOAT_TARGETS)} (or bf16, fp16, fp32), or "
+        help=f"convert the weights to {', '.join(FLOAT_TARGETS)} (or bf16, fp16, fp32), or "
         "keep them as stored; may be repeated, and the first pattern that matches decides",
     )
     parser.add_argument(
@@ -185,7 +185,10 @@ def add_opening(parser: ArgumentParser, *, root: bool = True, threads: bool = Tr
         "--variant", metavar="NAME", help="in a model folder, fp16 reads model.fp16.safetensors"
     )
     group.add_argument(
-        "--storage-options", type=_json_object, metavar="JSON", help="passed to fsspec, for a URL"
+        "--storage-options",
+        type=_json_object,
+        metavar="JSON",
+        help="credentials and other settings for a URL",
     )
     group.add_argument(
         "--limit",
@@ -196,11 +199,16 @@ def add_opening(parser: ArgumentParser, *, root: bool = True, threads: bool = Tr
         help="set max_bytes, max_memory, max_objects, max_tensors or max_depth; may be repeated",
     )
     group.add_argument(
-        "--backend", choices=("rust", "python"), help="default: the fastest installed"
+        "--backend",
+        choices=("rust", "python"),
+        help="which reader to use; default: PTHRS_BACKEND, or the fastest installed",
     )
     if threads:
         group.add_argument(
-            "--threads", type=positive, metavar="N", help="default: the usable cores"
+            "--threads",
+            type=positive,
+            metavar="N",
+            help="how many threads read; default: the usable cores, up to 16",
         )
 
 

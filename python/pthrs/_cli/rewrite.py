@@ -10,8 +10,9 @@ from .output import Report, Screen
 SUMMARY = "change a checkpoint or a model folder, and keep the rest of it"
 OPERANDS = "SOURCE DESTINATION"
 DESCRIPTION = """\
-Write the same checkpoint with changes, streaming. A training checkpoint still resumes, and a model
-folder still loads in its library. With --overwrite, the destination may be the source."""
+Write the same checkpoint with changes, and keep the rest of it. A training checkpoint still
+resumes, and a model folder still loads in its library. With --overwrite, the destination may be
+the source."""
 EXAMPLES = (
     "last.ckpt fixed.ckpt --plain",
     "last.ckpt small.ckpt --drop 'optimizer*' --dtype bf16",
@@ -24,7 +25,7 @@ EXAMPLES = (
 def configure(parser: ArgumentParser) -> None:
     writing.add_flags(
         parser,
-        destination_help="a file, or a folder: for a model folder, for shards, or ending in /",
+        destination_help="the file to write; a folder if it ends in /, or for a model or shards",
         format_help="default: from the suffix, or else the source's",
     )
     group = parser.add_argument_group("changing the structure")

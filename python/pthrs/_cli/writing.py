@@ -16,7 +16,7 @@ from .output import Report, Row, Screen, counted, size_text
 def add_flags(parser: ArgumentParser, *, destination_help: str, format_help: str) -> None:
     parser.add_argument("source", metavar="SOURCE", help=options.SOURCE_HELP)
     parser.add_argument(
-        "destination", metavar="DESTINATION", help=f"{destination_help}; a path or a store's URL"
+        "destination", metavar="DESTINATION", help=f"{destination_help}; may be a URL"
     )
     parser.add_argument("--format", choices=("torch", "safetensors", "dcp"), help=format_help)
     options.add_dtype(parser)
@@ -41,16 +41,19 @@ def add_flags(parser: ArgumentParser, *, destination_help: str, format_help: str
         help="skip leaves out the tensors that cannot be read, with a warning",
     )
     parser.add_argument(
-        "--overwrite", action="store_true", help="replace the weights that are there"
+        "--overwrite", action="store_true", help="replace the file, or the folder's weights"
     )
 
     sharding = parser.add_argument_group("sharding")
     policies = sharding.add_mutually_exclusive_group()
     policies.add_argument(
-        "--max-shard-size", type=options.size, metavar="SIZE", help="such as 5GB or 512MiB"
+        "--max-shard-size",
+        type=options.size,
+        metavar="SIZE",
+        help="write shards of at most this size, such as 5GB or 512MiB",
     )
     policies.add_argument(
-        "--shard-by-device", action="store_true", help="a shard for each device or rank"
+        "--shard-by-device", action="store_true", help="write a shard for each device or rank"
     )
     sharding.add_argument(
         "--split",
