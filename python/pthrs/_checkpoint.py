@@ -103,7 +103,7 @@ class BaseCheckpoint(Mapping[str, T]):
 
     @property
     def files(self) -> tuple[str, ...]:
-        """The files chosen in a folder or an archive, by their names there. One file has none."""
+        """The files chosen in a folder or an archive, an index first. Empty for a single file."""
         return tuple(self._context.files)
 
     @property
@@ -128,11 +128,17 @@ class BaseCheckpoint(Mapping[str, T]):
 
     @property
     def globals(self) -> frozenset[str]:
-        """Every `module.name` that the pickles refer to, as they spell it."""
+        """Every `module.name` that the pickles refer to, as they spell it.
+
+        Protocol 2, which torch uses, spells `builtins.set` as `__builtin__.set`.
+        """
         return frozenset(self._catalogue.table.globals())
 
     def structure(self) -> Any:
-        """The whole saved object, as `load_object` gives it but with `TensorInfo` for tensors."""
+        """Return the saved object as `load_object` does, but with a `TensorInfo` for each tensor.
+
+        It reads no tensor, and gives the whole object whatever the root.
+        """
         from ._saved_object import describe_saved_object
 
         with Within(self.source):
@@ -154,11 +160,17 @@ class BaseCheckpoint(Mapping[str, T]):
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> T:
-        """One tensor or a basic slice of it, touching only the bytes that it needs.
+        """Read one tensor, or a slice of it.
 
-        A list of slices as `index` gives those parts, joined along the axis in which they differ.
-        Given `out`, a writable array of the result's shape, it converts to that array's dtype,
-        fills it and returns it. With nothing else to return, it raises even if `errors="skip"`.
+        The other keywords are those of `pthrs.load`. Having nothing else to return, it raises even
+        under `errors="skip"`.
+
+        Args:
+            name: The tensor's name.
+            index: Integers, slices, `...` and `None`, as in NumPy's basic indexing. A list of
+                slices gives those parts, joined along the axis in which they differ.
+            out: A writable array of the result's shape, to fill and return. The values are
+                converted to its dtype.
         """
         options = read_options(
             dtype=dtype,
@@ -188,10 +200,15 @@ class BaseCheckpoint(Mapping[str, T]):
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> dict[str, T]:
-        """Many tensors in one parallel pass.
+        """Read many tensors in one parallel pass.
 
-        `index` and `out` map names, before any renaming, to slices and to buffers. With `out`
-        and no `names`, its keys are the names, and with both, each of its keys must be selected.
+        The other keywords are those of `pthrs.load`.
+
+        Args:
+            index: A slice, as for `read`, for each of some names. The other tensors come whole.
+            out: A buffer, as for `read`, for each of some names. Without `names`, its keys are the
+                selection. With `names`, each key must be among them. In `index` and `out`, the
+                names are those before `rename`.
         """
         options = read_options(
             dtype=dtype,
@@ -226,7 +243,11 @@ class BaseCheckpoint(Mapping[str, T]):
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> Iterator[tuple[str, T]]:
-        """`(name, array)` pairs in file order, reading ahead in bounded memory."""
+        """Give `(name, array)` pairs in file order, while another thread reads the next.
+
+        If the caller keeps no array, memory stays within twice the largest result plus 64 MiB.
+        Closing or dropping the iterator stops the reading. The keywords are those of `pthrs.load`.
+        """
         options = read_options(
             dtype=dtype,
             cast=cast,
@@ -241,7 +262,7 @@ class BaseCheckpoint(Mapping[str, T]):
         )
 
     def verify(self, *, threads: int | None = None, progress: ProgressOption = None) -> None:
-        """Check every CRC and every view's bounds. Raises one error that lists what is wrong."""
+        """Check every CRC and every view's bounds, and raise one error that lists what is wrong."""
         from ._read.verifying import verify
 
         options = read_options(threads=threads, progress=progress)
@@ -308,12 +329,23 @@ class BaseCheckpoint(Mapping[str, T]):
 class Checkpoint(BaseCheckpoint[Array]):
     """A read-only mapping from dotted names to arrays, which are read when asked for.
 
-    Make one with `pthrs.open`. It is safe to share between threads and across `fork`, and one
-    opened from a path or URL pickles as a reference to that.
+    Make one with `pthrs.open`, and close it or use it in a `with` block. `checkpoint[name]` reads a
+    tensor, while `len`, iteration and `in` read nothing. Every name in `tensors` is a key, even one
+    that cannot be read. A notebook shows it as a table, and completes its keys.
+
+    It is safe to share between threads and across `fork`. One that was opened from a path or URL
+    pickles as a reference to that.
     """
 
     def to_dask(self, name: str) -> Any:
-        """A tensor as a lazy `dask.array.Array`, each chunk of which reads only its slice."""
+        """Return a tensor as a lazy `dask.array.Array`, each chunk of which reads its own slice.
+
+        It has the dtype that `read` gives by default. Chunks follow Dask's `array.chunk-size`, and
+        are cut along the axes that are slowest in the file.
+
+        An array from a path or URL still works once the checkpoint is closed. One from bytes or a
+        file object needs it open, and works only on threads.
+        """
         from ._dask import to_dask
 
         return to_dask(self._catalogue, name)

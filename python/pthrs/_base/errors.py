@@ -24,19 +24,23 @@ Namer: TypeAlias = Callable[[int], str]
 
 
 class CheckpointError(ValueError):
-    """A checkpoint cannot be read or written. The message names the file and the cause."""
+    """A checkpoint cannot be read or written. The message names the file and the cause.
+
+    It is raised directly when a choice is open: a folder or an archive holds several checkpoints
+    (pass `member`), or `root="auto"` cannot tell the model from the optimizer (pass `root`).
+    """
 
 
 class NotACheckpointError(CheckpointError):
-    """The source is something else. The message says what."""
+    """The source is something other than a checkpoint. The message says what."""
 
 
 class CorruptCheckpointError(CheckpointError):
-    """The checkpoint is damaged, cut short or ambiguous."""
+    """The checkpoint is damaged, cut short or contradictory, or it changed while it was open."""
 
 
 class UnsupportedError(CheckpointError):
-    """The checkpoint may be sound, but it uses something that pthrs cannot handle."""
+    """The checkpoint may be sound, but pthrs cannot read or write it as asked."""
 
 
 class LimitError(CheckpointError):

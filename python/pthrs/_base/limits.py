@@ -17,16 +17,20 @@ _MEMORY_ALWAYS_ALLOWED = 96 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Bounds that no real checkpoint meets and that keep a hostile one cheap.
+    """Bounds that lie above what real checkpoints need, and keep a hostile one cheap.
 
     Attributes:
-        max_bytes: What one call may produce: results, names, inflated data, written files.
+        max_bytes: What one call may produce: results, names, inflated data and written files.
             `None` is 1 GiB plus 32 times the source's size.
-        max_objects: Pickle opcodes run, and steps of the naming walk.
-        max_tensors: Names, counted before they are built.
-        max_depth: Steps in a name.
-        max_memory: What parsing and naming may hold, by a count that is the same on both backends.
-            `None` is 96 MiB plus 512 times the source's size.
+        max_objects: The pickle opcodes run, and the steps taken to name tensors. At the default, a
+            distributed checkpoint's `.metadata` may run as many opcodes as it has bytes. The Rust
+            backend stops at 2**29 whatever is set.
+        max_tensors: The number of names.
+        max_depth: The steps in one name.
+        max_memory: What parsing and naming may hold, by a count that is the same on both backends;
+            also the dictionary of an xz or zstd stream. `None` is 96 MiB plus 512 times the
+            source's size. A list of a million numbers that compresses to a few kilobytes needs
+            more.
     """
 
     max_bytes: int | None = None

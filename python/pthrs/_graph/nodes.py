@@ -33,7 +33,12 @@ _RENAMED_MODULES = {
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Global:
-    """A class, function or constant that the file names. It was never imported."""
+    """A class, function or constant that the file names. It was never imported.
+
+    Attributes:
+        module: The module's name, as the file spells it.
+        name: Its name in that module.
+    """
 
     module: str
     name: str

@@ -41,17 +41,23 @@ def diff(
 ) -> DiffResult:
     """Find the tensors and other values that were added, removed or changed, in bounded memory.
 
+    NaN equals NaN, an infinity equals itself, and -0 equals 0. NaN or an infinity against anything
+    else is beyond every tolerance. Integers are compared exactly, even with floats.
+
+    The other keywords are those of `load`, and apply to both sources. `names` and `exclude` select
+    among the other values too.
+
     Args:
-        old, new: Sources in any formats. Either may be an open `Checkpoint`, which is left open,
-            and so can have a `root`, `member` or `variant` of its own.
-        atol, rtol: An element differs if `|new - old| > atol + rtol * |old|`. NaN equals NaN.
+        old: A source in any format. An open `Checkpoint` is left open, and so can have a `root`,
+            `member` or `variant` of its own.
+        new: Another.
+        atol: An element differs if `abs(new - old) > atol + rtol * abs(old)`.
+        rtol: The relative tolerance in that formula.
         ignore_dtype: Compare only shapes and values.
-        values: Whether to compare, exactly, what was saved beside the tensors: the epoch, settings
-            and objects. By default it does if both have such values and there is no `root` or
-            `names`. `True` compares safetensors headers too. The values' names start at the top
-            of the structure, whatever the root.
-        names, exclude: As for `load`, among the tensors and the values of both.
-        root, member, variant, limits, backend, storage_options, threads, progress: As for `load`.
+        values: Whether to compare, exactly, what was saved beside the tensors: the epoch, settings,
+            objects, and tensors that `load` does not name. By default it does if both have such
+            values and there is no `root` or `names`. `True` compares safetensors headers too. The
+            values' names start at the top of the structure, whatever the root.
     """
     open_options = OpenOptions(
         root=root,

@@ -140,10 +140,15 @@ class StatsResult:
 
         Attributes:
             part: `real` or `imag`; `bits` for the raw integers of float4 and bits types.
-            min, max, mean, std: Of the finite values. `None` if there are none. `std` is the
-                population's standard deviation, as `numpy.std` gives it.
-            nan, inf: How many values are NaN, and how many infinite.
-            edges, counts: The finite values' histogram, as `numpy.histogram` means them.
+            min: The least finite value. It and the next three are `None` if there is none.
+            max: The greatest finite value.
+            mean: The mean of the finite values.
+            std: Their standard deviation: the population's, as `numpy.std` gives it.
+            nan: How many values are NaN.
+            inf: How many are infinite.
+            edges: The edges of the finite values' histogram, as `numpy.histogram` means them.
+                There are up to 16 bins, whose width is a power of two.
+            counts: How many values each bin has.
             problem: Why it has no values, as for a meta tensor.
             source: The source that holds it.
         """
@@ -189,8 +194,10 @@ class DiffResult:
     """What `diff` found, in saved order. It is true if anything differs.
 
     Attributes:
-        added, removed, changed: The tensors that differ.
-        unchanged: The number of those that do not.
+        added: The tensors that only the new source has.
+        removed: Those that only the old one has.
+        changed: Those whose shape, dtype or values differ.
+        unchanged: The number of the others.
         max_difference: The largest gap between two elements, even if it is within the tolerance.
         values: What differs beside the tensors. It is empty if that was not compared.
     """

@@ -37,12 +37,12 @@ def stats(
 ) -> StatsResult:
     """Count each tensor's NaNs and infinities, and summarize its other values, in bounded memory.
 
+    The other keywords are those of `load`.
+
     Args:
-        source, other_sources: As for `load`, or lists of those. They are read one after another,
-            each with the same keywords. An open `Checkpoint` is left open.
+        source: As for `load`, or a list of those.
+        *other_sources: More of them. They are read one after another, each with the same keywords.
         only_nonfinite: List only the tensors that hold a NaN or an infinity.
-        names, exclude, root, member, variant, limits, backend, storage_options, threads, progress:
-            As for `load`.
     """
     open_options = OpenOptions(
         root=root,

@@ -37,9 +37,10 @@ class TensorInfo:
         strides: The stored strides, in elements.
         device: Where it was when saved, such as `cuda:0`.
         entry: The container's record that holds its bytes, if one does.
-        alias_of: The first name of the same view of the same storage, for a tied weight.
-        pieces: Its rectangles, if it comes from shards.
-        quantization: Its scheme, if it is quantized.
+        alias_of: For a tied weight, the first name of the same view of the same storage.
+        pieces: If it comes from shards, the `offsets`, `shape`, `file` and `rank` of each piece.
+        quantization: For one of torch's quantized tensors, its `scheme`, with `scale` and
+            `zero_point` or else `axis`.
         problem: Why it cannot be read, or `None`.
     """
 

@@ -56,32 +56,34 @@ def save(
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[Any]:
-    """Write named arrays, whole or not at all.
+    """Write named arrays as a file or a folder of shards, whole or not at all.
 
     Args:
         tensors: Arrays or torch tensors by name. Names for the same one stay tied in a torch file.
-            From an iterator of `(name, array)` pairs, or a mapping that is no `dict`, one tensor
+            From an iterator of `(name, array)` pairs, or a mapping that is not a `dict`, one tensor
             is held at a time, and the rest wait in a temporary file.
         destination: A path, the URL of a store that fsspec can write to, or a binary file object.
             It is a folder if it ends in a slash, or with `like`, a `policy` or `format="dcp"`.
         dtype: `"float32"`, `"float64"`, `"float16"` or `"bfloat16"` converts weights, and nothing
-            else. In a mapping from patterns to those, the first that matches a name decides.
+            else. In a mapping from patterns to dtypes, the first pattern that matches a name
+            decides. By default, tensors keep their dtypes.
         like: A model's folder or its URL. The output gets that model's names, its config and its
             other files, and so loads with `from_pretrained`.
-        format: `"torch"`, `"safetensors"` or `"dcp"`. By default from the suffix; for a folder,
+        format: `"torch"`, `"safetensors"` or `"dcp"`. By default it follows the suffix. A folder is
             safetensors, or a distributed checkpoint if the policy splits tensors.
         policy: Decides the shards: `MaxShardSize`, `ShardByDevice` or your own.
         metadata: Text for each safetensors header.
         overwrite: Replace the file, or the folder's weights.
-        storage_options: Passed to fsspec, for a URL.
+        storage_options: For a URL: credentials and other settings of its store.
 
     Returns:
-        A `Path` for each file written, or the text of its URL. An index follows its shards.
+        A `Path` for each file written, or the text of its URL. An index follows its shards. For a
+            file object, the list is empty.
 
     Raises:
         FileExistsError: There is an earlier output, and `overwrite` is not set.
-        UnsupportedError: The format cannot hold a tensor's name or dtype, or the call would
-            destroy something that it has not named.
+        UnsupportedError: The format cannot hold a tensor's name or dtype, or the call would destroy
+            something that it has not named.
     """
     options = write_options(
         destination,
@@ -139,25 +141,28 @@ def convert(
 ) -> list[Any]:
     """Write a checkpoint's tensors alone, in another format, dtype or sharding.
 
-    No tensor has to fit in memory, and the output appears whole or not at all.
+    The epoch, the settings and other values are not carried over: `rewrite` keeps those. No tensor
+    has to fit in memory, and the output appears whole or not at all.
+
+    `destination`, `format`, `policy` and `overwrite` are as for `save`. The other arguments that
+    are not described here are those of `load`.
 
     Args:
-        source, names, exclude, rename, root, member, variant, limits, backend, cast, threads,
-            progress: As for `load`.
-        destination, format, policy, overwrite: As for `save`.
-        storage_options: Passed to fsspec, for each URL of the source's protocol. For others, nest
-            the options under their protocols, as in `{"s3": {...}}`.
-        dtype: As for `save`. By default, tensors keep their stored dtypes. Quantized weights are
-            dequantized to a floating one. A mapping's patterns are matched before `rename`.
+        storage_options: Settings for each URL that has the protocol of the call's first URL. For
+            different stores, nest them under their protocols, as in `{"s3": {...}}`.
+        dtype: As for `save`. A floating dtype also dequantizes quantized weights. A mapping's
+            patterns are matched before `rename`.
         like: As for `save`. If that folder has weights, their names and shapes find the model in
             the source, whatever its prefix, unless `root` or `rename` says where it is.
         metadata: Text for each safetensors header. By default, the source's.
-        verify: Unless `False`, the CRC of every storage read from is checked.
-        errors: `"skip"` leaves out, with a warning, what is damaged or cannot be written.
+        verify: Unless it is `False`, the CRC of every storage that is read from is checked, since
+            the output has new CRCs or none.
+        errors: `"skip"` leaves out what is damaged or cannot be written, with a warning. Damage
+            shows only on reading, so the conversion then starts over, and calls the policy again.
         executor: Runs one task for each shard. Its workers must see the source and destination.
 
     Returns:
-        As for `save`.
+        The files written, as from `save`.
 
     Raises:
         FileExistsError: There is an earlier output, and `overwrite` is not set.
@@ -254,22 +259,22 @@ def rewrite(
     rewritten under their own names, the other files are copied, and `config.json` gets the new
     dtype.
 
+    The arguments that are not described here are those of `convert`.
+
     Args:
-        source, member, variant, limits, backend, cast, threads, progress: As for `load`.
-        drop: Dotted paths or glob patterns, under `root`, of the values to remove. In a folder, a
-            pattern that matches no value is tried on the files.
+        drop: Patterns, under `root`, for the values to remove, tensors or not. In a folder, a
+            pattern that matches no value is tried on the files. An exact file name, or a pattern
+            with a slash, is tried on the files first.
         rename: As for `load`. A tensor must stay within the mapping that holds it.
         plain: Leave only what `torch.load(weights_only=True)` accepts, in every pickle.
         root: Make the value under this path the whole. `"auto"` finds the model.
         dtype: As for `save`. torch's own quantized tensors stay quantized.
-        destination, storage_options, policy, metadata, verify, overwrite, executor: As for
-            `convert`.
-        format: By default from the suffix, or else the source's. Only one torch file or a
-            distributed checkpoint holds more than tensors.
+        format: By default from the suffix, or else the source's. Only a single torch file or a
+            distributed checkpoint can hold more than tensors.
         errors: `"skip"` leaves out damaged tensors, with a warning.
 
     Returns:
-        As for `save`.
+        The files written, as from `save`.
 
     Raises:
         KeyError: `root`, or a pattern or key of `drop`, `rename` or `dtype`, matches nothing.
@@ -339,16 +344,21 @@ def save_object(
 ) -> list[Any]:
     """Write nested values as a torch file, whole or not at all.
 
-    Args:
-        value: All that `load_object` gives is written as it was saved, with identity and cycles
-            kept. Other arrays become tensors, and anything else is pickled as usual.
-        destination, dtype, overwrite, storage_options: As for `save`.
+    What `load_object` gave is written as it was saved: dtypes such as bfloat16, parameters,
+    attributes, containers, objects, NumPy arrays, shared references and cycles. An array is written
+    as it now is if you put it there (a copy counts), loaded it with a floating `dtype`, or edited
+    it so that its saved dtype no longer holds it exactly.
+
+    Other arrays become row-major CPU tensors, each in its own storage unless tied. Any other value
+    is pickled as usual. The other arguments are those of `save`.
 
     Returns:
         The file's path, in a list.
 
     Raises:
         FileExistsError: There is such a file, and `overwrite` is not set.
+        UnsupportedError: It holds a quantized or nested tensor that `load_object` gave. `rewrite`
+            and `pthrs.torch` keep those.
     """
     require_torch_suffix(destination)
     return write_value(

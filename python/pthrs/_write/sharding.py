@@ -23,7 +23,13 @@ _MOST_SHARDS = 1_000_000
 
 
 class Piece(NamedTuple):
-    """A rectangle of the tensor `name`: where it starts along each axis, and its sizes."""
+    """A rectangular part of a tensor, for a policy to put in a shard.
+
+    Attributes:
+        name: The tensor's name.
+        offsets: Where the piece starts along each axis.
+        shape: Its sizes.
+    """
 
     name: str
     offsets: Shape
@@ -63,12 +69,14 @@ def describe_policy(policy: Policy) -> str:
 
 @dataclass(frozen=True, init=False)
 class MaxShardSize:
-    """Tensors in order, in files of at most `size` bytes, headers included.
+    """Puts tensors, in order, in files of at most `size` bytes, headers included.
 
     Args:
-        size: Bytes, or text such as `"5GB"` (powers of 1000) or `"512 MiB"` (powers of 1024).
-        split: Cut tensors so as to fill each shard, which makes a distributed checkpoint.
-            Otherwise a tensor larger than `size` gets its own file, with a warning.
+        size: Bytes, or text such as `"5GB"` (powers of 1000) or `"512 MiB"` (powers of 1024). It
+            does not bound the index or `.metadata`.
+        split: Cut tensors so as to fill each shard, along the axes that need the fewest pieces.
+            That always makes a distributed checkpoint. Without it, a tensor larger than `size` gets
+            its own file, with a warning.
     """
 
     __module__ = "pthrs"

@@ -174,11 +174,21 @@ def load(
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> dict[str, torch.Tensor]:
-    """As `pthrs.load`, giving tensors in their stored dtypes. Nothing in the file is run.
+    """As `pthrs.load`, giving torch tensors in their stored dtypes. Nothing in the file is run.
 
-    Tied weights are one tensor, and quantized tensors stay quantized. `dtype` may be a
-    `torch.dtype`. With `mmap=True` the tensors are copy-on-write: writable, leaving the file alone.
-    They are made on `device`, by default the CPU, through a few buffers of pinned memory.
+    Tied weights are one tensor. `load_state_dict(assign=True)` makes two parameters of it, which
+    share memory, while `load_into` keeps them one.
+
+    torch's quantized tensors stay quantized. A floating `dtype` dequantizes them, and `"stored"`
+    gives the bare integers. One whose channel axis is indexed by an integer comes as float32.
+
+    Args:
+        device: Where the tensors are made. By default, the CPU.
+        dtype: As for `pthrs.load`, or a `torch.dtype`.
+        mmap: Map the file copy-on-write: the tensors are writable, and writes reach neither the
+            file nor the results of other calls. Each call makes its own mapping, so load many
+            tensors in one. Reversed slices, tensors quantized by channel or packed, and sources in
+            memory are copied.
     """
     open_options = OpenOptions(
         root=root,
@@ -233,16 +243,22 @@ def load_into(
     loading code of its own is loaded by `load_state_dict`, through a temporary copy, and so decides
     for itself which names and shapes fit.
 
+    The other arguments are those of `pthrs.load`.
+
     Args:
+        model: The module to fill.
         strict: Raise unless the names, once selected and renamed, are those of the state dict.
         device: Where meta tensors are made: by default the CPU, or a DTensor's own kind of device.
             The others stay where they are.
         dtype: What meta tensors are made as: by default their own dtype, or with `"stored"` the
             checkpoint's. The others keep theirs.
         mmap: Make meta tensors on the CPU as copy-on-write mappings, where the bytes allow.
+        errors: With `"skip"`, a damaged tensor is among the missing keys and keeps its old values.
+            For that, the tensors are loaded through a temporary copy.
 
     Raises:
-        RuntimeError: The names or shapes do not fit.
+        RuntimeError: The names or shapes do not fit. If a `root` or `rename` would make them fit,
+            the message gives it.
     """
     from ._matching import Selection
     from ._modules import ModuleLoader
@@ -289,14 +305,17 @@ def from_pretrained(
 ) -> Any:
     """Load a transformers model from any source, with transformers' own renaming, fusing and tying.
 
+    `source` and the keywords from `root` to `storage_options` are those of `pthrs.open`. An open
+    checkpoint keeps its own root unless another is named. `storage_options` are used for `like`
+    only if it has the source's origin.
+
     Args:
         cls: A model class, or an `Auto` class.
         like: A folder, a URL or a name on the Hub, whose config and generation config are used. By
-            default they are the source's, or those that lie beside it.
+            default they are the source's, or those that lie beside it. A `config` keyword overrides
+            both.
         strict: Raise if a weight is missing, where transformers would initialize it at random.
-        root, member, variant, limits, backend, storage_options: As for `open`. An open checkpoint
-            keeps its own root unless another is named.
-        keywords: Passed to `cls.from_pretrained`, as `dtype` and `device_map` are.
+        **keywords: Passed to `cls.from_pretrained`, as `dtype` and `device_map` are.
     """
     from ._pretrained import load_pretrained
 
@@ -333,16 +352,20 @@ def load_object(
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> Any:
-    """In place of `torch.load`: the whole saved structure. Nothing in the file is run.
+    """Read the whole saved structure, in place of `torch.load`. Nothing in the file is run.
 
-    It gives what `torch.load(weights_only=True)` does wherever that succeeds. Elsewhere NumPy's
-    values are themselves, and other classes are inert, as from `pthrs.load_object`.
+    Wherever `torch.load(weights_only=True)` succeeds, this gives the same values, types, strides
+    and sharing. Elsewhere NumPy's values are themselves; a `defaultdict`, a `deque` or a subclass
+    of a tensor becomes a dict, a list or a tensor; and other classes are inert, as from
+    `pthrs.load_object`.
+
+    The other arguments are those of `pthrs.load_object`.
 
     Args:
         map_location: Where tensors go, by default the devices that they were saved from: a device,
             a dict from saved locations to new ones, or a callable `(storage, location)`.
         plain: Give dicts, lists and plain values in place of inert objects.
-        dtype: As for `load`. A tensor that it converts no longer shares a storage.
+        dtype: Converts the weights. A tensor that it converts no longer shares a storage.
     """
     from ._objects import structure
 

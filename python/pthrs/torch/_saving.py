@@ -29,8 +29,7 @@ def save_object(
     storages, devices, NumPy arrays, modules and any other object that can be pickled. An inert
     `pthrs.Object` or `pthrs.Global` becomes what it stands for.
 
-    Args:
-        destination, dtype, overwrite, storage_options: As for `pthrs.save`.
+    The other arguments are those of `pthrs.save`.
 
     Returns:
         The file's path, in a list.

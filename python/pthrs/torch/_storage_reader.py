@@ -34,7 +34,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
     Each rank reads its own share, and the ranks share the checking of CRCs. Nothing in the source
     is unpickled: values that are not tensors are rebuilt as plain data.
 
-    The keywords are those of `pthrs.torch.load`. The source is opened anew for each load.
+    The arguments are those of `pthrs.torch.load`. The source is opened anew for each load.
     """
 
     def __init__(

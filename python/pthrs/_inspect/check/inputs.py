@@ -44,14 +44,15 @@ def check(
     Whatever is wrong with a source is in the result, and is not raised. One that is given alone
     must hold a checkpoint or a pickle. Among several, as in a folder, a README is no finding.
 
+    The other keywords are those of `load`.
+
     Args:
-        sources: As for `load`, or lists of those. An open `Checkpoint` stands for all of the
+        *sources: As for `load`, or lists of those. An open `Checkpoint` stands for all of the
             source that it was opened from, or for its `member`.
         allow: Patterns for the unknown globals to accept. A dangerous one needs its full name.
             `"common"` stands for the data that NumPy and the usual trainers save.
         member: Confines the check to one file, subfolder or pattern.
-        limits: Bounds on the work for each file.
-        variant, backend, storage_options, threads, progress: As for `load`.
+        limits: Bounds on the work for each file, which all that is nested in it shares.
     """
     open_options = OpenOptions(
         member=member,
