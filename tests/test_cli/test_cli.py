@@ -17,7 +17,7 @@ from support import cli, fixtures, forge
 
 COMMANDS = ("ls", "show", "check", "stats", "diff", "convert", "rewrite")
 MODEL = fixtures.path("model.pth")
-MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "reference" / "cli.md"
 HOSTILE = ("\x1b[2Ja\x1b]0;title\x07", "two\nlines\r", "\x9b31m\u202e", "\ud800", "[red]重み[/]")
 
 
@@ -36,7 +36,8 @@ def samples(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_examples_in_the_help_work(command, samples):
-    for folder, stem in (("model", "model"), ("pipeline/vae", "diffusion_pytorch_model")):
+    stems = {"model": "model", "base-model": "model", "pipeline/vae": "diffusion_pytorch_model"}
+    for folder, stem in stems.items():
         os.makedirs(folder)
         pthrs.convert("model.pth", f"{folder}/{stem}.safetensors")
         Path(folder, "config.json").write_text("{}")
@@ -55,9 +56,9 @@ def test_the_examples_in_the_manual_print_what_it_says(samples):
     examples = re.findall(r"(?ms)^\$ pthrs (.*?)\n(.*?)(?=^\$ |^```)", MANUAL.read_text("utf-8"))
     assert {line.split()[0] for line, _ in examples} == set(COMMANDS)
     for line, output in examples:
-        result = cli.run(*shlex.split(line.removesuffix(" > /dev/null")))
+        result = cli.run(*shlex.split(line))
         assert result.err == "", line
-        assert result.out.replace("\\", "/") == output or line.endswith("/dev/null"), line
+        assert result.out.replace("\\", "/") == output, line
 
 
 def test_the_manual_has_every_flag_and_no_other():
