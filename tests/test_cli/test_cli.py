@@ -255,7 +255,7 @@ def test_ls_imports_nothing_heavy(backend):
 
 def test_the_commands_use_no_private_means_of_reading():
     helpers = {"_base.dtypes", "_base.errors", "_base.weights_only", "_base.patterns"}
-    helpers |= {"_graph.steps", "_inspect.parts", "_inspect.check.common"}
+    helpers |= {"_graph.steps", "_inspect.parts", "_inspect.check.common", "_io.remote.urls"}
     for path in Path(pthrs.__file__).with_name("_cli").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level != 1:

@@ -16,7 +16,7 @@ the source."""
 EXAMPLES = (
     "last.ckpt fixed.ckpt --plain",
     "last.ckpt small.ckpt --drop 'optimizer*' --dtype bf16",
-    "model.pth renamed.pth --rename module.=",
+    "model.pth renamed.pth --rename layers.=blocks.",
     "pipeline half --format safetensors --dtype 'vae/*=fp32' --dtype fp16",
     "model model --max-shard-size 2GB --overwrite",
 )
