@@ -113,7 +113,8 @@ class Staging:
         with ExitStack() as stack:
             self._path = self._create(stack)
             self._require_renames()
-            os.mkdir(self.path(""))
+            if self._file_name is None:
+                os.mkdir(self.path(""))
             self._stack = stack.pop_all()
         return self
 
@@ -150,6 +151,9 @@ class Staging:
 
     def path(self, relative: str) -> str:
         """Return where a file of the output is staged."""
+        if self._file_name is not None:
+            # It gets no folder of its own, since removing one can cost as much as a sync.
+            return os.path.join(self._path, _NEW)
         return os.path.join(self._path, _NEW, relative)
 
     def file(self, relative: str, mode: int | None = None) -> LocalFile:

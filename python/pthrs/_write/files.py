@@ -2,8 +2,9 @@
 
 import io
 import os
+import struct
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, NamedTuple, Protocol
@@ -13,13 +14,19 @@ from .._base.dtypes import Array
 
 _BUFFER_BYTES = 256 << 10
 _WRITEBACK_BYTES = 16 << 20
+_CRC = struct.Struct("<I")
 
 
 class Gap(NamedTuple):
-    """A run of tensor data that goes at `position` in a layout's frame."""
+    """A run of tensor data that goes at `position` in a layout's frame.
+
+    Attributes:
+        crc_positions: The later places in the frame that take the CRC of the data.
+    """
 
     position: int
     length: int
+    crc_positions: Sequence[int]
 
 
 class Layout:
@@ -28,38 +35,29 @@ class Layout:
     Attributes:
         frame: All but the tensor data, with zeros for the CRCs of that.
         gaps: Where the data goes, in order.
-        crc_positions: For the number of a gap, the places in the frame that take its CRC.
         size: The length of the file.
     """
 
     def __init__(self) -> None:
         self.frame = bytearray()
         self.gaps: list[Gap] = []
-        self.crc_positions: dict[int, list[int]] = {}
         self.size = 0
 
     def add_bytes(self, data: bytes | bytearray) -> None:
         self.frame += data
         self.size += len(data)
 
-    def add_gap(self, length: int) -> int:
-        """Leave room for data, and return the number of the gap."""
-        self.gaps.append(Gap(len(self.frame), length))
+    def add_gap(self, length: int, crc_positions: Sequence[int] = ()) -> None:
+        """Leave room for data."""
+        self.gaps.append(Gap(len(self.frame), length, crc_positions))
         self.size += length
-        return len(self.gaps) - 1
-
-    def add_crc(self, gap: int) -> None:
-        """Leave room for the CRC of an earlier gap's data."""
-        self.crc_positions.setdefault(gap, []).append(len(self.frame))
-        self.add_bytes(bytes(4))
 
     def add_layout(self, other: "Layout") -> None:
         """Add all of another file."""
         start = len(self.frame)
-        first_gap = len(self.gaps)
-        self.gaps += [Gap(start + gap.position, gap.length) for gap in other.gaps]
-        for gap, positions in other.crc_positions.items():
-            self.crc_positions[first_gap + gap] = [start + position for position in positions]
+        for gap in other.gaps:
+            crc_positions = [start + position for position in gap.crc_positions]
+            self.gaps.append(Gap(start + gap.position, gap.length, crc_positions))
         self.frame += other.frame
         self.size += other.size
 
@@ -103,10 +101,9 @@ def write_file(
     frame = memoryview(bytearray(layout.frame))
     with file.create(layout.size) as write:
         written = 0
-        for number, (position, length) in enumerate(layout.gaps):
+        for position, length, crc_positions in layout.gaps:
             write(frame[written:position])
             written = position
-            crc_positions = layout.crc_positions.get(number, ())
             crc = 0
             for chunk in data.take(length):
                 if crc_positions:
@@ -115,7 +112,7 @@ def write_file(
                 if advance:
                     advance(len(chunk))
             for start in crc_positions:
-                frame[start : start + 4] = crc.to_bytes(4, "little")
+                _CRC.pack_into(frame, start, crc)
         write(frame[written:])
 
 

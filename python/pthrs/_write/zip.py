@@ -2,7 +2,6 @@
 
 import struct
 import zlib
-from typing import NamedTuple
 
 from .files import Layout
 
@@ -20,31 +19,24 @@ _DATE = 0x21
 
 # Signature, version, flags, (method, time), date, CRC, two sizes, lengths of the name and extra.
 _LOCAL_HEADER = struct.Struct("<4sHH4xHIIIHH")
-# A directory entry before its CRC: signature, two versions, flags, (method, time), date.
-_ENTRY_START = struct.Struct("<4sHHH4xH")
-# And after it: two sizes, lengths of the name and extra, (comment, disk, attributes), offset.
-_ENTRY_END = struct.Struct("<IIHH10xI")
-_PADDING_HEADER = struct.Struct("<2sH")
+# Signature, two versions, flags, (method, time), date, CRC, two sizes, lengths of the name and
+# extra, (comment, disk, attributes), offset.
+_DIRECTORY_ENTRY = struct.Struct("<4sHHH4xHIIIHH10xI")
+_CRC_IN_ENTRY = 16
+# Signature, (CRC), two sizes.
+_DESCRIPTOR = struct.Struct("<4s4xII")
+_DESCRIPTOR64 = struct.Struct("<4s4xQQ")
+_CRC_IN_DESCRIPTOR = 4
+# By its length, the extra field that torch pads a header with.
+_PADDING = [struct.pack("<2sH", b"FB", length) + b"Z" * length for length in range(ALIGNMENT)]
 
-_MOST_LOCAL = _LOCAL_HEADER.size + 20 + _PADDING_HEADER.size + ALIGNMENT - 1
-_MOST_DESCRIPTOR = 24
-_MOST_ENTRY = _ENTRY_START.size + 4 + _ENTRY_END.size + 28
+_MOST_LOCAL = _LOCAL_HEADER.size + 20 + len(_PADDING[-1])
+_MOST_ENTRY = _DIRECTORY_ENTRY.size + 28
 
 
 def most_overhead(name: str) -> int:
     """Return at most the bytes that a record takes beyond its content."""
-    return _MOST_LOCAL + _MOST_DESCRIPTOR + _MOST_ENTRY + 2 * len(name)
-
-
-class _Entry(NamedTuple):
-    """A record, as the directory lists it. Its CRC is `crc`, or else that of the layout's `gap`."""
-
-    name: bytes
-    offset: int
-    size: int
-    flags: int
-    crc: int
-    gap: int | None
+    return _MOST_LOCAL + _DESCRIPTOR64.size + _MOST_ENTRY + 2 * len(name)
 
 
 class ZipLayout:
@@ -53,14 +45,15 @@ class ZipLayout:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._start = layout.size
-        self._entries: list[_Entry] = []
+        self._count = 0
+        self._directory = bytearray()
+        # Each gap's list of CRC positions, with where its entry is in the directory.
+        self._awaiting_directory: list[tuple[list[int], int]] = []
 
     def add_bytes(self, name: bytes, content: bytes) -> None:
         """Add a record whose content is known."""
-        crc = zlib.crc32(content)
-        offset = self._add_header(name, len(content), _UTF8, crc)
+        self._add_headers(name, len(content), _UTF8, zlib.crc32(content))
         self._layout.add_bytes(content)
-        self._entries.append(_Entry(name, offset, len(content), _UTF8, crc, None))
 
     def add_gap(self, name: bytes, size: int) -> None:
         """Add a record of tensor data. Its CRC is known only afterwards, so it follows the data."""
@@ -68,54 +61,49 @@ class ZipLayout:
             self.add_bytes(name, b"")
             return
         layout = self._layout
-        flags = _UTF8 | _HAS_DESCRIPTOR
-        offset = self._add_header(name, size, flags, 0)
-        gap = layout.add_gap(size)
-        layout.add_bytes(b"PK\x07\x08")
-        layout.add_crc(gap)
-        layout.add_bytes(struct.pack("<QQ" if size >= ZIP64_FROM else "<II", size, size))
-        self._entries.append(_Entry(name, offset, size, flags, 0, gap))
+        entry_position = len(self._directory)
+        self._add_headers(name, size, _UTF8 | _HAS_DESCRIPTOR, 0)
+        crc_positions = [len(layout.frame) + _CRC_IN_DESCRIPTOR]
+        self._awaiting_directory.append((crc_positions, entry_position))
+        layout.add_gap(size, crc_positions)
+        descriptor = _DESCRIPTOR64 if size >= ZIP64_FROM else _DESCRIPTOR
+        layout.add_bytes(descriptor.pack(b"PK\x07\x08", size, size))
 
-    def _add_header(self, name: bytes, size: int, flags: int, crc: int) -> int:
-        """Add a record's local header, and return its offset."""
+    def _add_headers(self, name: bytes, size: int, flags: int, crc: int) -> None:
+        """Add a record's local header to the layout, and its entry to the directory."""
         offset = self._layout.size - self._start
-        extra = _zip64_field(size, size) if size >= ZIP64_FROM else b""
-        unpadded = offset + _LOCAL_HEADER.size + len(name) + len(extra) + _PADDING_HEADER.size
-        padding = -unpadded % ALIGNMENT
-        extra += _PADDING_HEADER.pack(b"FB", padding) + b"Z" * padding
-        short_size = _short(size)
-        header = _LOCAL_HEADER.pack(
-            b"PK\x03\x04",
-            _VERSION,
-            flags,
-            _DATE,
-            crc,
-            short_size,
-            short_size,
-            len(name),
-            len(extra),
+        short_size = size
+        short_offset = offset
+        local_extra = b""
+        entry_extra = b""
+        if size >= ZIP64_FROM or offset >= ZIP64_FROM:
+            short_size = _short(size)
+            short_offset = _short(offset)
+            local_extra = _zip64_field(size, size)
+            entry_extra = _zip64_field(size, size, offset)
+        unpadded = offset + _LOCAL_HEADER.size + len(name) + len(local_extra) + len(_PADDING[0])
+        local_extra += _PADDING[-unpadded % ALIGNMENT]
+
+        in_both = (_VERSION, flags, _DATE, crc, short_size, short_size, len(name))
+        header = _LOCAL_HEADER.pack(b"PK\x03\x04", *in_both, len(local_extra))
+        entry = _DIRECTORY_ENTRY.pack(
+            b"PK\x01\x02", _VERSION, *in_both, len(entry_extra), short_offset
         )
-        self._layout.add_bytes(header + name + extra)
-        return offset
+        self._layout.add_bytes(header + name + local_extra)
+        self._directory += entry + name + entry_extra
+        self._count += 1
 
     def finish(self) -> None:
         """Add the central directory, and the records that say where it is."""
         layout = self._layout
         start = layout.size - self._start
-        for name, offset, size, flags, crc, gap in self._entries:
-            layout.add_bytes(_ENTRY_START.pack(b"PK\x01\x02", _VERSION, _VERSION, flags, _DATE))
-            if gap is None:
-                layout.add_bytes(crc.to_bytes(4, "little"))
-            else:
-                layout.add_crc(gap)
-            extra = _zip64_field(size, size, offset) if max(size, offset) >= ZIP64_FROM else b""
-            short_size = _short(size)
-            rest = _ENTRY_END.pack(short_size, short_size, len(name), len(extra), _short(offset))
-            layout.add_bytes(rest + name + extra)
+        for crc_positions, entry_position in self._awaiting_directory:
+            crc_positions.append(len(layout.frame) + entry_position + _CRC_IN_ENTRY)
+        layout.add_bytes(self._directory)
 
         end = layout.size - self._start
         length = end - start
-        count = len(self._entries)
+        count = self._count
         short_count = min(count, 0xFFFF)
         zip64_end = struct.pack(
             "<4sQHH8xQQQQ", b"PK\x06\x06", 44, _VERSION, _VERSION, count, count, length, start
@@ -135,4 +123,4 @@ def _short(value: int) -> int:
 def _zip64_field(*values: int) -> bytes:
     """Return the extra field that holds those of these values that are too large for their own."""
     large = [value for value in values if value >= ZIP64_FROM]
-    return struct.pack(f"<HH{len(large)}Q", 1, 8 * len(large), *large)
+    return struct.pack(f"<HH{len(large)}Q", 1, 8 * len(large), *large) if large else b""
