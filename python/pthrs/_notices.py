@@ -16,6 +16,7 @@ from ._base.errors import CheckpointError, LimitError, abridge, listing, quote, 
 from ._catalogue import Catalogue
 from ._formats import file
 from ._graph.nodes import called_name
+from ._io import magic
 from ._io.sources import BufferSource
 from ._read.context import Context
 from ._table.table import Note, Table
@@ -35,7 +36,7 @@ _PASSED_OVER = {
 _STEPS_BELOW_A_NOTE = 3
 
 # The modules that every pickle of tensors names, and the signatures of what would hide those.
-_MAY_HOLD_TENSORS = rb"torch|numpy|data_offsets|PK\x03\x04|\x1f\x8b\x08|BZh|\xfd7zXZ"
+_MAY_HOLD_TENSORS = rb"torch|numpy|data_offsets|" + magic.PACKED
 # Bytes that do not parse, but have one of these, are a damaged checkpoint.
 _HELD_TENSORS = rb"data\.pkl|_rebuild_|data_offsets"
 _MOST_BYTES_INFLATED = 32 << 20

@@ -144,3 +144,18 @@ def test_weights_take_the_names_of_the_bases_library(tmp_path, out):
 def test_a_base_that_one_source_cannot_fill(layout, message, tmp_path, out):
     with pytest.raises(pthrs.UnsupportedError, match=message):
         pthrs.save(TUNED, out, like=built(tmp_path / "base", layout))
+
+
+def test_under_an_automatic_root_the_prefix_is_still_found(base, out):
+    source = forge.checkpoint({"epoch": 1, "state_dict": state(prefix="net.")})
+    pthrs.convert(source, out, like=base, root="auto")
+    np.testing.assert_equal(load_file(out / "model.safetensors"), TUNED)
+
+
+def test_with_no_weights_to_compare_a_lone_prefix_is_for_the_caller_to_judge(tmp_path, out):
+    source = forge.checkpoint({"epoch": 1, "state_dict": state(prefix="net.")})
+    base = built(tmp_path / "base", KEPT)
+    with pytest.raises(pthrs.UnsupportedError, match=r"pass root='state_dict\.net'"):
+        pthrs.convert(source, out, like=base)
+    pthrs.convert(source, out, like=base, root="state_dict.net")
+    np.testing.assert_equal(load_file(out / "model.safetensors"), TUNED)

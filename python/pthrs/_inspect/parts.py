@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from .._graph.steps import MODULE_PARTS
-from .._values.objects import Object
+from .._values.objects import Object, is_module, split_state
 from .._values.sparse import SparseTensor
 
 SETS = (set, frozenset)
@@ -33,7 +33,7 @@ def containers_of(value: Any) -> list[Collection[Any]] | None:
 def children(value: Any, containers: list[Collection[Any]]) -> Iterator[tuple[Any, Any]]:
     """Yield each child in a value's containers, with its key or its position."""
     positions = itertools.count()
-    module_state = value.state if _is_module(value) else None
+    module_state = value.state if is_module(value) else None
     for container in containers:
         if not isinstance(container, dict):
             for child in container:
@@ -46,22 +46,14 @@ def children(value: Any, containers: list[Collection[Any]]) -> Iterator[tuple[An
 
 def _state_containers(value: Object) -> list[Any]:
     state = value.state
-    if _is_module(value):
+    if is_module(value) and isinstance(state, dict):
         parts = (state.get(name) for name in MODULE_PARTS)
         return [state, *(part for part in parts if isinstance(part, dict))]
-    if isinstance(state, tuple) and len(state) == 2:
-        attributes, slots = state
-        if isinstance(attributes, dict | None) and isinstance(slots, dict):
-            return [attributes, slots]
+    if attributes_and_slots := split_state(state):
+        return list(attributes_and_slots)
     if isinstance(state, dict | list | tuple | None):
         return [state]
     return [{"state": state}]
-
-
-def _is_module(value: Any) -> bool:
-    if not (isinstance(value, Object) and isinstance(value.state, dict)):
-        return False
-    return all(isinstance(value.state.get(name), dict) for name in ("_parameters", "_modules"))
 
 
 def _plain_attributes(module_state: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:

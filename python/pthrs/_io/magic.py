@@ -22,6 +22,10 @@ STREAM_SIGNATURES = {
     "xz": b"\xfd7zXZ\0",
     "zstd": b"\x28\xb5\x2f\xfd",
 }
+#: A pattern for the signature of an archive or of compressed data, which hides what it holds.
+PACKED = rb"PK\x03\x04|\x1f\x8b\x08|BZh|\xfd7zXZ"
+#: A pattern for how that, a pickle or a safetensors file would start.
+CHECKPOINT_START = rb"(?s)\x80[\x02-\x05]|L119|....\0\0\0\0\{|" + PACKED
 
 _LEGACY_BINARY = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 _LONGEST_SAFETENSORS_HEADER = 100_000_000

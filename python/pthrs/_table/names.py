@@ -17,6 +17,7 @@ from .._base.limits import Budget, Cost, Parsing, exceeded
 from .._graph import steps
 from .._graph.nodes import Call, Dict, Global, Node, called_name, children, global_name, meaning
 from .._graph.steps import Contents, Step
+from .._io import magic
 from .records import Tensor
 from .table import Note
 
@@ -34,8 +35,6 @@ _SATURATED = 1 << 64
 # How far into an argument a storage is looked for.
 _INNER_ARGUMENTS = 16
 _SHORTEST_CHECKPOINT = 48
-# How a pickle, an archive, compressed data or a safetensors file would start.
-_SIGNATURES = rb"(?s)\x80[\x02-\x05]|L119|PK\x03\x04|\x1f\x8b|BZh|\xfd7z|....\0\0\0\0\{"
 
 # An automatic root looks under this many lone wrappers, and reports this many rivals.
 _MOST_WRAPPERS = 4
@@ -249,7 +248,7 @@ def _may_be_checkpoint(data: bytes | bytearray) -> bool:
     if len(data) < _SHORTEST_CHECKPOINT:
         return False
     is_text_pickle = data[0] in b"(}]c" and data.endswith(b".")
-    return is_text_pickle or bool(re.match(_SIGNATURES, data))
+    return is_text_pickle or bool(re.match(magic.CHECKPOINT_START, data))
 
 
 def name_leaves(root: Any, describe: Describe, parsing: Parsing, axes: int = 0) -> Named:

@@ -16,7 +16,6 @@ UNREAD = "<unread tensor>"
 #: The `type_name` of the object that holds a key which cannot be hashed.
 BOXED_KEY = "key"
 
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 # Python may refuse to print a longer integer.
 _LONGEST_INTEGER_BITS = 2040
 _REPR_DEPTH = 3
@@ -130,10 +129,12 @@ class Object:
         return tensors
 
     def _namespaces(self) -> Iterator[dict[Any, Any]]:
+        from .._graph.steps import MODULE_PARTS
+
         yield self.dict_items
         attributes = attributes_of(self) or {}
         yield attributes
-        for name in _MODULE_PARTS:
+        for name in MODULE_PARTS:
             if isinstance(attributes.get(name), dict):
                 yield attributes[name]
 
@@ -151,13 +152,32 @@ def set_saved_call(obj: Object, call: SavedCall) -> None:
     obj._as_saved = tuple(call)
 
 
+def split_state(state: Any) -> tuple[dict[Any, Any], dict[Any, Any]] | None:
+    """Return the attributes and the slots in a pickled state, if it is a dict, or those two."""
+    if isinstance(state, dict):
+        return state, {}
+    if isinstance(state, tuple) and len(state) == 2:
+        attributes, slots = state
+        if isinstance(attributes, dict | None) and isinstance(slots, dict):
+            return attributes or {}, slots
+    return None
+
+
 def attributes_of(obj: Object) -> dict[Any, Any] | None:
     """Return an object's state as one dict, if it is a dict, or a dict and slots."""
-    state = obj.state
-    if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):
-        attributes = {} if state[0] is None else state[0]
-        return {**attributes, **state[1]} if isinstance(attributes, dict) else None
-    return state if isinstance(state, dict) else None
+    parts = split_state(obj.state)
+    if parts is None:
+        return None
+    attributes, slots = parts
+    return attributes if attributes is obj.state else {**attributes, **slots}
+
+
+def is_module(value: Any) -> bool:
+    """Return whether a value stands for a `torch.nn.Module`."""
+    attributes = attributes_of(value) if isinstance(value, Object) else None
+    if attributes is None:
+        return False
+    return all(isinstance(attributes.get(name), dict) for name in ("_parameters", "_modules"))
 
 
 def _forms_within(pending: list[Any]) -> Iterator[tuple[Any, ...]]:

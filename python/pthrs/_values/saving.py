@@ -29,7 +29,7 @@ from .._table.records import row_major
 from . import numpy_values
 from .builder import RECONSTRUCTOR
 from .forms import CYCLIC, Form, form_of
-from .objects import BOXED_KEY, UNREAD, Object, SavedCall, attributes_of, saved_call
+from .objects import BOXED_KEY, UNREAD, Object, SavedCall, attributes_of, is_module, saved_call
 from .sparse import SparseTensor
 
 _ORDINARY = Form("tensor")
@@ -534,11 +534,10 @@ def _forms_known_to(obj: Object) -> list[tuple[Any, Form]]:
     """Return the values in an object that need a form, and do not have it themselves."""
     saved = saved_call(obj)
     attributes = attributes_of(obj) or {}
-    parameters = attributes.get("_parameters")
     found: list[tuple[Any, Form]] = []
-    if isinstance(parameters, dict) and "_modules" in attributes:
+    if is_module(obj):
         # An array that was put among a module's parameters is one.
-        for value in parameters.values():
+        for value in attributes["_parameters"].values():
             form = form_of(value) or _ORDINARY
             is_plain = form.kind in ("tensor", "ndarray") and form.subclass is None
             if isinstance(value, np.ndarray) and is_plain:

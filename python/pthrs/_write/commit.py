@@ -26,10 +26,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import MappingProxyType
 from typing import NamedTuple
 
-from .files import LocalFile, sync_folder, write_bytes
+from .files import TEMPORARY, LocalFile, sync_folder, write_bytes
 from .locks import lock_folder, lock_staging, uninterrupted
 
-_STAGING = ".pthrs-staging-"
+_STAGING = f"{TEMPORARY}staging-"
 # Within a staging folder: the output, the files that it displaces, and the journal.
 _NEW, _OLD, _JOURNAL = "new", "old", "journal"
 

@@ -39,12 +39,15 @@ def tensors_output(
         catalogue = for_dtype(source, options.read)
         require_dtype_matches(catalogue, options.read)
         chosen = catalogue.select(names, exclude)
-        is_placed = bool(catalogue.root or catalogue.is_auto or rename is not None)
+        # An automatic root is only a guess at where the model is.
+        is_placed = bool(catalogue.root and not catalogue.is_auto) or rename is not None
         is_found = bool(base and base.shapes is not None) and not is_placed
         if base and is_found:
             new_names = base.find_model(catalogue, chosen)
         else:
             new_names = dict(zip(chosen, catalogue.renamed(chosen, rename), strict=True))
+        if base and not is_found and not is_placed:
+            base.require_unwrapped(catalogue, chosen)
         listed = names is not None
         model = _whole_model(catalogue, list(new_names), listed=listed, skip=options.read.skip)
         if len(model.names) < len(new_names):

@@ -12,9 +12,17 @@ from typing import IO, NamedTuple, Protocol
 from .._backends.protocol import Backend
 from .._base.dtypes import Array
 
+#: What the name of every temporary file, folder and lock starts with.
+TEMPORARY = ".pthrs-"
+
 _BUFFER_BYTES = 256 << 10
 _WRITEBACK_BYTES = 16 << 20
 _CRC = struct.Struct("<I")
+
+
+def temporary_name() -> str:
+    """Return a name that no other file has."""
+    return TEMPORARY + os.urandom(8).hex()
 
 
 class Gap(NamedTuple):
@@ -156,7 +164,7 @@ class LocalFile:
     def create(self, size: int) -> Iterator[Write]:
         # The file has a name of its own until it is whole, so that an attempt which was given up
         # for dead cannot spoil a later one.
-        attempt = os.path.join(os.path.dirname(self.path), f".pthrs-{os.urandom(8).hex()}")
+        attempt = os.path.join(os.path.dirname(self.path), temporary_name())
         raw = _RawFile(attempt, self.label)
         try:
             with io.BufferedWriter(raw, _BUFFER_BYTES) as file:

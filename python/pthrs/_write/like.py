@@ -113,6 +113,22 @@ class BaseModel:
         (model,) = fits.values()
         return model
 
+    def require_unwrapped(self, catalogue: Catalogue, names: list[str]) -> None:
+        """With no weights to compare, refuse a state dict that may be a wrapper's, as Lightning's.
+
+        A library's model has several children, unless its tied head was left out, which happens
+        only in a flat file.
+        """
+        children = {name.partition(".")[0] for name in names}
+        if catalogue.root and len(children) == 1 and all("." in name for name in names):
+            (child,) = children
+            raise UnsupportedError(
+                f"{self._label} has no weights to compare names with, and all that is under "
+                f"{quote(catalogue.root)} starts with {quote(child + '.')}; pass "
+                f"root={quote(f'{catalogue.root}.{child}')} if that is the model, or "
+                f"root={quote(catalogue.root)} to keep the prefix"
+            )
+
     def _candidates(self, names: list[str]) -> dict[str, dict[str, str]]:
         """Return the likely prefixes, the likeliest first, each with the names under it."""
         assert self.shapes is not None

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
+from .files import TEMPORARY
+
 if sys.platform != "win32":
     import fcntl
 
-_LOCK_FILE = ".pthrs-lock"
-_BUSY_FOLDER = ".pthrs-busy"
+_LOCK_FILE = f"{TEMPORARY}lock"
+_BUSY_FOLDER = f"{TEMPORARY}busy"
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from .._io.folders import Entry, Folder, confined, split
 from .._io.sources import changed
 from .._read.context import Context
 from .destination import Destination
+from .files import TEMPORARY
 from .options import PICKLE_SUFFIXES
 from .output import CopiedFile, Link, NewContent, Output, Subfolder, Target
 
@@ -209,4 +210,4 @@ def _parent(path: str) -> str:
 
 def _is_temporary(name: str) -> bool:
     """Return whether a name is that of a writer's lock or staging folder."""
-    return name.startswith(".pthrs-")
+    return name.startswith(TEMPORARY)

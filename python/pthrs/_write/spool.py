@@ -15,6 +15,7 @@ from .._io.sources import Descriptor, FileSource
 from .._table.columns import tabulated
 from .._table.records import Tensor, View, bare_record
 from .._table.table import listed
+from .files import TEMPORARY
 from .memory import open_arrays
 
 
@@ -38,7 +39,7 @@ def spool_tensors(
     spooled: dict[str, _Spooled] = {}
     # A mapping's tied names give one object. An iterator may refill one buffer.
     earlier: dict[int, tuple[weakref.ref[Any], _Spooled]] = {}
-    with tempfile.TemporaryFile(dir=folder, prefix=".pthrs-") as file:
+    with tempfile.TemporaryFile(dir=folder, prefix=TEMPORARY) as file:
         for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
             if not (isinstance(pair, tuple | list) and len(pair) == 2):
                 raise TypeError(

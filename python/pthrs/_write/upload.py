@@ -5,7 +5,6 @@ replace nothing are uploaded under their own names, a folder's index last. Those
 existing folder are uploaded under a hidden prefix, and moved while no entry file is there.
 """
 
-import os
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -20,7 +19,7 @@ from .._io.remote.urls import redacted
 from .._io.sources import Source, from_file_object
 from .commit import Change
 from .destination import Destination, Kind, LocalDestination, Stage
-from .files import NewFile, Write
+from .files import NewFile, Write, temporary_name
 from .locks import uninterrupted
 
 _READ_ONLY_PROTOCOLS = ("http", "https")
@@ -79,7 +78,7 @@ def _multipart_upload(system: Any, path: str, size: int) -> Iterator[Write]:
 @contextmanager
 def _upload_and_rename(system: Any, path: str) -> Iterator[Write]:
     folder = posixpath.dirname(path)
-    attempt = posixpath.join(folder, f".pthrs-{os.urandom(8).hex()}")
+    attempt = posixpath.join(folder, temporary_name())
     system.makedirs(folder, exist_ok=True)
     try:
         with system.open(attempt, "wb") as file:
@@ -175,7 +174,7 @@ class RemoteDestination(Destination):
     def stage(self, change: Change) -> Iterator[Stage]:
         replaces_one_file = len(change.added) == 1 and change.removed == change.added
         is_hidden = bool(change.removed) and not replaces_one_file
-        prefix = f".pthrs-staging-{os.urandom(8).hex()}/" if is_hidden else ""
+        prefix = f"{temporary_name()}/" if is_hidden else ""
         upload = _Upload(self._system, self._path, prefix, change, self._remote_file)
         try:
             yield upload

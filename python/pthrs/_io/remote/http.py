@@ -29,7 +29,6 @@ _BUSY_PAUSES = (0.1, 0.5, 2.0, 4.0, 8.0, 15.0, 15.0, 15.0)
 # Enough to reach a given one of four replicas all but once in a million times.
 _REPLICAS_TRIED = 48
 _SNIFF_BYTES = 64
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 class _Retry:
@@ -95,7 +94,8 @@ def _open(client: Client, url: str, *, guessed: bool = False) -> Source:
         head = response.read_raw(HEAD + 1)
         if guessed and response.status != 416 and _is_stand_in(response, head):
             raise FileNotFoundError
-        mislabelled = response.compression == "gzip" and not _GZIP_MAGIC.startswith(head[:2])
+        starts_as_gzip = magic.STREAM_SIGNATURES["gzip"].startswith(head[:2])
+        mislabelled = response.compression == "gzip" and not starts_as_gzip
         if mislabelled:
             response.compression = None
         if response.status == 200 and response.compression is None:
