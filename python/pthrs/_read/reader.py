@@ -334,17 +334,23 @@ def read_ahead(
     def run_round(first: int, last: int) -> None:
         finished.append(run(first, last, Progress(None, 0, "", raise_if_stopped)))
 
+    rounds = list(pairwise(bounds))
+    if not rounds:
+        return
+    # The caller has nothing to do until the first round is read, so that one takes no thread.
+    run_round(*rounds[0])
     worker = None
     try:
-        for next_round in [*pairwise(bounds), None]:
+        for next_round in [*rounds[1:], None]:
             if process != os.getpid():
                 raise RuntimeError("a stream cannot go on after fork; start another in the child")
-            ready: list[T] = [finished.pop()] if worker and worker.wait() else []
+            if worker:
+                worker.wait()
+            ready = [finished.pop()]
             worker = Worker(partial(run_round, *next_round), "pthrs-stream") if next_round else None
             if worker:
                 worker.start()
-            if ready:
-                yield ready.pop()
+            yield ready.pop()
     finally:
         if worker:
             stopped.set()
