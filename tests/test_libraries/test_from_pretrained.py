@@ -1,5 +1,6 @@
 """`pthrs.torch.from_pretrained` gives the models that transformers' own does."""
 
+import copy
 import importlib
 import shutil
 from types import SimpleNamespace
@@ -88,6 +89,7 @@ def test_the_config_is_found_beside_a_file_or_given(from_pretrained, saved_model
         assert_same_model(from_pretrained(saved.auto, f"{server.url}/{weights.name}"), saved)
         assert_same_model(from_pretrained(saved.auto, checkpoint, like=server.url), saved)
         assert from_pretrained(saved.auto, checkpoint, config=saved.wanted.config).lm_head
+    assert_same_model(from_pretrained(saved.auto, saved.folder, config=saved.wanted.config), saved)
     with pytest.raises(FileNotFoundError, match=r"no config\.json; pass like="):
         from_pretrained(saved.auto, shutil.copy(weights, tmp_path))
 
@@ -112,6 +114,33 @@ def test_float8_codes_are_dequantized_for_a_plain_config(from_pretrained, saved_
     assert model.state_dict()[name].equal(codes.float() / 64)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+def test_codes_are_not_cast_for_lack_of_a_quantizer(from_pretrained, saved_model, tmp_path, dtype):
+    saved = saved_model("llama")
+    name = "model.layers.0.mlp.up_proj.weight"
+    state = saved.wanted.state_dict()
+    state[name] = (state[name] * 1024).to(getattr(saved.torch, dtype))
+    state[f"{name}_scale"] = saved.torch.tensor(1 / 1024)
+    saved.torch.save(state, tmp_path / "model.pt")
+    config = copy.deepcopy(saved.wanted.config)
+    config.quantization_config = {"quant_method": "unheard of"}
+    with pytest.raises(pthrs.UnsupportedError, match="would take them for weights"):
+        from_pretrained(saved.auto, tmp_path / "model.pt", config=config)
+
+
+def test_other_weights_than_were_meant_are_refused(from_pretrained, saved_model, tmp_path):
+    saved = saved_model("llama")
+    for keyword in ("subfolder", "revision"):
+        with pytest.raises(TypeError, match=f"{keyword} does not choose the weights"):
+            from_pretrained(saved.auto, saved.folder, **{keyword: "step900"})
+
+    folder = shutil.copytree(saved.folder, tmp_path / "tuned")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(pthrs.UnsupportedError, match="load_adapter"):
+        from_pretrained(saved.auto, folder)
+    assert_same_model(from_pretrained(saved.auto, folder, member="model.safetensors"), saved)
+
+
 def test_a_source_that_does_not_fit_is_refused(from_pretrained, saved_model, tmp_path):
     saved, path = saved_model("llama"), tmp_path / "last.ckpt"
     state = saved.wanted.state_dict()
@@ -130,8 +159,10 @@ def test_a_source_that_does_not_fit_is_refused(from_pretrained, saved_model, tmp
         load(headless)
     assert load(headless, strict=False).model.norm.weight.equal(state["model.norm.weight"])
 
+    huge = state["lm_head.weight"] * 1e8
+    huge[0, 0] = float("nan")
     with pytest.raises(pthrs.UnsupportedError, match="infinite in float16"):
-        load(state | {"lm_head.weight": state["lm_head.weight"] * 1e8}, dtype="float16")
+        load(state | {"lm_head.weight": huge}, dtype="float16")
 
     ranks.write(tmp_path, ranks.dtensors(ranks.numbers(a=(4, 2)), (2,)))
     with pytest.raises(pthrs.UnsupportedError, match="only one rank's part"):

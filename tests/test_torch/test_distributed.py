@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pthrs
@@ -108,6 +109,20 @@ def test_the_reader_gives_what_the_stock_one_does(torch, pt, dcp, backend, tmp_p
     assert repr(again) == repr(saved)
 
 
+@pytest.mark.parametrize("source", ["dcp", "file"])
+def test_the_reader_keeps_numpy_arrays(torch, pt, dcp, backend, tmp_path, source):
+    def state_for(seed):
+        random = np.random.RandomState(seed)
+        loader = {"order": random.permutation(4), "seen": [random.rand(2)], "epoch": seed}
+        return {"w": torch.full((2,), seed), "random": random.get_state(), "loader": loader}
+
+    dcp.save(state_for(1), checkpoint_id=tmp_path / "dcp")
+    torch.save(state_for(1), tmp_path / "file")
+    state = state_for(0)
+    dcp.load(state, storage_reader=pt.StorageReader(tmp_path / source))
+    assert repr(state) == repr(state_for(1))
+
+
 def test_the_reader_gives_weights_for_float8_codes(torch, pt, dcp, tmp_path):
     codes = torch.tensor([[1.0, -3.0]]).to(torch.float8_e4m3fn)
     torch.save({"a.weight": codes, "a.weight_scale": torch.tensor(0.25)}, tmp_path / "model.pt")
@@ -142,5 +157,9 @@ def test_the_reader_names_what_does_not_fit(torch, pt, dcp, tmp_path):
     data = bytearray(path.read_bytes())
     data[data.index(values.numpy().tobytes())] ^= 1
     assert "CRC" in load(data, w=torch.zeros(6))
+    torch.save({"w": values.to_sparse()}, path)
+    assert "not saved as a dense tensor" in load(path, w=torch.zeros(6))
+    torch.save({"w": torch.ones(2, 3, dtype=torch.int8), "w_scale": values[0]}, path)
+    assert "would take them for weights" in load(path, w=torch.zeros(2, 3))
     ranks.write(tmp_path, ranks.dtensors(ranks.numbers(w=(4, 2)), (2,)))
     assert "only one rank's part" in load(tmp_path / ranks.verl_file(2, 0), w=torch.zeros(4, 2))

@@ -481,6 +481,16 @@ def test_float8_codes_become_weights_unless_the_model_has_their_scale(torch, nn,
     assert model.weight.float().tolist() == [[1.0, -3.0]]
 
 
+def test_integer_codes_are_not_cast_to_a_float_weight(torch, nn, pt, saved):
+    codes = torch.tensor([[100, -3]], dtype=torch.int8)
+    path = saved({"weight": codes, "weight_scale": torch.tensor(0.25), "bias": torch.ones(1)})
+    model = nn.Linear(2, 1)
+    with pytest.raises(pthrs.UnsupportedError, match="would take them for weights"):
+        pt.load_into(model, path, strict=False)
+    pt.load_into(model, path, strict=False, exclude="weight")
+    assert model.bias.item() == 1
+
+
 def test_damage_leaves_a_meta_model_alone_or_is_reported_as_missing(pt, build, saved):
     data = bytearray(saved(state := build().state_dict()).read_bytes())
     data[data.index(state["2.bias"].numpy().tobytes())] ^= 1

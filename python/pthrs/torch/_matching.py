@@ -11,10 +11,10 @@ from .._base.errors import quote
 from .._base.patterns import Names, Rename
 from .._catalogue import Catalogue
 from .._graph.nodes import Node
-from .._quantized_weights import scaled_codes
+from .._quantized_weights import ScaledCodes, scaled_codes
 from .._table.records import Shape
 from ._distributed import is_on_other_ranks
-from ._misfits import advice_on_names, some
+from ._misfits import advice_on_names, codes_as_weights, some
 from ._model_state import EXTRA_STATE, Entry, ModelState, parents_of
 from ._tensors import is_wide_float, shapes_and_dtypes
 
@@ -144,6 +144,11 @@ class Matching:
     def check(self, model_name: str) -> None:
         """Raise for each name or shape that does not fit, where the model's code has no say."""
         state = self._state
+        # These are of schemes that `with_true_weights` does not know, though a hook may.
+        codes = _codes_for_floats(self._catalogue, state, self._selection.rename)
+        for key, weight in codes.items():
+            if key in self.names and not state.is_hooked(key):
+                raise codes_as_weights(self._catalogue, weight)
         misfits = [
             f"size mismatch for {quote(match.entry.key)}, {tuple(match.shape)} but the model's is "
             f"{tuple(match.entry.tensor.shape)}"
@@ -217,20 +222,28 @@ class Matching:
 
 def with_true_weights(catalogue: Catalogue, state: ModelState, rename: Rename | None) -> Catalogue:
     """Return the catalogue with the quantized weights dequantized that a model has as floats."""
+    wanted = _codes_for_floats(catalogue, state, rename)
+    if not wanted:
+        return catalogue
+    from .._dequantizing import dequantized
+
+    return dequantized(catalogue, [weight.weight for weight in wanted.values()])
+
+
+def _codes_for_floats(
+    catalogue: Catalogue, state: ModelState, rename: Rename | None
+) -> dict[str, ScaledCodes]:
+    """Return by key the quantized weights that a model has as floats, with no scale."""
     key_of = str if rename is None else patterns.renamer(rename)
-    wanted = []
+    found = {}
     for weight in scaled_codes(catalogue).values():
         entry = state.entries.get(key_of(weight.weight))
         has_scale = weight.scale is not None and key_of(weight.scale) in state.entries
         if entry is None or weight.is_wrapped or has_scale:
             continue
         if is_wide_float(entry.tensor):
-            wanted.append(weight.weight)
-    if not wanted:
-        return catalogue
-    from .._dequantizing import dequantized
-
-    return dequantized(catalogue, wanted)
+            found[entry.key] = weight
+    return found
 
 
 def has_shape(entry: Entry, saved: Shape) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .._base.errors import UnsupportedError, quote
 from .._catalogue import Catalogue
+from .._quantized_weights import ScaledCodes
 from .._table.records import Shape
 
 _NAMES_SHOWN = 3
@@ -35,6 +36,16 @@ def refuse_rank_part(catalogue: Catalogue) -> None:
     """Raise if the tensors are only one rank's part of a checkpoint, which could pass for all."""
     if part := catalogue.rank_part(catalogue.names()):
         raise UnsupportedError(f"{catalogue.label}: {part}")
+
+
+def codes_as_weights(catalogue: Catalogue, weight: ScaledCodes) -> UnsupportedError:
+    """Return the error for codes that would be cast to a model's floats, without their scale."""
+    scale = f", to be scaled by {quote(weight.scale)}" if weight.scale else ""
+    return UnsupportedError(
+        f"{catalogue.label}: tensor {quote(weight.codes)}: it holds quantized codes{scale}, but "
+        "the model would take them for weights; load them into a model that is quantized in the "
+        "same way, or read the codes and their scales with pthrs.torch.load"
+    )
 
 
 def some(names: Collection[str]) -> str:

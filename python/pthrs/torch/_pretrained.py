@@ -6,7 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -25,11 +25,13 @@ from .._quantized_weights import scaled_codes
 from .._read.context import Context
 from .._read.options import OpenOptions, ReadOptions
 from .._table.info import TensorInfo
-from ._misfits import advice_on_names, refuse_rank_part, some
-from ._tensors import torch_dtype
+from ._distributed import local
+from ._misfits import advice_on_names, codes_as_weights, refuse_rank_part, some
+from ._tensors import dtype_name, torch_dtype
 
 _CONFIG = "config.json"
 _CONFIGS = (_CONFIG, "generation_config.json")
+_ADAPTER_CONFIG = "adapter_config.json"
 # A config would take these for its own fields, as transformers' `Auto` classes know too.
 _NOT_FOR_THE_CONFIG = ("dtype", "torch_dtype", "quantization_config")
 _NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
@@ -46,11 +48,16 @@ def load_pretrained(
 ) -> Any:
     """Return what `cls.from_pretrained` does with these keywords, for a catalogue's weights."""
     refuse_rank_part(catalogue)
+    _refuse_other_weights(catalogue, like, keywords)
     wants_report = keywords.pop("output_loading_info", False)
     config = keywords.pop("config", None)
     if not isinstance(config, transformers.PreTrainedConfig):
         with _config_folder(catalogue, like if config is None else config) as folder:
-            config, keywords = _read_configs(cls, folder, keywords)
+            config, keywords = _read_config(cls, folder, keywords)
+            keywords = _with_generation_config(folder, keywords)
+    elif like is not None or _model_folder(catalogue):
+        with suppress(FileNotFoundError), _config_folder(catalogue, like) as folder:
+            keywords = _with_generation_config(folder, keywords)
     model_class, config = _model_class(cls, config, keywords.get("trust_remote_code"))
     if not getattr(config, "quantization_config", None) and (codes := scaled_codes(catalogue)):
         catalogue = dequantized(catalogue, list(codes))
@@ -62,12 +69,41 @@ def load_pretrained(
         )
     if strict and report["missing_keys"]:
         raise _missing_weights(model, catalogue, report["missing_keys"])
+    _refuse_cast_codes(model, catalogue, report["unexpected_keys"])
     _refuse_overflow(model, catalogue)
     model.name_or_path = model.config.name_or_path = catalogue.label
     return (model, report) if wants_report else model
 
 
+def _refuse_other_weights(
+    catalogue: Catalogue, like: str | os.PathLike[str] | None, keywords: dict[str, Any]
+) -> None:
+    """Raise where transformers would load other weights than the catalogue's."""
+    if like is None and keywords.get("subfolder"):
+        raise TypeError("subfolder does not choose the weights; give that folder as the source")
+    if like is None and keywords.get("revision") not in (None, "main"):
+        raise TypeError("revision does not choose the weights; give hf://OWNER/NAME@REVISION")
+    folder = _model_folder(catalogue) if catalogue.options.member is None else None
+    if folder is None:
+        return
+    with closing(new_context(catalogue.label, OpenOptions())) as context:
+        (adapter_config,) = context.spans(folder, [_ADAPTER_CONFIG])
+    if adapter_config is not None:
+        raise UnsupportedError(
+            f"{catalogue.label} has an adapter, which would be left out; load the base model (with "
+            "member=, if its weights are in this folder), and then call its load_adapter"
+        )
+
+
 # The config and the class
+
+
+def _model_folder(catalogue: Catalogue) -> Folder | None:
+    """Return the folder of the weights, if the source is a folder or an archive."""
+    opened = catalogue.opened
+    if opened and opened.weight_set and opened.resolved.root:
+        return opened.resolved.root.subfolder(opened.weight_set.subfolder)
+    return None
 
 
 @contextmanager
@@ -100,10 +136,9 @@ def _folders_to_search(
     context: Context, catalogue: Catalogue, like: str | os.PathLike[str] | None
 ) -> list[Folder]:
     """Return the folder at the URL `like`, or else those that may hold the source's own config."""
-    opened = catalogue.opened
-    if like is None and opened and opened.weight_set and opened.resolved.root:
-        beside_weights = opened.resolved.root.subfolder(opened.weight_set.subfolder)
-        return [beside_weights, opened.resolved.folder or beside_weights]
+    beside_weights = _model_folder(catalogue)
+    if like is None and catalogue.opened and beside_weights:
+        return [beside_weights, catalogue.opened.resolved.folder or beside_weights]
     source = catalogue.location or ""
     if like is not None:
         location = os.fspath(like)
@@ -118,21 +153,27 @@ def _folders_to_search(
     return [folder] if folder else []
 
 
-def _read_configs(cls: Any, folder: str, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _read_config(cls: Any, folder: str, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Return a folder's config, changed by the keywords, and the keywords that are left."""
     for_config = {key: value for key, value in keywords.items() if key not in _NOT_FOR_THE_CONFIG}
     config_class = getattr(cls, "config_class", None) or transformers.AutoConfig
     config, unused = config_class.from_pretrained(folder, return_unused_kwargs=True, **for_config)
-    kept = (*_NOT_FOR_THE_CONFIG, "trust_remote_code")
+    kept = (*_NOT_FOR_THE_CONFIG, *_FOR_THE_HUB, "trust_remote_code")
     left = {key: value for key, value in keywords.items() if key in unused or key in kept}
-    if left.get("generation_config") is None:
-        for_hub = {key: keywords[key] for key in _FOR_THE_HUB if key in keywords}
-        read = transformers.GenerationConfig.from_pretrained
-        try:
-            left["generation_config"] = read(folder, **for_hub)
-        except OSError:  # Older models keep these settings in their config.
-            left["generation_config"] = read(folder, _CONFIG, _from_model_config=True, **for_hub)
     return config, left
+
+
+def _with_generation_config(folder: str, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Return the keywords with a folder's generation config, unless they have one."""
+    if keywords.get("generation_config") is not None:
+        return keywords
+    for_hub = {key: keywords[key] for key in _FOR_THE_HUB if key in keywords}
+    read = transformers.GenerationConfig.from_pretrained
+    try:
+        generation_config = read(folder, **for_hub)
+    except OSError:  # Older models keep these settings in their config.
+        generation_config = read(folder, _CONFIG, _from_model_config=True, **for_hub)
+    return keywords | {"generation_config": generation_config}
 
 
 def _model_class(cls: Any, config: Any, trust_remote_code: bool | None) -> tuple[Any, Any]:
@@ -228,14 +269,32 @@ def _missing_weights(model: Any, catalogue: Catalogue, missing: set[str]) -> Run
     )
 
 
+def _refuse_cast_codes(model: Any, catalogue: Catalogue, unexpected: set[str]) -> None:
+    """Raise if transformers took codes for weights, as it does where it has no quantizer."""
+    used = [weight for weight in scaled_codes(catalogue).values() if weight.codes not in unexpected]
+    if not used or getattr(model, "hf_quantizer", None) is not None:
+        return
+    # A model with code of its own for them has kept them as they were stored.
+    dtypes = {dtype_name(tensor.dtype) for tensor in model.state_dict().values()}
+    for weight in used:
+        if catalogue[weight.codes].dtype not in dtypes:
+            raise codes_as_weights(catalogue, weight)
+
+
 def _refuse_overflow(model: Any, catalogue: Catalogue) -> None:
     """Raise if transformers made a weight infinite by narrowing it to float16."""
     if all(info.dtype not in ("bfloat16", "float32", "float64") for info in catalogue.values()):
         return
     for name, parameter in model.named_parameters():
-        is_half = parameter.dtype == torch.float16 and not parameter.is_meta and parameter.numel()
-        if is_half and any(extreme.isinf() for extreme in parameter.detach().aminmax()):
+        is_half = parameter.dtype == torch.float16 and not parameter.is_meta
+        if is_half and _has_infinity(local(parameter.detach())):
             raise UnsupportedError(
                 f"{catalogue.label}: {quote(name)} has values that are infinite in float16; "
                 "pass dtype='bfloat16' or 'float32'"
             )
+
+
+def _has_infinity(tensor: torch.Tensor) -> bool:
+    # The extremes need no memory, but a NaN would hide an infinity from them.
+    is_finite = not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())
+    return not is_finite and bool(tensor.isinf().any())

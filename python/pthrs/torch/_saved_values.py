@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 from .._base.limits import Budget, Cost
@@ -12,11 +13,14 @@ from .._graph.steps import Step, contents
 from .._graph.walk import walk
 from .._read.options import ReadOptions
 from .._table.lossless import lossless
+from .._values.traits import traits
 from ._model_state import EXTRA_STATE
 from ._objects import build_values
 
 #: What `state_dict()` notes of each module, such as its version, by the module's path.
 Metadata = dict[str, dict[str, Any]]
+
+_SIMPLE_TYPES = (list, tuple, str, int, float, bool, type(None))
 
 
 class SavedValues:
@@ -37,6 +41,39 @@ class SavedValues:
         """Return these values as `load_object` would, on the CPU and in their stored dtypes."""
         options = options.with_dtype(None)._replace(mmap=False, progress=None)
         return build_values(self._catalogue, self._graph, list(nodes), options, plain=plain)
+
+    def load_as_data(self, nodes: list[Node], options: ReadOptions) -> list[Any]:
+        """Return these values as plain data, except that NumPy's arrays stay arrays."""
+        exact = [node for node in nodes if self._is_made_of_arrays(node)]
+        values = dict(zip(map(id, exact), self.load(exact, options), strict=True)) if exact else {}
+        others = [node for node in nodes if id(node) not in values]
+        values.update(zip(map(id, others), self.load(others, options, plain=True), strict=True))
+        return [values[id(node)] for node in nodes]
+
+    def is_numpy_value(self, node: Node) -> bool:
+        """Return whether it is a NumPy array beside torch's tensors, and so none of the weights."""
+        return self._has_numpy_values and self._is_array(node)
+
+    @cached_property
+    def _has_numpy_values(self) -> bool:
+        if not any(name.startswith("numpy.") for name in self._catalogue.table.globals()):
+            return False
+        inside = walk([self._top], self._parts)
+        tensors = (node for node in inside if self._graph.slot(node) is not None)
+        return not all(map(self._is_array, tensors))
+
+    def _parts(self, node: Node) -> list[Node]:
+        found = contents(node) if self._graph.slot(node) is None else None
+        return [step.value for step in found.steps] if found else []
+
+    def _is_array(self, node: Node) -> bool:
+        return self._graph.slot(node) is not None and traits(node).kind == "ndarray"
+
+    def _is_made_of_arrays(self, node: Node) -> bool:
+        """Return whether it has arrays and otherwise only simple values, as a random state does."""
+        inside = walk([node], lambda each: each if type(each) in (list, tuple) else ())
+        others = [each for each in inside if type(each) not in _SIMPLE_TYPES]
+        return bool(others) and all(map(self._is_array, others))
 
     def state_dict_values(self) -> dict[str, Node]:
         """Return the values of the state dicts, which may lie in other dicts, by dotted name."""
@@ -91,7 +128,10 @@ class SavedValues:
         if self._graph.slot(step.value) is not None:
             return False
         inside = walk([step.value], _list_items)
-        return any(_is_mapping(node) or self._graph.slot(node) is not None for node in inside)
+        return any(_is_mapping(node) or self._is_tensor(node) for node in inside)
+
+    def _is_tensor(self, node: Node) -> bool:
+        return self._graph.slot(node) is not None and not self.is_numpy_value(node)
 
 
 def _is_mapping(node: Node) -> bool:

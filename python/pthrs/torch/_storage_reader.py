@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
+from .._base.errors import UnsupportedError, quote
 from .._base.limits import Limits
 from .._catalogue import Catalogue
 from .._checkpoint import AnySource, opened
@@ -23,7 +24,7 @@ from .._loading import load_tensors
 from .._quantized_weights import scaled_codes
 from .._read.options import OpenOptions, ReadOptions, Verify, read_options
 from ._devices import for_torch, unlike_an_array
-from ._misfits import refuse_rank_part
+from ._misfits import codes_as_weights, refuse_rank_part
 from ._saved_values import SavedValues
 from ._tensors import can_convert, is_wide_float, shapes_and_dtypes
 
@@ -122,8 +123,13 @@ class _Load:
         self._catalogue = catalogue
         self._saved = SavedValues(catalogue)
         flat = self._saved.flat_values()
-        self._values = {name: node for name, node in flat.items() if name not in catalogue}
-        self._kinds = shapes_and_dtypes(catalogue, catalogue.names())
+        self._values = {
+            name: node
+            for name, node in flat.items()
+            if name not in catalogue or self._saved.is_numpy_value(node)
+        }
+        tensors = [name for name in catalogue if name not in self._values]
+        self._kinds = shapes_and_dtypes(catalogue, tensors)
 
     def metadata(self) -> dcp.Metadata:
         """Return what torch's planners need to know of each tensor and each other value."""
@@ -180,7 +186,12 @@ class _Load:
             for name, weight in scaled_codes(self._catalogue).items()
             if name in out and is_wide_float(out[name]) and weight.scale not in state_dict
         ]
-        return dequantized(self._catalogue, wanted) if wanted else self._catalogue
+        catalogue = dequantized(self._catalogue, wanted)
+        unknown_schemes = scaled_codes(catalogue)
+        for name in wanted:
+            if name in unknown_schemes:
+                raise codes_as_weights(catalogue, unknown_schemes[name])
+        return catalogue
 
     def read_values(
         self, items: list[dcp.ReadItem], planner: dcp.LoadPlanner, options: ReadOptions
@@ -189,7 +200,15 @@ class _Load:
         if not items:
             return
         nodes = [self._values[item.storage_index.fqn] for item in items]
-        for item, value in zip(items, self._saved.load(nodes, options, plain=True), strict=True):
+        state_dict = getattr(planner, "state_dict", {})
+        for item, value in zip(items, self._saved.load_as_data(nodes, options), strict=True):
+            # The planner would put the value in the tensor's place, and leave the model unfilled.
+            wants_tensor = isinstance(state_dict.get(item.dest_index.fqn), torch.Tensor)
+            if wants_tensor and not isinstance(value, int | float | None):
+                raise UnsupportedError(
+                    f"{self._catalogue.label}: {quote(item.storage_index.fqn)} was not saved as a "
+                    "dense tensor, so it cannot fill one; use pthrs.torch.load_into"
+                )
             # The planner unpickles what it is given, so it never gets the source's own bytes.
             saved = io.BytesIO()
             torch.save(value, saved)
