@@ -18,7 +18,7 @@ from .._base.errors import UnsupportedError, quote
 from .._catalogue import Catalogue, new_context
 from .._dequantizing import dequantized
 from .._formats.resolve import resolve
-from .._io.folders import Folder
+from .._io.folders import Folder, Span
 from .._io.remote.urls import is_url
 from .._loading import read_tensor
 from .._quantized_weights import scaled_codes
@@ -30,7 +30,7 @@ from ._misfits import advice_on_names, codes_as_weights, refuse_rank_part, some
 from ._tensors import dtype_name, torch_dtype
 
 _CONFIG = "config.json"
-_CONFIGS = (_CONFIG, "generation_config.json")
+_GENERATION_CONFIG = "generation_config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 # A config would take these for its own fields, as transformers' `Auto` classes know too.
 _NOT_FOR_THE_CONFIG = ("dtype", "torch_dtype", "quantization_config")
@@ -56,7 +56,10 @@ def load_pretrained(
             config, keywords = _read_config(cls, folder, keywords)
             keywords = _with_generation_config(folder, keywords)
     elif like is not None or _model_folder(catalogue):
-        with suppress(FileNotFoundError), _config_folder(catalogue, like) as folder:
+        with (
+            suppress(FileNotFoundError, PermissionError),
+            _config_folder(catalogue, like) as folder,
+        ):
             keywords = _with_generation_config(folder, keywords)
     model_class, config = _model_class(cls, config, keywords.get("trust_remote_code"))
     if not getattr(config, "quantization_config", None) and (codes := scaled_codes(catalogue)):
@@ -87,7 +90,7 @@ def _refuse_other_weights(
     if folder is None:
         return
     with closing(new_context(catalogue.label, OpenOptions())) as context:
-        (adapter_config,) = context.spans(folder, [_ADAPTER_CONFIG])
+        adapter_config = _optional_file(context, folder, _ADAPTER_CONFIG)
     if adapter_config is not None:
         raise UnsupportedError(
             f"{catalogue.label} has an adapter, which would be left out; load the base model (with "
@@ -114,14 +117,15 @@ def _config_folder(catalogue: Catalogue, like: str | os.PathLike[str] | None) ->
         return
     with closing(new_context(like or catalogue.label, OpenOptions())) as context:
         for folder in _folders_to_search(context, catalogue, like):
-            spans = dict(zip(_CONFIGS, context.spans(folder, _CONFIGS), strict=True))
-            if spans[_CONFIG] is None:
+            (config,) = context.spans(folder, [_CONFIG])
+            if config is None:
                 continue
             if folder.path is not None:
                 yield folder.path
                 return
+            generation_config = _optional_file(context, folder, _GENERATION_CONFIG)
             with tempfile.TemporaryDirectory() as local_copy:
-                for name, span in spans.items():
+                for name, span in ((_CONFIG, config), (_GENERATION_CONFIG, generation_config)):
                     if span is not None:
                         source, start, end = span.checked()
                         Path(local_copy, name).write_bytes(source.read(start, end - start))
@@ -130,6 +134,14 @@ def _config_folder(catalogue: Catalogue, like: str | os.PathLike[str] | None) ->
         raise FileNotFoundError(
             f"{context.label} has no {_CONFIG}; pass like= the folder or URL of such a model"
         )
+
+
+def _optional_file(context: Context, folder: Folder, name: str) -> Span | None:
+    """Return a file that a model's folder may lack."""
+    try:
+        return context.spans(folder, [name])[0]
+    except PermissionError:  # which is also how a bucket says that it has no such key
+        return None
 
 
 def _folders_to_search(
