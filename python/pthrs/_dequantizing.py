@@ -149,15 +149,13 @@ class _Config(NamedTuple):
     integer_bits: list[object]
     is_asymmetric: bool
     quantizes_cache: bool
+    #: Whether its weights are rotated, to suit activations that are rotated as the model runs.
+    transforms_at_run_time: bool
 
 
 def _parsed(config: Mapping[str, Any]) -> _Config:
-    groups = config.get("config_groups")
-    settings = [
-        group["weights"]
-        for group in (groups.values() if isinstance(groups, Mapping) else ())
-        if isinstance(group, Mapping) and isinstance(group.get("weights"), Mapping)
-    ]
+    weights = (group.get("weights") for group in _groups(config))
+    settings = [each for each in weights if isinstance(each, Mapping)]
     layouts = [_block_layout(config.get("weight_block_size")), *map(_group_layout, settings)]
     integers = [each for each in settings if each.get("type", "int") == "int"]
     method = config.get("quant_method")
@@ -167,6 +165,23 @@ def _parsed(config: Mapping[str, Any]) -> _Config:
         integer_bits=[each.get("num_bits") for each in integers],
         is_asymmetric=bool(integers) and all(each.get("symmetric") is False for each in integers),
         quantizes_cache=bool(config.get("kv_cache_scheme")),
+        transforms_at_run_time=any(map(_runs_with_model, _groups(config.get("transform_config")))),
+    )
+
+
+def _groups(section: object) -> list[Mapping[str, Any]]:
+    """Return the `config_groups` of a section of compressed-tensors' config."""
+    groups = section.get("config_groups") if isinstance(section, Mapping) else None
+    if not isinstance(groups, Mapping):
+        return []
+    return [group for group in groups.values() if isinstance(group, Mapping)]
+
+
+def _runs_with_model(transform: Mapping[str, Any]) -> bool:
+    """Return whether a transform acts on a layer's activations, and not only on its weights."""
+    uses = transform.get("apply")
+    return isinstance(uses, list) and any(
+        isinstance(use, Mapping) and use.get("location") in ("input", "output") for use in uses
     )
 
 
@@ -267,6 +282,11 @@ class _Schemes:
 
     def tensor(self, weight: ScaledCodes) -> Tensor | None:
         """Return the true weight, or `None` if its codes are integers of an unknown scheme."""
+        if self.config.transforms_at_run_time:
+            raise UnsupportedError(
+                "its values are right only with the transforms that the config's transform_config "
+                f"applies as the model runs; {_KEEP_THE_CODES}"
+            )
         if weight.is_float8:
             return self._float8(weight)
         stored = self._catalogue.tensor(weight.codes).dtype
@@ -282,14 +302,16 @@ class _Schemes:
         return self._mxfp4(weight) if stored == "uint8" else None
 
     def _has_other_parts(self, weight: ScaledCodes) -> bool:
-        """Return whether it has a second level of scales, or an order of columns."""
-        endings = "_global_scale", "_scale_2", "_g_idx"
-        return any(weight.weight + ending in self._catalogue for ending in endings)
+        """Return whether it has a second set of scales, offsets, or an order of columns."""
+        endings = "_scale", "_scale_inv", "_global_scale", "_scale_2", "_offset", "_g_idx"
+        parts = (weight.weight + ending for ending in endings)
+        return any(part in self._catalogue and part != weight.scale for part in parts)
 
     def _float8(self, weight: ScaledCodes) -> Tensor:
         scale = weight.scale or f"{weight.weight}_scale{'_inv' if self._has_blocks() else ''}"
         last_step = scale.rpartition(".")[2]
-        is_known = last_step.endswith(("_scale", "_scale_inv")) or last_step == "scale_weight"
+        is_known = scale.removeprefix(weight.weight) in ("_scale", "_scale_inv")
+        is_known = is_known or last_step == "scale_weight"
         # A bare `scale` could mean anything, but not under a config that declares blocks.
         is_known = is_known or (last_step == "scale" and self._has_blocks())
         if weight.is_wrapped or not is_known or self._has_other_parts(weight):

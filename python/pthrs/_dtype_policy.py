@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, WIDTHS, Array, result_codes
+from ._base.dtypes import CODES, DTYPES, FLOAT_TARGETS, NAMES, WIDTHS, Array, result_codes
+from ._base.errors import UnsupportedError, quote
 from ._base.patterns import find_matches, glob_matcher, refuse_unmatched, spelling_last_step
 from ._catalogue import Catalogue
 from ._read.options import ReadOptions
@@ -33,6 +34,12 @@ if TYPE_CHECKING:
 
 _IS_QUANTIZED = np.array([dtype.kind == "quantized" for dtype in DTYPES.values()])
 _IS_FLOAT = np.array([dtype.kind == "float" for dtype in DTYPES.values()])
+#: The codes of the dtypes in which a quantized weight's codes would look like its values.
+_WIDE_FLOATS = frozenset(
+    CODES[name]
+    for name, dtype in DTYPES.items()
+    if dtype.kind in ("float", "complex") and dtype.width > 1
+)
 #: What a caller can ask for.
 _CHOICES = (None, "stored", *FLOAT_TARGETS)
 _PATTERN_SETS_KEPT = 8
@@ -378,6 +385,41 @@ def for_dtype(
         catalogue.cache[key, options.raw] = None if true is catalogue else true
     found: Catalogue | None = catalogue.cache[key, options.raw]
     return catalogue if found is None else found
+
+
+def weights_by_codes(catalogue: Catalogue) -> "dict[str, ScaledCodes]":
+    """Return the catalogue's quantized weights, each by the name of its codes."""
+    found: dict[str, ScaledCodes] | None = catalogue.cache.get(weights_by_codes)
+    if found is None:
+        found = {weight.codes: weight for weight in _scaled_codes(catalogue).values()}
+        catalogue.cache[weights_by_codes] = found
+    return found
+
+
+def refuse_codes_in_floats(catalogue: Catalogue, names: list[str], buffer_dtypes: Array) -> None:
+    """Raise if a call would fill a floating buffer with codes, and not give their scale too.
+
+    Scaling them unasked would be as wrong for a program that reads the scale by another call.
+
+    Args:
+        buffer_dtypes: For each name, the code of its buffer's dtype. It is negative for no buffer.
+    """
+    weights = weights_by_codes(catalogue)
+    if not weights:
+        return
+    asked = set(names)
+    for name, code in zip(names, buffer_dtypes.tolist(), strict=True):
+        weight = weights.get(name)
+        if weight is None or code not in _WIDE_FLOATS or weight.scale in asked:
+            continue
+        scale = f"their scale {quote(weight.scale)}" if weight.scale else "their missing scale"
+        advice = "to get the codes, read them without out, or load the scale in the same call"
+        if weight.is_float8:
+            advice = f"pass a floating dtype too, to get the true weight; {advice}"
+        raise UnsupportedError(
+            f"tensor {quote(name)}: it holds codes, which would pass for weights in a buffer of "
+            f"{NAMES[code]} without {scale}; {advice}"
+        )
 
 
 def _weights_asked_as_floats(catalogue: Catalogue, options: ReadOptions) -> list[str]:

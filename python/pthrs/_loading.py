@@ -12,7 +12,13 @@ from ._base.errors import CheckpointError, Within, listing
 from ._base.patterns import Names, Rename, require_names
 from ._base.progress import Progress
 from ._catalogue import Catalogue
-from ._dtype_policy import for_dtype, reading_dtypes, require_dtype_matches
+from ._dtype_policy import (
+    for_dtype,
+    reading_dtypes,
+    refuse_codes_in_floats,
+    require_dtype_matches,
+    weights_by_codes,
+)
 from ._notices import (
     is_quiet,
     warn_of_tensors,
@@ -134,6 +140,8 @@ def _load(
     dtypes = reading_dtypes(catalogue, options, names)
     buffers = _as_buffers(catalogue, options, out) if out else None
     with Within(catalogue.label):
+        if buffers:
+            refuse_codes_in_floats(catalogue, names, buffers.dtype)
         if buffers and len(names) > 1:
             twins = buffers.twins()
             if not rises(twins):
@@ -179,7 +187,8 @@ def read_tensor(
 ) -> Any:
     """Do the work of `Checkpoint.read`."""
     needs_plan = options.mmap or options.progress or (options.devices and options.devices.in_use)
-    if scope == "part" and not (needs_plan or options.share_checks):
+    fills_with_codes = out is not None and name in weights_by_codes(catalogue)
+    if scope == "part" and not (needs_plan or options.share_checks or fills_with_codes):
         result = _single_reader(catalogue, options).read(name, index, out, options)
         if result is not None:
             return result

@@ -6,7 +6,7 @@ scales with them, and are no concern of this module.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +18,12 @@ from ._catalogue import Catalogue
 _IS_FLOAT8 = np.array([n.startswith("float8") and n != "float8_e8m0fnu" for n in DTYPES])
 _IS_INTEGER = np.array([d.kind in ("integer", "bits") and d.width <= 4 for d in DTYPES.values()])
 
-_MENTIONS_SCALE = re.compile(r"scale|SCB|absmax")
+_MENTIONS_SCALE = re.compile(r"scale|scaling|SCB|absmax")
+_OF_ACTIVATIONS = re.compile(r"input|output|(?<![a-z])act|^[qkv]+_")
 # `weight_scale` belongs to `weight` or `weight_packed`, and `proj_scales` to `proj_blocks`.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales", "_scaler")
+# No model has a parameter of its own by these names.
+_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
 _CODES_SUFFIXES = ("", "_packed", "_blocks")
 # These belong to the tensor that they are an attribute of, or to a sibling with a usual name.
 _BARE_SCALES = ("scale", "scales", "_scale", "scale_inv", "scale_and_zero", "SCB", "absmax")
@@ -42,7 +45,7 @@ class ScaledCodes(NamedTuple):
     Attributes:
         weight: What the weight is called once it is dequantized.
         codes: Its float8 or integer codes.
-        scale: Its scales, or `None` if the config promises some that are not there.
+        scale: Its scales, or `None` if it should have some that are not there.
         companions: The scales, zero points and the like, which mean nothing without the codes.
         is_float8: Whether the codes are float8, and so could pass for weights.
     """
@@ -99,10 +102,13 @@ def _find(catalogue: Catalogue) -> Iterator[ScaledCodes]:
     rows = catalogue.rows
 
     scale_of = _pair_with_scales(rows, kinds)
-    # Under a config that declares quantization, codes without a scale have lost it.
     unpaired = _unpaired_codes(rows, kinds, scale_of)
-    if unpaired and quantization_config(catalogue):
-        scale_of.update(dict.fromkeys(unpaired))
+    if unpaired:
+        evident = _evident_codes(unpaired, rows, kinds, scale_of)
+        # Under a config that declares quantization, codes without a scale have lost it.
+        if quantization_config(catalogue):
+            scale_of.update(dict.fromkeys(unpaired))
+        scale_of.update(evident)
 
     children = _children_by_parent(rows) if scale_of else {}
     for codes, scale in scale_of.items():
@@ -122,7 +128,8 @@ def _pair_with_scales(rows: Mapping[str, int], kinds: _Kinds) -> dict[str, str |
             if codes not in rows or not kinds.may_be_codes[rows[codes]]:
                 continue
             # In a model that was only cast to float8, a parameter called `scale` is float8 too.
-            if kinds.is_float8[rows[codes]] and kinds.is_float8[rows[scale]]:
+            are_both_float8 = kinds.is_float8[rows[codes]] and kinds.is_float8[rows[scale]]
+            if are_both_float8 and not scale.endswith(_WEIGHT_SCALES):
                 continue
             # A name such as `weight_scale` is surer than a bare `scale`.
             if codes not in scale_of or not _is_bare(scale):
@@ -144,6 +151,31 @@ def _unpaired_codes(
     ]
 
 
+def _evident_codes(
+    unpaired: list[str], rows: Mapping[str, int], kinds: _Kinds, scale_of: Mapping[str, str | None]
+) -> dict[str, str | None]:
+    """Return the float8 weights that the other names show to be codes, with any likely scale.
+
+    Such a layer keeps a scale under a name of its own, or is like other layers that have one.
+    """
+    scaled_steps = {codes.rpartition(".")[2] for codes in scale_of if kinds.is_float8[rows[codes]]}
+    scales = _children_by_parent(
+        name for name in filter(_MENTIONS_SCALE.search, rows) if not kinds.is_float8[rows[name]]
+    )
+    found: dict[str, str | None] = {}
+    for codes in unpaired:
+        if not kinds.is_float8[rows[codes]]:
+            continue
+        parent, _, last = codes.rpartition(".")
+        siblings = scales.get(parent, []) if last in _USUAL_CODES else []
+        steps = {name: name.rpartition(".")[2] for name in siblings}
+        beside = [name for name, step in steps.items() if _MENTIONS_SCALE.search(step)]
+        if beside or last in scaled_steps:
+            likely = (name for name in beside if not _OF_ACTIVATIONS.search(steps[name]))
+            found[codes] = next(likely, None)
+    return found
+
+
 def _is_bare(scale: str) -> bool:
     return scale.rpartition(".")[2] in _BARE_SCALES
 
@@ -161,7 +193,7 @@ def _possible_codes(scale: str) -> list[str]:
     return []
 
 
-def _children_by_parent(names: Mapping[str, int]) -> dict[str, list[str]]:
+def _children_by_parent(names: Iterable[str]) -> dict[str, list[str]]:
     """Return the names by their parent's path."""
     children: defaultdict[str, list[str]] = defaultdict(list)
     for name in names:

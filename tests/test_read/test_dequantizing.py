@@ -220,7 +220,70 @@ def test_float8_without_a_scale_is_a_weight(tmp_path):
     assert len(loaded) == 3
 
 
-@pytest.mark.parametrize("names", [("fc.weight", "fc.scale"), ("w.qdata", "w.scale")])
+@pytest.mark.parametrize("other", ["fc.input_scale", "head.weight_scale"])
+def test_other_names_show_that_a_scale_is_missing(tmp_path, other):
+    codes = np.ones((2, 2), FP8)
+    stored = {"fc.weight": codes, "head.weight": codes, other: np.float32(2)}
+    with pytest.raises(pthrs.CorruptCheckpointError, match=r"'fc\.weight_scale' is missing"):
+        pthrs.load(folder(tmp_path, stored, None), dtype="fp16")
+
+
+def test_a_weights_scale_may_be_float8(tmp_path):
+    stored = {"fc.weight": np.ones((2, 2), FP8), "fc.weight_scale": np.full(1, 4, FP8)}
+    loaded = pthrs.load(folder(tmp_path, stored, None), dtype="fp32")
+    assert_identical(loaded["fc.weight"], np.full((2, 2), 4, "float32"))
+
+
+@pytest.mark.parametrize("part", ["fc.weight_offset", "fc.weight_scale_inv"])
+def test_a_part_that_would_be_ignored_is_refused(tmp_path, part):
+    stored = CASES["tensor"].stored | {part: np.float32(3)}
+    with pytest.raises(pthrs.UnsupportedError, match="cannot undo"):
+        pthrs.load(folder(tmp_path, stored, None), dtype="fp16")
+
+
+def test_weights_that_need_their_inputs_rotated_are_refused(tmp_path):
+    case = CASES["channel"]
+    rotation = {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "input"}]}
+    config = case.config | {"transform_config": {"config_groups": {"v": rotation}}}
+    with pytest.raises(pthrs.UnsupportedError, match="transform_config"):
+        pthrs.load(folder(tmp_path, case.stored, config), dtype="fp16")
+
+
+def test_a_floating_buffer_gets_codes_only_with_their_scale(tmp_path):
+    case = CASES["blocks"]
+    codes = case.stored["fc.weight"]
+    out = np.zeros(codes.shape, "float32")
+    with pthrs.open(folder(tmp_path, case.stored, None)) as checkpoint:
+        refusal = r"without their scale 'fc\.weight_scale_inv'; pass a floating dtype"
+        with pytest.raises(pthrs.UnsupportedError, match=refusal):
+            checkpoint.read("fc.weight", out=out)
+        with pytest.raises(pthrs.UnsupportedError, match=refusal):
+            checkpoint.load(out={"fc.weight": out})
+        assert not out.any()
+
+        assert_identical(checkpoint.read("fc.weight", out=out, dtype="fp32"), case.weight)
+        checkpoint.load(names=["fc.weight", "fc.weight_scale_inv"], out={"fc.weight": out})
+        assert_identical(out, codes.astype("float32"))
+        assert_identical(checkpoint.read("fc.weight", out=np.zeros_like(codes)), codes)
+
+
+def test_integer_codes_do_not_fill_a_floating_buffer(tmp_path):
+    stored = {"fc.weight": np.ones((2, 2), "int8"), "fc.weight_scale": np.float32(2)}
+    refusal = pytest.raises(pthrs.UnsupportedError, match="read them without out")
+    with pthrs.open(folder(tmp_path, stored, None)) as checkpoint, refusal:
+        checkpoint.read("fc.weight", out=np.zeros((2, 2), "float32"), dtype="fp32")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("fc.weight", "fc.scale"),
+        ("w.qdata", "w.scale"),
+        ("fc.weight", "fc.qscale_weight"),
+        ("fc.weight", "fc.weights_scaling_factor"),
+        ("fc.weight", "fc.weight_inv_scale"),
+    ],
+)
 def test_float8_of_an_unknown_scheme_is_refused(tmp_path, names):
     stored = dict(zip(names, [np.ones((2, 2), FP8), np.ones((2, 1), "float32")], strict=True))
     with pytest.raises(pthrs.UnsupportedError, match=f"'{names[1]}'.*leave dtype out"):
