@@ -77,6 +77,22 @@ def test_step_counts_beside_sharded_tensors_must_agree(tmp_path):
     refuses(ranks.write(tmp_path, files), f"{SECOND}.*'step' is 10, but 9")
 
 
+def test_a_step_count_may_be_numpys(tmp_path):
+    def step(rank):
+        dtype = forge.Call("numpy.dtype", ("i8", False, True))
+        data = np.int64(900 + rank).tobytes()
+        return {"step": forge.Call("numpy.core.multiarray.scalar", (dtype, data))}
+
+    pthrs.open(beside_dtensors(tmp_path, lambda _: step(0))).close()
+    refuses(beside_dtensors(tmp_path, step), "'step' is 901, but 900")
+
+
+def test_a_random_projection_is_no_random_state(tmp_path):
+    beside_dtensors(tmp_path, lambda rank: {"random_projection": forge.tensor(W + rank)})
+    _, (warned,) = ranks.loaded(tmp_path)
+    assert "'random_projection'" in warned
+
+
 def test_what_each_rank_keeps_for_itself_may_differ(tmp_path):
     def values(rank):
         generator = forge.tensor(np.full(5056, rank, np.uint8))

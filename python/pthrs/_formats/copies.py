@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from .._base.dtypes import CODES, WIDTHS, Array
+from .._base.dtypes import CODES, DTYPES, NAMES, WIDTHS, Array
 from .._base.errors import FAULTS, CorruptCheckpointError, listing, warn
 from .._read.context import Context
 from .._table.columns import Tensors
@@ -25,6 +25,7 @@ _SHORTEST_SAMPLE = 64
 
 # Words are set apart by dots and underscores.
 _RANDOM_STATE = re.compile(r"(^|[._])(p?rngs?|random|generator_states?)([._]|$)", re.IGNORECASE)
+_SAYS_STATE = re.compile(r"rng|(random|generator)[._]states?([._]|$)", re.IGNORECASE)
 # The states of torch's generator on a CPU and of NumPy's, under any name.
 _GENERATORS = ((CODES["uint8"], 5056), (CODES["uint32"], 624))
 _STEP_COUNT = re.compile(
@@ -68,7 +69,10 @@ class Differences:
         """Record that the tensor in a slot differs from the one that a lower rank saved."""
         stored = self._stored
         elements = int(stored.shape[:, slot].prod())
-        if is_random_state(name) or (stored.dtype[slot], elements) in _GENERATORS:
+        # Floats that are only called random, as a projection may be, are no generator's.
+        is_float = DTYPES[NAMES[stored.dtype[slot]]].kind == "float"
+        is_generator = is_random_state(name) and (not is_float or _SAYS_STATE.search(name))
+        if is_generator or (stored.dtype[slot], elements) in _GENERATORS:
             return
         must_agree = is_named_as_parameter(name) or (elements == 1 and is_step_count(name))
         found = self.buffers if may_be_buffer and not must_agree else self.contradictions

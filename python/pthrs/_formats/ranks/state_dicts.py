@@ -18,7 +18,7 @@ from ..._base.errors import FAULTS, CorruptCheckpointError, listing, prefixed, q
 from ..._base.limits import Budget, Cost
 from ..._graph import makers
 from ..._graph.edit import replace
-from ..._graph.nodes import Call, Dict, Node, children, linked_nodes, meaning
+from ..._graph.nodes import Call, Dict, Node, called_name, children, linked_nodes, meaning
 from ..._graph.steps import Step, contents
 from ..._graph.walk import Trail, walk, walk_steps
 from ..._table.lossless import Lossless, lossless
@@ -38,6 +38,8 @@ _UNNAMED = Problem("unsupported", "its parts have no name of their own to be fou
 # An optimizer may count its steps for each parameter. The outermost few counts tell as much.
 _MOST_STEP_COUNTS = 16
 _DEEPEST_STEP_COUNT = 8
+_NUMPY_SCALAR = "numpy._core.multiarray.scalar"
+_NUMPY_COUNTS = ("i2", "i4", "i8", "u2", "u4", "u8", "f4", "f8")
 # The local tensors of a distributed one lie at most this many steps below it.
 _DEEPEST_PART = 4
 
@@ -285,17 +287,30 @@ def _step_counts(trails: Sequence[Trail], memory: Budget) -> list[_StepCount]:
     candidates = []
     for trail in trails:
         depths[id(trail)] = depth = depths[id(trail.before)] + 1
-        is_candidate = depth <= _DEEPEST_STEP_COUNT and _is_count(meaning(trail.step.value))
-        if is_candidate and is_step_key(trail.step.name or "") and is_step_count(trail.path()):
-            candidates.append(trail)
-    outermost = heapq.nsmallest(_MOST_STEP_COUNTS, candidates, key=lambda t: depths[id(t)])
-    return [_StepCount(t.path(), meaning(t.step.value), _Address.of(t, memory)) for t in outermost]
+        value = _count(meaning(trail.step.value)) if depth <= _DEEPEST_STEP_COUNT else None
+        if value is not None and is_step_key(trail.step.name or "") and is_step_count(trail.path()):
+            candidates.append((trail, value))
+    outermost = heapq.nsmallest(_MOST_STEP_COUNTS, candidates, key=lambda pair: depths[id(pair[0])])
+    return [
+        _StepCount(trail.path(), value, _Address.of(trail, memory)) for trail, value in outermost
+    ]
 
 
-def _is_count(node: Node) -> bool:
+def _count(node: Node) -> int | float | None:
+    """Return the whole number that a node is, Python's or NumPy's, or `None`."""
+    if called_name(node) == _NUMPY_SCALAR and len(node.args) == 2:
+        node = _numpy_number(*map(meaning, node.args))
     if type(node) is float:
-        return node.is_integer()
-    return type(node) is int and node.bit_length() < 64
+        return node if node.is_integer() else None
+    return node if type(node) is int and node.bit_length() < 64 else None
+
+
+def _numpy_number(dtype: Node, data: Node) -> object:
+    """Return the number that NumPy saved as this dtype and these bytes, if it is a usual one."""
+    code = meaning(dtype.args[0]) if called_name(dtype) == "numpy.dtype" and dtype.args else None
+    if type(code) is not str or code not in _NUMPY_COUNTS or type(data) is not bytes:
+        return None
+    return np.frombuffer(data, f"<{code}").item() if len(data) == int(code[1]) else None
 
 
 def parse(shards: Shards, files: Sequence[str], roots: Sequence[str]) -> Table:
@@ -356,8 +371,8 @@ def _read_holdings(first: _FirstRank, memory: Budget, file: str, table: Table) -
     addresses += [step_count.address for step_count in first.step_counts]
     reader, nodes = _values_at(table, addresses, memory)
 
-    for due, value in zip(first.step_counts, nodes[len(first.groups) :], strict=True):
-        if _is_count(value) and value != due.value:
+    for due, value in zip(first.step_counts, map(_count, nodes[len(first.groups) :]), strict=True):
+        if value is not None and value != due.value:
             cause = f"its {quote(due.name)} is {value}, but {due.value} in {quote(first.file)}"
             raise of_another_run(file, cause)
 
