@@ -14,6 +14,8 @@ WEIGHTS = ["model.fc.weight", "model.fc.bias", "state_dict.pos_embed", "state.mo
         ["state.0.velocity"],
         ["adam_g.state.0.exp_avg", "adam_g.state.0.z"],
         ["opt.state.3.sum", "opt.state.3.step"],
+        ["opt_g.state.0.m", "gen_opt.state.0.v"],
+        ["solver.state.0.d", "solver.state.0.prev_flat_grad"],
         ["optimizer_states.0.state.0.momentum_buffer", "optimizer_states.1.state.0.lr"],
         ["optimizerD.param_groups.0.lr"],
         ["app.optim.state.fc.weight.velocity"],

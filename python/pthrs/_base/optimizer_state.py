@@ -39,10 +39,12 @@ MOMENTS = frozenset(
 # Only an optimizer keeps these for a parameter.
 _OPTIMIZER_KEYS = MOMENTS | {"__bnb_optimizer_quant_state__", "row_var", "col_var", "state1"}
 # Other things have these too, so they count only under a parameter's number.
-_COMMON_KEYS = frozenset({"step", "sum", "momentum", "variance", "prev", "ax"})
+_COMMON_KEYS = frozenset({"step", "sum", "momentum", "variance", "prev", "ax", "prev_flat_grad"})
 
 _WORTH_A_LOOK = re.compile(r"state\.|[Oo]ptim|OPTIM|opt_?[Ss]tate|exp_avg")
 _OPTIMIZER_WORD = re.compile(r"[Oo]ptim(?:i[sz]ers?)?(?![a-z])|OPTIMIZER|(?<![a-z])opt_?[Ss]tate")
+# OPT is a model too, so this counts only above a numbered `state`.
+_SHORT_KEY = re.compile(r"[._]opts?(?:[._A-Z0-9]|$)")
 _MODULE_TENSOR = re.compile(r"(?:\w+_)?(?:weight|bias)(?:_\w{1,12})?|running_mean")
 # An optimizer that was pickled whole refers to the model's own parameters.
 _OPTIMIZED_PARAMETER = re.compile(r"(?:^|\.)param_groups\.\d+\.params\.\d+$")
@@ -97,7 +99,7 @@ def _under_state_keys(names: Iterable[str]) -> Iterable[str]:
 
     for owner, members in numbered.items():
         steps = {step for name in members for step in name[len(owner) :].split(".")[2:]}
-        is_likely = not owner or bool(steps & _COMMON_KEYS)
+        is_likely = not owner or bool(steps & _COMMON_KEYS or _SHORT_KEY.search(owner))
         if steps & _OPTIMIZER_KEYS or (is_likely and not _has_module_tensor(members)):
             yield from members
 
