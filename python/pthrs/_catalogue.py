@@ -147,6 +147,13 @@ class Catalogue(Mapping[str, TensorInfo]):
         other.quantized._forget_derived()
         return other
 
+    def as_saved(self) -> Catalogue:
+        """Return the catalogue with the saved structure, which one with dequantized weights lacks.
+
+        The tensors that are in both have the same slots.
+        """
+        return self if self.quantized is None else self.quantized.as_saved()
+
     def _enter(self, root: str) -> None:
         prefix = f"{root}."
         pairs = zip(self.table.names(), count()) if self._is_whole else self.rows.items()

@@ -66,7 +66,7 @@ def is_quiet(catalogue: Catalogue) -> bool:
     """Return whether no lookup of a tensor comes with a warning."""
     if _about_file(catalogue, tensors_expected=True) or catalogue.rank_part():
         return False
-    table = catalogue.table
+    table = catalogue.as_saved().table
     return not table.discards and all(note.kind == "bytes" for note in table.notes())
 
 
@@ -149,7 +149,8 @@ def _confirmed_notes(catalogue: Catalogue) -> list[Note]:
         if notes:
             with closing(catalogue.context.apart(_MOST_BYTES_INFLATED)) as context:
                 notes = _without_idle_bytes(context, notes, depth=0)
-        catalogue.cache[_confirmed_notes] = notes + _setters(catalogue.table, tensors_only=True)
+        notes += _setters(catalogue.as_saved().table, tensors_only=True)
+        catalogue.cache[_confirmed_notes] = notes
     confirmed: list[Note] = catalogue.cache[_confirmed_notes]
     return confirmed
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pthrs
+from support import forge
 from support.kinds import Reduced, SetByFunction
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.parametrize("protocol", [2, 5])]
@@ -22,6 +23,15 @@ def test_tensors_in_such_a_state_are_warned_of_and_can_be_had(protocol, tmp_path
         pthrs.convert(data, tmp_path / "flat.safetensors")
     with pytest.warns(pthrs.CheckpointWarning, match="SetByFunction"):
         assert pthrs.load_object(data, plain=True)["held"]["secret"].tolist() == [1, 2, 3]
+
+
+def test_dequantizing_does_not_hide_such_a_state(protocol):
+    codes = forge.Storage(np.full(4, 0x38, "uint8"), "float8_e4m3fn")
+    saved = {"weight": forge.view(codes, 0, (2, 2), (2, 1)), "weight_scale": forge.tensor(0.5)}
+    # Its opcodes are spliced in, without the frames that later protocols have.
+    saved["held"] = forge.Raw(pickle.dumps(SetByFunction(WEIGHT), min(protocol, 3))[2:-1])
+    with pytest.warns(pthrs.CheckpointWarning, match=LEFT_OUT):
+        assert list(pthrs.load(forge.checkpoint(saved), dtype="fp32")) == ["weight"]
 
 
 @pytest.mark.parametrize("secret", [7, WEIGHT], ids=["number", "tensor that has a name"])
