@@ -73,6 +73,14 @@ def test_notices_the_absences_that_names_show(tmp_path):
         pthrs.load(tmp_path)
 
 
+def test_some_rank_must_have_a_file_of_each_number(tmp_path):
+    write_pieces(tmp_path / "shard-00001-model-00001-of-00002.safetensors", w=([0, 0], W))
+    with pytest.raises(pthrs.CorruptCheckpointError, match=r"00002-of-00002.* is missing"):
+        pthrs.load(tmp_path)
+    write_pieces(tmp_path / "shard-00002-model-00002-of-00002.safetensors", v=([0, 0], W))
+    assert list(pthrs.load(tmp_path)) == ["w", "v"]
+
+
 def test_an_index_does_not_pass_off_a_piece_as_the_tensor(tmp_path):
     write_pieces(tmp_path / "part.safetensors", w=([2, 0], W[2:]))
     with pytest.raises(pthrs.CorruptCheckpointError, match="only one piece"):

@@ -301,14 +301,13 @@ def _parse_unindexed(shards: Shards, files: Sequence[str], roots: Sequence[str])
 
 def _require_every_number(files: Sequence[str]) -> None:
     """Raise if the names count the files, as `-00002-of-00003` does, and one is absent."""
-    # One rank may have nothing to write under a number, so files named by rank prove nothing.
-    counted = [file for file in files if saved_offsets.rank_of(file) is None]
-    found = weight_names.series_in(counted)
+    # One rank may have nothing to write under a number, so it is enough that any rank has it.
+    found = weight_names.series_in(files)
     numbers = {number for shards in found.values() for number in shards}
     total = max((series.total for series in found), default=0)
     if len(numbers) < total:
         absent = next(number for number in range(1, total + 1) if number not in numbers)
         raise CorruptCheckpointError(
-            f"the file '*-{absent:05}-of-{total:05}.safetensors' is missing; "
-            "download or copy it again"
+            f"the file '*-{absent:05}-of-{total:05}.safetensors' is missing; download or copy it "
+            "again or, if nothing was saved under that number, number the others without a gap"
         )
