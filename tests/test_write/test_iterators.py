@@ -66,3 +66,16 @@ def test_one_tensor_is_held_at_a_time(tmp_path):
     """
     assert int(serving.run(script, tmp_path / "a.safetensors")) < 64 << 20
     (tmp_path / "a.safetensors").unlink()
+
+
+def test_a_mapping_may_refill_one_buffer(tmp_path):
+    buffer = np.zeros(2, np.float32)
+
+    class Refilled(UserDict):
+        def __getitem__(self, name):
+            buffer[:] = self.data[name]
+            return buffer
+
+    values = {"a": 1, "b": 2, "c": 2, "d": 3}
+    (path,) = pthrs.save(Refilled(values), tmp_path / "out.pt")
+    assert_same(pthrs.load(path), {name: np.full(2, n, np.float32) for name, n in values.items()})

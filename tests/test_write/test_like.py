@@ -159,3 +159,11 @@ def test_with_no_weights_to_compare_a_lone_prefix_is_for_the_caller_to_judge(tmp
         pthrs.convert(source, out, like=base)
     pthrs.convert(source, out, like=base, root="state_dict.net")
     np.testing.assert_equal(load_file(out / "model.safetensors"), TUNED)
+
+
+def test_an_adapter_is_only_like_an_adapter(tmp_path, out):
+    adapter = built(tmp_path / "adapter", {"adapter_model.safetensors": TENSORS})
+    with pytest.raises(pthrs.UnsupportedError, match="it is an adapter"):
+        pthrs.convert(adapter, out, like=built(tmp_path / "whole", KEPT))
+    pthrs.convert(adapter, out, like=built(tmp_path / "peft", {"adapter_config.json": "{}"}))
+    assert files(out) == ["adapter_config.json", "adapter_model.safetensors"]

@@ -149,3 +149,47 @@ def test_a_head_stays_if_nothing_else_would_give_it(keywords, tmp_path):
     layout = {"config.json": '{"tie_word_embeddings": true}', "pytorch_model.bin": tied()}
     loaded = pthrs.load(rewritten(tmp_path, layout, **keywords))
     np.testing.assert_array_equal(loaded["lm_head.weight"], TENSORS["a.weight"])
+
+
+@pytest.fixture
+def fp8(tmp_path):
+    # Four float8 codes of 1.0, and a float32 scale of 2.0.
+    header = {
+        "a.weight": {"dtype": "F8_E4M3", "shape": [2, 2], "data_offsets": [0, 4]},
+        "a.weight_scale": {"dtype": "F32", "shape": [], "data_offsets": [4, 8]},
+    }
+    text = json.dumps(header).encode()
+    data = b"\x38" * 4 + np.float32(2).tobytes()
+    layout = {
+        "model.safetensors": len(text).to_bytes(8, "little") + text + data,
+        "config.json": '{"quantization_config": {"quant_method": "fp8"}}',
+        "hf_quant_config.json": "{}",
+    }
+    return built(tmp_path / "fp8", layout)
+
+
+def test_dequantizing_leaves_nothing_that_says_otherwise(fp8):
+    weights = fp8 / "model.safetensors"
+    with pytest.raises(pthrs.UnsupportedError, match="give the folder"):
+        pthrs.rewrite(weights, weights, dtype="fp16", overwrite=True)
+    pthrs.rewrite(fp8, fp8, dtype="fp16", overwrite=True)
+    assert files(fp8) == ["config.json", "model.safetensors"]
+    assert load_file(weights)["a.weight"].tolist() == [[2, 2], [2, 2]]
+
+
+def test_codes_are_not_put_beside_a_config_of_plain_weights(fp8, tmp_path):
+    plain = built(tmp_path / "plain", {"config.json": CONFIG})
+    with pytest.raises(pthrs.UnsupportedError, match=r"it is quantized.*pass a dtype"):
+        pthrs.convert(fp8, f"{plain}/")
+    with pytest.raises(pthrs.UnsupportedError, match=r"it is quantized.*pass a dtype"):
+        pthrs.convert(fp8, tmp_path / "new", like=plain)
+
+
+def test_like_says_quantized_just_when_there_are_scales(fp8, tmp_path):
+    widened = {"a.weight": np.ones((2, 2), np.float32), "a.weight_scale": np.array(2, np.float32)}
+    pthrs.save(widened, tmp_path / "codes", like=fp8)
+    assert "quantization_config" in (tmp_path / "codes/config.json").read_text()
+    for destination in (tmp_path / "true", fp8):
+        pthrs.convert(fp8, destination, like=fp8, dtype="fp16", overwrite=True)
+        assert files(destination) == ["config.json", "model.safetensors"]
+        assert json.loads((destination / "config.json").read_text()) == {}

@@ -1,7 +1,10 @@
 """`rewrite` of a model folder: which files it rewrites, copies and leaves out."""
 
+import argparse
+import gzip
 import json
 import os
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -390,3 +393,44 @@ def test_a_run_with_only_checkpoints_has_each_rewritten(tmp_path):
         np.testing.assert_equal(weights, {name: a.astype("f2") for name, a in TENSORS.items()})
         optimizer = f"{step}/optimizer.pt"
         assert contents(tmp_path / "new")[optimizer] == contents(tmp_path / "run")[optimizer]
+
+
+def test_plain_covers_pickles_that_are_no_weights(tmp_path, new):
+    pickled = pickle.dumps(argparse.Namespace(lr=0.5))
+    paths = ["settings.pkl", "scaler.joblib", ".hidden"]
+    old = built(tmp_path / "old", {"model.safetensors": TENSORS} | dict.fromkeys(paths, pickled))
+    (old / "log.pkl.gz").write_bytes(gzip.compress(pickled))
+    with warns(pthrs.CheckpointWarning, match="argparse.Namespace"):
+        with pytest.raises(pthrs.UnsupportedError, match=r"log\.pkl\.gz.*drop="):
+            pthrs.rewrite(old, new, plain=True)
+        pthrs.rewrite(old, new, plain=True, drop="log.pkl.gz")
+    assert [pickle.loads((new / path).read_bytes()) for path in paths] == [{"lr": 0.5}] * 3
+
+
+@pytest.mark.parametrize("write", [pthrs.convert, pthrs.rewrite])
+@pytest.mark.parametrize("subfolder", ["", "inner/"])
+def test_a_shards_other_values_are_not_lost_in_place(tmp_path, write, subfolder):
+    shard = "pytorch_model-00001-of-00001.bin"
+    layout = {
+        shard: forge.checkpoint({"w": forge.tensor([1]), "_extra_state": {"amax": 7.5}}),
+        "pytorch_model.bin.index.json": json.dumps({"weight_map": {"w": shard}}),
+    }
+    folder = built(tmp_path / "old" / subfolder, layout)
+    with pytest.raises(pthrs.UnsupportedError, match=r"would lose.*_extra_state"):
+        write(folder, f"{folder}/", overwrite=True)
+    shutil.make_archive(tmp_path / "old", "zip", tmp_path / "old")
+    for source in ("old", "old.zip"):
+        with warns(pthrs.CheckpointWarning, match="no place for.*_extra_state"):
+            pthrs.rewrite(tmp_path / source, f"{tmp_path}/new/", overwrite=True)
+
+
+def test_a_destination_that_holds_the_sources_only_weights_is_refused(tmp_path):
+    built(tmp_path, {"inner/model.safetensors": TENSORS})
+    with pytest.raises(pthrs.UnsupportedError, match="weights are in the destination"):
+        pthrs.rewrite(tmp_path, tmp_path / "inner", overwrite=True)
+
+
+def test_an_archives_shards_keep_their_metadata(tmp_path, new):
+    pthrs.save(TENSORS, tmp_path / "old", policy=pthrs.MaxShardSize(1400), metadata={"by": "me"})
+    pthrs.rewrite(shutil.make_archive(tmp_path / "old", "zip", tmp_path / "old"), new)
+    assert contents(new) == contents(tmp_path / "old")

@@ -189,3 +189,17 @@ def test_a_config_stops_naming_weights_that_are_replaced(tmp_path, name, in_plac
     assert contents(tmp_path).keys() == {"config.json", INDEX, SHARD}
     assert json.loads((tmp_path / "config.json").read_text()) == {"transformers_weights": None}
     assert list(pthrs.load(tmp_path)) == ["new"]
+
+
+@pytest.mark.parametrize("write", [pthrs.convert, pthrs.rewrite])
+@pytest.mark.parametrize("saved", [{"lr": 0.5}, {"model": {"w": forge.tensor([1])}, **MOMENTS}])
+@pytest.mark.parametrize("where", ["run", "."])
+def test_a_training_checkpoint_replaces_a_model_only_through_root(tmp_path, write, saved, where):
+    (run := tmp_path / "run").mkdir()
+    fill(run, "model.safetensors")
+    (run / "config.json").write_text("{}")
+    (source := tmp_path / where / "last.ckpt").write_bytes(forge.checkpoint(saved))
+    refused(run, "weights alone.*root=", lambda: write(source, f"{run}/", overwrite=True))
+    if "model" in saved:
+        write(source, f"{run}/", root="model", overwrite=True)
+        assert list(pthrs.load(run)) == ["w"]

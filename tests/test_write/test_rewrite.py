@@ -372,3 +372,38 @@ def test_an_optimizers_count_is_rounded_only_on_request(tmp_path, name, keywords
     found = {name.rpartition(".")[2]: array for name, array in pthrs.load(path).items()}
     assert float(found["step"]) == count
     assert_identical(found["exp_avg"], FLAT.astype(np.float16 if count == 2048 else np.float32))
+
+
+@pytest.mark.parametrize("name", ["extra/version", "extra/data/0", "data/notes.json"])
+def test_an_added_record_may_be_named_much_as_torchs_are(backend, out, name):
+    pthrs.save({"w": FLAT}, out)
+    with zipfile.ZipFile(out, "a") as archive:
+        archive.writestr(f"archive/{name}", "mine")
+    pthrs.rewrite(out, out, dtype="fp16", overwrite=True)
+    with zipfile.ZipFile(out) as archive:
+        assert archive.read(f"archive/{name}") == b"mine"
+
+
+def test_later_saves_are_not_left_behind_in_silence(tmp_path):
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps({"w": FLAT}) * 2)
+    with pytest.warns(pthrs.CheckpointWarning, match="further saves"):
+        pthrs.rewrite(tmp_path / "a.pkl", tmp_path / "b.pkl")
+
+
+@pytest.mark.parametrize("write", [pthrs.convert, pthrs.rewrite])
+def test_skipping_every_tensor_is_refused(out, write):
+    pthrs.save({"w": FLAT}, out)
+    out.write_bytes(cut := out.read_bytes()[:2000])
+    with pytest.raises(pthrs.CorruptCheckpointError, match="no tensor to write"):
+        write(out, out, errors="skip", overwrite=True)
+    assert out.read_bytes() == cut
+
+
+def test_a_distributed_checkpoint_is_nested_as_it_was_edited(tmp_path):
+    steps = [forge.tensor([1]), forge.tensor([2]), {"n": 1, "t": forge.tensor([3])}]
+    source = forge.checkpoint({"old": {"w": forge.tensor(FLAT)}, "steps": steps})
+    pthrs.rewrite(source, tmp_path / "a", format="dcp", rename={"old.": "new."}, drop="steps.2")
+    saved = pthrs.load_object(tmp_path / "a")
+    np.testing.assert_equal(saved, {"new": {"w": FLAT}, "steps": [[1], [2]]})
+    with pytest.raises(pthrs.UnsupportedError, match="later items of a list"):
+        pthrs.rewrite(source, tmp_path / "b", format="dcp", drop="steps.0")

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 from .._base.dtypes import FLOAT_TARGETS
 from .._base.errors import CorruptCheckpointError, UnsupportedError, listing, quote
 from .._formats.weight_names import CONFIG, Stem
-from .._quantized_weights import scaled_codes
+from .._quantized_weights import quantization_config, scaled_codes
 from .destination import Destination
 from .output import NewContent, Target
 
+#: vLLM takes a model with one of these beside it for quantized, whatever its config says.
+QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _WEIGHTS_KEY = "transformers_weights"
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _SEPARATORS = re.compile(r"[ \t\n\r,:]*")
@@ -71,6 +73,15 @@ class Config:
     def ties_embeddings(self) -> bool:
         """Whether transformers is sure to tie the head. It goes by the top level alone."""
         return self._values.get("tie_word_embeddings") is True
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the model, or one of its parts, has settings of quantization."""
+        configs = [self._values, *self._values.values()]
+        return any(
+            isinstance(config, dict) and any(map(config.get, _QUANTIZATION_KEYS))
+            for config in configs
+        )
 
     def set_dtype(self, dtype: str) -> None:
         """Change the dtype wherever the model or a part of it has one."""
@@ -199,16 +210,42 @@ def update_config(config: Config, target: Target, *, dtype: str | None) -> None:
         config.set_dtype(dtype)
 
 
+def require_codes_declared(config: Config, target: Target) -> None:
+    """Raise if codes would be written beside a config under which they load as weights."""
+    written = target.contents.dtypes()
+    weights = scaled_codes(target.contents.catalogue).values()
+    codes = [weight.codes for weight in weights if weight.codes in written]
+    if codes and not config.is_quantized:
+        raise UnsupportedError(
+            f"it is quantized ({listing(codes)}), and the {CONFIG} beside the output would not say "
+            "so; pass a dtype such as 'bfloat16' to write the true weights"
+        )
+
+
 def config_for_new_weights(destination: Destination, target: Target) -> list[NewContent]:
     """Return the destination's own config, if it must change for new weights to load."""
-    folder = destination.folder() if destination.is_folder else None
-    if folder is None or target.stem != Stem() or destination.kind(CONFIG) != "file":
+    catalogue = target.contents.catalogue
+    if destination.file_name is None:
+        may_matter = target.stem == Stem()
+    else:
+        may_matter = bool(catalogue.dequantized) and Stem.of([destination.file_name]) == Stem()
+    folder = destination.folder() if may_matter else None
+    if folder is None or destination.kind(CONFIG) != "file":
         return []
     with closing(folder.open(CONFIG)) as source:
         config = Config(CONFIG, source.read(0, source.size))
+    if not destination.is_folder:
+        if config.is_quantized:
+            raise UnsupportedError(
+                f"dtype would dequantize it, and the {CONFIG} beside the output would still say "
+                "that it is quantized; give the folder as the destination"
+            )
+        return []
+    if quantization_config(catalogue):
+        require_codes_declared(config, target)
     if config.weights_name not in (None, target.plan.names()[-1]):
         config.forget_weights_name()
-    if target.contents.catalogue.dequantized:
+    if catalogue.dequantized:
         update_config(config, target, dtype=main_dtype(target))
     content = config.edited()
     return [] if content is None else [NewContent(CONFIG, content)]

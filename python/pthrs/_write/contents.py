@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 
-from .._base.errors import listing, warn
+from .._base.errors import CorruptCheckpointError, listing, prefixed, quote, warn
 from .._catalogue import Catalogue
 from .._read.request import Omissions
 from .copying import Problems
@@ -40,6 +40,16 @@ class Contents(ABC):
     @abstractmethod
     def dtypes(self) -> dict[str, str]:
         """Return the dtype that each named tensor will have, by its name in the source."""
+
+    def has_other_values(self) -> bool:
+        """Return whether more than tensors is written, as in a training checkpoint."""
+        return False
+
+    def _refuse_if_all_damaged(self) -> None:
+        """Raise if damage is why there is nothing to write. Call it only when there is none."""
+        for name, error in self._omissions.skipped:
+            if isinstance(error, CorruptCheckpointError):
+                raise prefixed(f"skipping leaves no tensor to write: tensor {quote(name)}", error)
 
     def warn(self) -> None:
         """Tell of the tensors that were skipped, or that keep a wider dtype than was asked."""

@@ -18,7 +18,7 @@ from .config import config_for_new_weights
 from .destination import Destination
 from .flat import FlatContents
 from .like import BaseModel
-from .losses import conversion_losses, require_not_one_rank
+from .losses import LATER_SAVES, conversion_losses, require_not_one_rank
 from .options import WriteOptions
 from .output import Output, Target
 from .overwrite import file_choice
@@ -105,7 +105,7 @@ def _whole_model(
             "pthrs.rewrite keeps all of it, and errors='skip' writes the rest"
         )
     if catalogue.table.continues:
-        notices.append("further saves follow in the same file; only the first was read")
+        notices.append(LATER_SAVES)
     if catalogue.opened and not catalogue.table.length:
         notices.append("it holds no tensors; pthrs.rewrite keeps what it does hold")
     return _WholeModel(names, notices)

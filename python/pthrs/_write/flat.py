@@ -15,6 +15,7 @@ from .._dtype_policy import weight_dtypes
 from .._edits.nesting import saved_paths
 from .._formats.weight_names import Stem
 from .._table.info import TensorInfo
+from .._table.lossless import Lossless
 from .._table.records import Tensor, row_major
 from .._table.slices import Boxes
 from .._table.table import SHARDING_INFO, Path
@@ -74,8 +75,8 @@ class FlatContents(Contents):
     Args:
         names: For each tensor to write, its name in the catalogue and then in the output.
         values: Items that are not tensors, which only a distributed checkpoint can hold.
-        keeps_nesting: A distributed checkpoint nests the tensors as the source does, even if that
-            is of another format.
+        nesting: The graph as which a distributed checkpoint is to nest the tensors. Without it,
+            only the nesting of a source in that format is kept.
     """
 
     def __init__(
@@ -86,12 +87,12 @@ class FlatContents(Contents):
         options: WriteOptions,
         values: Sequence[SavedValue] = (),
         *,
-        keeps_nesting: bool = False,
+        nesting: Lossless | None = None,
     ) -> None:
         super().__init__(catalogue, options)
         self._choice = choice
         self._values = values
-        self._keeps_nesting = keeps_nesting or catalogue.table.format == "dcp"
+        self._nesting = nesting
         self._old_names = list(names)
         self._new_names = list(names.values())
         self._tensors, self._slots, _ = catalogue.columns(self._old_names)
@@ -154,6 +155,8 @@ class FlatContents(Contents):
 
     def lay_out(self) -> OutputPlan:
         file_format, pieces_by_shard = self._plan_shards()
+        if not (self._is_kept.any() or self._values):
+            self._refuse_if_all_damaged()
         shards = [
             self._format_of_shard(file_format, pieces).lay_out(pieces) for pieces in pieces_by_shard
         ]
@@ -271,7 +274,9 @@ class FlatContents(Contents):
         """Return a function that gives the nesting to keep in a distributed checkpoint."""
         catalogue = self.catalogue
         slots = self._slots[self._listed].tolist()
-        if not self._keeps_nesting:
+        if (nesting := self._nesting) is not None:
+            return lambda: saved_paths(nesting, None, slots, tensors.names)
+        if catalogue.table.format != "dcp":
             return lambda: [(name,) for name in tensors.names]
         return lambda: saved_paths(catalogue.table.graph(), catalogue.root, slots, tensors.names)
 

@@ -16,11 +16,12 @@ from .._graph.steps import COMPILED_STEP
 from .._io.folders import Folder
 from .._read.options import OpenOptions
 from .._table.records import Shape
-from .config import Config, main_dtype, update_config
+from .config import QUANTIZATION_FILES, Config, main_dtype, require_codes_declared, update_config
 from .destination import Destination
 from .flat import FileChoice, FlatContents
 from .options import WriteOptions
 from .output import NewContent, Output, Target
+from .overwrite import relative_path
 from .source_files import SourceFiles
 from .ties import is_head, repeated_weights
 
@@ -29,6 +30,9 @@ _WRAPPER_STEPS = (COMPILED_STEP, "_checkpoint_wrapped_module")
 _MOST_PREFIXES_TRIED = 16
 # A model that has only these dtypes is not quantized, whatever the base is.
 _NOT_CODES = frozenset((*FLOAT_TARGETS, "int64", "bool"))
+# `load` widens float8 codes, after which only their scales show what they are.
+_SCALE_STEPS = ("weight_scale", "weight_scale_inv", "scale_weight")
+_ADAPTER_CONFIG = "adapter_config.json"
 # Neither is a file of the model's: git's history, and what the Hub's client knows of a download.
 _BOOKKEEPING = (".git", ".cache")
 
@@ -51,6 +55,7 @@ class BaseModel:
         self._options = options
         self._context = sources.enter_context(closing(new_context(base, opening)))
         self._label = self._context.label
+        self._is_destination = relative_path(destination, base) == ""
         with Within(self._label):
             folder = resolve(self._context, base, opening.storage_options).folder
             if folder is None:
@@ -62,7 +67,7 @@ class BaseModel:
                 )
             self._folder: Folder = folder
             self._files = SourceFiles(self._context, folder, avoiding=destination)
-            if not self._files.has(CONFIG) and not self._files.has("adapter_config.json"):
+            if not self._files.has(CONFIG) and not self._files.has(_ADAPTER_CONFIG):
                 raise UnsupportedError(f"like= takes a model's folder, and this has no {CONFIG}")
             self._sets = Inventory(folder, self._label).sets()
             if components := [each.member for each in self._sets if each.role == "component"]:
@@ -72,7 +77,10 @@ class BaseModel:
                 )
         libraries = [each for each in self._sets if each.kind == "library" and not each.subfolder]
         model = next(iter(preferred(libraries)), None)
-        self._stem = Stem(model.stem.library) if model and model.stem else Stem()
+        if model and model.stem:
+            self._stem = Stem(model.stem.library)
+        else:
+            self._stem = Stem() if self._files.has(CONFIG) else Stem("peft")
         self.shapes = self._shapes_of(model, base, opening) if model else None
 
     def _shapes_of(
@@ -203,6 +211,12 @@ class BaseModel:
         choice = FileChoice(options.format or "safetensors", options.policy, self._stem)
         if choice.is_distributed() or getattr(options.policy, "split", False):
             raise ValueError("like= writes a model folder, and not a distributed checkpoint")
+        read_set = catalogue.opened.weight_set if catalogue.opened else None
+        if read_set and read_set.stem and read_set.stem.is_adapter and not self._stem.is_adapter:
+            raise UnsupportedError(
+                f"it is an adapter, and {self._label} is a whole model; give like= an adapter's "
+                "folder"
+            )
         needs_comparing = self.shapes is not None and not is_found
         if needs_comparing and (differences := self._differences(catalogue, names)):
             warn(
@@ -215,8 +229,14 @@ class BaseModel:
 
         config = self._config()
         if not self._stem.is_adapter:
-            if _NOT_CODES.issuperset(target.contents.dtypes().values()):
+            has_scales = any(name.rpartition(".")[2] in _SCALE_STEPS for name in kept.values())
+            if _NOT_CODES.issuperset(target.contents.dtypes().values()) and not has_scales:
                 config.remove_quantization()
+                self._files.drop(QUANTIZATION_FILES)
+            elif catalogue.dequantized:
+                self._files.drop(QUANTIZATION_FILES)
+            elif not (is_found or any(map(self._files.has, QUANTIZATION_FILES))):
+                require_codes_declared(config, target)
             update_config(config, target, dtype=main_dtype(target))
             config.forget_weights_name()
         content = config.edited()
@@ -225,8 +245,11 @@ class BaseModel:
         with Within(self._label):
             output = self._files.carried_over([target], new_contents, without=self._left_out())
         read = catalogue.context.size + sum(file.size for file in output.copies)
+        stale = list(filter(self._files.is_dropped, QUANTIZATION_FILES))
         return output._replace(
-            is_whole_model=True, max_bytes=byte_limit(catalogue.context.limits, read)
+            dropped=stale if self._is_destination else (),
+            is_whole_model=True,
+            max_bytes=byte_limit(catalogue.context.limits, read),
         )
 
     def _left_out(self) -> set[str]:

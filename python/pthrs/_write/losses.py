@@ -1,14 +1,18 @@
 """What a source holds that an output would not, in words for a refusal or a warning."""
 
-from .._base.errors import UnsupportedError, listing
+from .._base.errors import UnsupportedError, listing, quote
 from .._catalogue import Catalogue
 from .._edits.nesting import other_values
+from .._formats.weight_names import SAFETENSORS
+from .._io.folders import is_index
 from .flat import without_sharding_keys
 from .options import WriteOptions
+from .source_files import open_shard
 from .structured import added_records
 
 #: The formats whose tensors come with the code that uses them.
 PROGRAMS = ("torchscript", "pt2", "package")
+LATER_SAVES = "further saves follow in the same file; only the first was read"
 
 
 def require_not_one_rank(catalogue: Catalogue, names: list[str]) -> None:
@@ -38,6 +42,20 @@ def lost_records(catalogue: Catalogue) -> list[str]:
     return [f"the entries that torch does not read ({listing(names)})"] if names else []
 
 
+def lost_from_shards(catalogue: Catalogue) -> list[str]:
+    """Return words for what indexed torch shards hold besides tensors, which alone are read."""
+    found = catalogue.opened
+    if not (found and found.weight_set and found.weight_set.is_indexed and found.resolved.root):
+        return []
+    for path in catalogue.context.files:
+        if is_index(path) or path.endswith(SAFETENSORS):
+            continue
+        with open_shard(catalogue.context, found.resolved.root, path) as table:
+            if places := other_values(table.graph()):
+                return [f"the other values in {quote(path)} ({listing(places)})"]
+    return []
+
+
 def conversion_losses(
     catalogue: Catalogue, format: str, options: WriteOptions, *, listed: bool
 ) -> list[str]:
@@ -46,6 +64,7 @@ def conversion_losses(
         return ["its code"]
     losses = lost_metadata(catalogue, format, options) + lost_records(catalogue)
     if not listed:
+        losses += lost_from_shards(catalogue)
         # What is outside the root counts only if pthrs chose the root, and not the caller.
         graph = catalogue.table.graph()
         if places := other_values(graph, catalogue.root, outside_root=catalogue.is_auto):

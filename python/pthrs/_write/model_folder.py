@@ -14,7 +14,6 @@ from .._base.patterns import refuse_unmatched
 from .._catalogue import Catalogue, catalogue_of_set, new_context, open_catalogue
 from .._checkpoint import AnySource, catalogue_of, opened
 from .._dtype_policy import unmatched_dtype_patterns
-from .._formats import file as single_file
 from .._formats.inventory import Inventory, WeightSet
 from .._formats.ranks.names import layout_of
 from .._formats.resolve import Location, resolve
@@ -23,16 +22,16 @@ from .._io.folders import Folder, split
 from .._io.remote.urls import is_url
 from .._read.context import Context
 from .._read.options import OpenOptions
-from .config import Config, main_dtype, update_config
+from .config import QUANTIZATION_FILES, Config, main_dtype, update_config
 from .destination import Destination
 from .flat import FileChoice, without_sharding_keys
-from .options import WriteOptions
+from .options import COMPRESSED_SUFFIXES, WriteOptions
 from .output import NewContent, Output, Target
 from .overwrite import may_be_in, relative_path
 from .pipeline import write
 from .rewriting import PICKLE, EditedCheckpoint, Edits
 from .sharding import KeepShards, MaxShardSize
-from .source_files import SourceFiles
+from .source_files import SourceFiles, open_shard
 from .ties import repeated_weights
 
 # Meta's code loads one of these for each rank, so a merged model is the first.
@@ -145,7 +144,7 @@ class FolderRewrite:
             if weights.files and accounted.isdisjoint(weights.paths) and self._is_kept(weights)
         ]
         if self._edits.plain:
-            plain_targets = self._plain_targets(others, sources)
+            plain_targets = self._plain_targets(others, accounted, sources)
             targets += plain_targets
             accounted.update(path for target in plain_targets for path in target.paths())
         self._warn_of_unchanged([each for each in others if accounted.isdisjoint(each.paths)])
@@ -170,6 +169,11 @@ class FolderRewrite:
             chosen = [weights for weights in libraries if weights.role == "checkpoint"]
         if not chosen or any(s.role == "model" and s.kind != "library" for s in self._sets):
             model = self._inventory.choose(self._opening.variant)
+            if self._files.is_avoided(model.subfolder):
+                raise UnsupportedError(
+                    f"its weights are in the destination; to change them there, give "
+                    f"{quote(model.subfolder)} as the source too"
+                )
             listed = (each for each in self._sets if each.member == model.member)
             chosen = [next(listed, model)]
         elif self._opening.variant:
@@ -298,11 +302,14 @@ class FolderRewrite:
                 mode=self._files.mode(weights.paths[0]),
                 losses=partial(checkpoint.losses, contents, choice.format or "safetensors"),
             )
+            checkpoint.add_notices(contents, target.plan.format)
             # A variant's dtype says nothing of the weights that load by default.
             written = self._sets if self._in_place or not self._opening.variant else ()
             if not (choice.stem.is_adapter or self._is_beside_default(weights, written)):
                 asked = checkpoint.options.read.float_targets()
                 update_config(config, target, dtype=main_dtype(target, among=asked))
+                if catalogue.dequantized:
+                    self._files.drop([subfolder + name for name in QUANTIZATION_FILES])
                 if weights.configured and weights.entries[0] != target.plan.names()[-1]:
                     config.forget_weights_name()
         return target
@@ -396,9 +403,7 @@ class FolderRewrite:
         return choice._replace(shard_metadata=by_name)
 
     def _metadata_of(self, shard: str) -> Mapping[str, str]:
-        with closing(self._context.sibling()) as context:
-            source = context.adopt(self._folder.open(shard))
-            table = single_file.open_range(context, source, 0, source.size)
+        with open_shard(self._context, self._folder, shard) as table:
             return without_sharding_keys(table.metadata)
 
     def _config(self, subfolder: str) -> Config:
@@ -431,7 +436,9 @@ class FolderRewrite:
             warn(f"{self._label}: left out {listing(stale)}, which its library does not load")
         return accounted.union(stale)
 
-    def _plain_targets(self, sets: Sequence[WeightSet], sources: ExitStack) -> list[Target]:
+    def _plain_targets(
+        self, sets: Sequence[WeightSet], accounted: Collection[str], sources: ExitStack
+    ) -> list[Target]:
         """Return each of the folder's other pickles as plain data, under the name that it has."""
         targets = []
         read = self._options.read.with_dtype("stored")
@@ -442,19 +449,24 @@ class FolderRewrite:
                     f"{self._label}: {quote(weights.member)} is a pickle that torch.distributed "
                     "cannot read as plain data; leave its folder out with drop="
                 )
-            for path in self._files.pickles_among(weights.paths):
-                subfolder, name = split(path)
-                one_file = WeightSet(subfolder, "loose", "torch", (name,), (name,))
-                catalogue = self._catalogue(one_file, None, sources)
-                with Within(catalogue.label):
-                    checkpoint = EditedCheckpoint(
-                        catalogue, Edits(plain=True), options, in_place=self._in_place
-                    )
-                    is_pickle = catalogue.table.format == "pickle"
-                    choice = FileChoice(PICKLE if is_pickle else "torch", single_name=name)
-                    contents = checkpoint.contents(choice)
-                    mode = self._files.mode(path)
-                    targets.append(Target(contents, subfolder=subfolder, stem=None, mode=mode))
+        for path in self._files.pickles(without=accounted):
+            if path.endswith(COMPRESSED_SUFFIXES):
+                raise UnsupportedError(
+                    f"{self._label}: {quote(path)} is a compressed pickle, which plain cannot "
+                    "write; decompress it, or leave it out with drop="
+                )
+            subfolder, name = split(path)
+            one_file = WeightSet(subfolder, "loose", "torch", (name,), (name,))
+            catalogue = self._catalogue(one_file, None, sources)
+            with Within(catalogue.label):
+                checkpoint = EditedCheckpoint(
+                    catalogue, Edits(plain=True), options, in_place=self._in_place
+                )
+                is_pickle = catalogue.table.format == "pickle"
+                choice = FileChoice(PICKLE if is_pickle else "torch", single_name=name)
+                contents = checkpoint.contents(choice)
+                mode = self._files.mode(path)
+                targets.append(Target(contents, subfolder=subfolder, stem=None, mode=mode))
         return targets
 
     def _warn_of_unchanged(self, sets: Sequence[WeightSet]) -> None:

@@ -9,6 +9,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import closing
+from itertools import compress
 
 from .._base.errors import CheckpointError, UnsupportedError, listing, quote
 from .._catalogue import Catalogue, new_context
@@ -102,6 +103,7 @@ class Overwrite:
         }
         # Known by the time that the sources are closed.
         self._is_state: dict[Target, bool] = {}
+        self._is_bare_model: dict[Target, bool] = {}
         self.expected = self._decide()
         replaced_sources = [
             target for target, read in self._read.items() if set(read) & {*self.expected.removed}
@@ -271,7 +273,11 @@ class Overwrite:
         else:
             replaced = named or [s for s in distributed if is_default and place.has_weights_only(s)]
         if self._allowed and (model := next((s for s in replaced if s in named), None)):
-            self._require_model(target, replacing=place.subfolder + model.files[0])
+            path = place.subfolder + model.files[0]
+            self._require_model(target, replacing=path)
+            # Weights with no config, in some other folder, may be this call's earlier output.
+            if not self._output.is_whole_model and (place.has_config or read):
+                self._require_bare_model(target, replacing=path)
         return replaced
 
     def _require_replaceable(self, source: WeightSet, read: set[str], place: "_Place") -> None:
@@ -304,6 +310,24 @@ class Overwrite:
             raise UnsupportedError(
                 f"{catalogue.label}: it is a trainer's state, and would replace the model in "
                 f"{quote(replacing)}; to change the file itself, give its path as the destination"
+            )
+
+    def _require_bare_model(self, target: Target, *, replacing: str) -> None:
+        """Raise if a model is about to be replaced by a checkpoint that would not load as one."""
+        contents = target.contents
+        catalogue = contents.catalogue
+        if catalogue.opened is None:
+            return  # The caller has put these values together.
+        if target not in self._is_bare_model:
+            written = contents.dtypes().keys()
+            state = compress(catalogue.rows, is_optimizer_state(catalogue))
+            has_more = contents.has_other_values() or not written.isdisjoint(state)
+            self._is_bare_model[target] = bool(written) and not has_more
+        if not self._is_bare_model[target]:
+            raise UnsupportedError(
+                f"{catalogue.label}: it is not a model's weights alone, and would replace the "
+                f"model in {quote(replacing)}; pick out its model with root=, or give a file's "
+                "path as the destination"
             )
 
     def _require_loaded(
@@ -355,6 +379,7 @@ class _Place:
             index: list(filter(is_shard, index_shards(folder, subfolder + index)))
             for index in filter(is_index, names)
         }
+        self.has_config = CONFIG in names
         self.configured = Inventory(folder).configured(subfolder)
         self.sets = sets_in(names, self.configured, shards, subfolder)
 

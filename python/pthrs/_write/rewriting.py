@@ -27,7 +27,15 @@ from .contents import Contents
 from .dcp import SavedValue
 from .destination import Destination
 from .flat import FileChoice, FlatContents
-from .losses import PROGRAMS, describe_places, lost_metadata, lost_records, require_not_one_rank
+from .losses import (
+    LATER_SAVES,
+    PROGRAMS,
+    describe_places,
+    lost_from_shards,
+    lost_metadata,
+    lost_records,
+    require_not_one_rank,
+)
 from .options import ARCHIVE_SUFFIXES, COMPRESSED_SUFFIXES, PICKLE_SUFFIXES, WriteOptions
 from .output import Output, Target
 from .overwrite import file_choice
@@ -144,11 +152,10 @@ class EditedCheckpoint:
         require_not_one_rank(self.catalogue, list(self._names))
         names = {old: new for old, new in self.new_names.items() if old not in without}
         if choice.is_distributed() and type(meaning(self._rooted.root)) is Dict:
-            values = self._values_of(self._edited_graph())
+            graph = self._edited_graph()
+            values = self._values_of(graph)
             names = _outside_of(names, values)
-            return FlatContents(
-                self.catalogue, names, choice, self.options, values, keeps_nesting=True
-            )
+            return FlatContents(self.catalogue, names, choice, self.options, values, nesting=graph)
         graph = self._made_plain(self._dropped_graph or self._rooted)
         if places := other_values(graph):
             raise UnsupportedError(
@@ -200,11 +207,26 @@ class EditedCheckpoint:
         """Return the items of a distributed checkpoint that are not tensors."""
         limit = self.catalogue.context.limits.max_objects
         budget = Budget("max_objects", limit, "the items of the distributed checkpoint")
-        items = [(path, node) for path, node in _items(graph, budget) if graph.slot(node) is None]
+        every_item = list(_items(graph, budget))
+        if self._edits.drop:
+            self._require_unshifted(graph, every_item)
+        items = [(path, node) for path, node in every_item if graph.slot(node) is None]
         if not items:
             return []
         whole = self._graph_contents(graph)
         return [SavedValue(path, whole.of_value(node)) for path, node in items]
+
+    def _require_unshifted(self, graph: Lossless, items: list[tuple[Path, Node]]) -> None:
+        """Raise if `drop` has moved tensors up a list, so that they would part from its values."""
+        slots = {self.new_names[name]: slot for name, slot in self._names.items()}
+        for path, node in items:
+            slot = graph.slot(node)
+            is_in_list = any(type(step) is int for step in path)
+            if slot is not None and is_in_list and slots.get(".".join(map(str, path))) != slot:
+                raise UnsupportedError(
+                    "drop would move the later items of a list, which a distributed checkpoint "
+                    "finds by their positions; drop all of the list, or write one .pt file"
+                )
 
     def _warn_of_nesting(self, graph: Lossless) -> None:
         steps = entry_steps(graph.root)
@@ -219,7 +241,15 @@ class EditedCheckpoint:
     def without_a_place(self, contents: Contents, format: str) -> list[str]:
         """Return, in words, what the source's container holds that this format cannot."""
         lost = lost_metadata(self.catalogue, format, self.options)
+        lost += lost_from_shards(self.catalogue)
         return lost + lost_records(self.catalogue) if isinstance(contents, FlatContents) else lost
+
+    def add_notices(self, contents: Contents, format: str) -> None:
+        """Have the contents warn of what stays behind in the source."""
+        if lost := self.without_a_place(contents, format):
+            contents.notices.append(f"the output has no place for {' and '.join(lost)}")
+        if self.catalogue.table.continues:
+            contents.notices.append(LATER_SAVES)
 
     def losses(self, contents: Contents, format: str) -> list[str]:
         """Return, in words, what the source holds that these contents do not."""
@@ -283,8 +313,7 @@ def rewritten_output(
     contents = checkpoint.contents(choice)
     target = Target(contents, stem=choice.stem)
     target.losses = partial(checkpoint.losses, contents, target.plan.format)
-    if lost := checkpoint.without_a_place(contents, target.plan.format):
-        contents.notices.append(f"the output has no place for {' and '.join(lost)}")
+    checkpoint.add_notices(contents, target.plan.format)
     return Output([target], new_contents=config_for_new_weights(destination, target))
 
 

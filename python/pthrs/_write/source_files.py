@@ -3,18 +3,20 @@
 import os
 import stat
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 from .._base.errors import UnsupportedError, Within, listing, quote, warn
 from .._base.patterns import find_matches
+from .._formats import file as single_file
 from .._formats.inventory import head_of
 from .._io import magic
 from .._io.folders import Entry, Folder, confined, split
 from .._io.sources import changed
 from .._read.context import Context
+from .._table.table import Table
 from .destination import Destination
 from .files import TEMPORARY
-from .options import PICKLE_SUFFIXES
+from .options import COMPRESSED_SUFFIXES, PICKLE_SUFFIXES, format_of_suffix
 from .output import CopiedFile, Link, NewContent, Output, Subfolder, Target
 
 # It has the old weights, which would no longer be those of the files beside it.
@@ -108,19 +110,23 @@ class SourceFiles:
         self._context.hold_json(self._entries[path].size)
         return b"".join(self._blocks(path))
 
-    def pickles_among(self, paths: Sequence[str]) -> list[str]:
-        """Return those of these files that are torch files or pickles, and are not dropped."""
+    def pickles(self, *, without: Collection[str]) -> list[str]:
+        """Return the files that are torch files or pickles, by their names or their first bytes."""
 
         def is_pickle(path: str) -> bool:
+            base, suffix = os.path.splitext(path)
+            if suffix in COMPRESSED_SUFFIXES:
+                return base.endswith(PICKLE_SUFFIXES) or format_of_suffix(base) == "torch"
+            if suffix in PICKLE_SUFFIXES:
+                return True
             head = head_of(self._folder, path, magic.SNIFF_BYTES)
             is_torch_or_pickle = magic.is_torch(head) or head.startswith(magic.PICKLE_PROTOCOLS)
             return not magic.is_safetensors(head) and is_torch_or_pickle
 
-        return [
-            path
-            for path in paths
-            if self.has(path) and (path.endswith(PICKLE_SUFFIXES) or is_pickle(path))
-        ]
+        paths = [path for path in self._entries if self.has(path) and path not in without]
+        found = list(filter(is_pickle, paths))
+        self._require_inside(found)
+        return found
 
     def carried_over(
         self,
@@ -202,6 +208,16 @@ class SourceFiles:
             for offset in range(start, end, _COPY_BYTES):
                 yield source.read(offset, min(_COPY_BYTES, end - offset))
             source.check_unchanged()
+
+
+@contextmanager
+def open_shard(context: Context, folder: Folder, path: str) -> Iterator[Table]:
+    """Open one shard by itself, for what it has that the joined checkpoint lacks."""
+    with closing(context.sibling()) as shard_context:
+        (span,) = shard_context.spans(folder, [path])
+        if span is None:
+            raise changed("was removed")
+        yield single_file.open_range(shard_context, span.source, span.start, span.end)
 
 
 def _parent(path: str) -> str:

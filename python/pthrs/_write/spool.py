@@ -7,7 +7,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from .._base.errors import quote
 from .._catalogue import Catalogue
@@ -17,6 +17,8 @@ from .._table.records import Tensor, View, bare_record
 from .._table.table import listed
 from .files import TEMPORARY
 from .memory import open_arrays
+
+_COMPARED_BYTES = 8 << 20
 
 
 class _Spooled(NamedTuple):
@@ -37,7 +39,7 @@ def spool_tensors(
     """
     is_mapping = isinstance(tensors, Mapping)
     spooled: dict[str, _Spooled] = {}
-    # A mapping's tied names give one object. An iterator may refill one buffer.
+    # A mapping's tied names give one object. So does one that refills a buffer for each name.
     earlier: dict[int, tuple[weakref.ref[Any], _Spooled]] = {}
     with tempfile.TemporaryFile(dir=folder, prefix=TEMPORARY) as file:
         for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
@@ -50,12 +52,15 @@ def spool_tensors(
             opened = open_arrays({name: value}, label)
             if name in spooled:
                 raise ValueError(f"two tensors have the name {quote(name)}")
-            if id(value) in earlier and earlier[id(value)][0]() is value:
-                spooled[name] = earlier[id(value)][1]
-                continue
             tensor = opened.table.tensor(0)._replace(view=None)
             spooled[name] = _Spooled(tensor, file.tell(), opened.source.size)
             file.writelines(part.data for part in opened.source.views(0, opened.source.size))
+            if id(value) in earlier and earlier[id(value)][0]() is value:
+                first = earlier[id(value)][1]
+                if _are_equal(file, first, spooled[name]):
+                    file.truncate(spooled[name].start)
+                    spooled[name] = first
+                file.seek(0, os.SEEK_END)
             if is_mapping and hasattr(type(value), "__dlpack__") and tensor.shape:
                 earlier[id(value)] = (weakref.ref(value), spooled[name])
             # Or it would still be held while the next one is made.
@@ -72,3 +77,14 @@ def spool_tensors(
         view = View(record, tensor.dtype, 0, tensor.shape, tensor.strides)
         viewed.append(tensor._replace(view=view))
     return Catalogue(context, listed("memory", list(spooled), tabulated(viewed)))
+
+
+def _are_equal(file: IO[bytes], one: _Spooled, other: _Spooled) -> bool:
+    """Return whether two tensors in the file have the same dtype, shape and bytes."""
+
+    def block(spooled: _Spooled, offset: int) -> bytes:
+        file.seek(spooled.start + offset)
+        return file.read(min(_COMPARED_BYTES, spooled.size - offset))
+
+    offsets = range(0, one.size, _COMPARED_BYTES)
+    return one.tensor == other.tensor and all(block(one, at) == block(other, at) for at in offsets)

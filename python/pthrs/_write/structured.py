@@ -14,6 +14,7 @@ from .._base.progress import Progress
 from .._catalogue import Catalogue
 from .._dtype_policy import Dtypes, weight_dtypes_by_slot
 from .._edits.dropping import without_tensors
+from .._edits.nesting import other_values
 from .._edits.sites import Site, Survey
 from .._graph.makers import maker_call, saved_meta, with_arguments
 from .._graph.nodes import Call, Global, Node
@@ -21,7 +22,7 @@ from .._graph.pickler import SavedTensor, dumps
 from .._read.planner import Outputs, plan_outputs
 from .._read.reader import Reader
 from .._table.columns import Tensors, joined
-from .._table.lossless import Lossless
+from .._table.lossless import Lossless, lossless
 from .._table.records import Record
 from .._table.slices import Boxes
 from .._table.table import listed
@@ -35,11 +36,13 @@ from .options import WriteOptions
 from .storages import Placement, Run, Storages, Use, stored_view
 from .torch_file import torch_archive
 
-# The records that torch writes, today and once; folders; and what macOS adds to any ZIP.
-_USUAL_RECORD = re.compile(
-    rb"(?s)(.*/)?(data\.pkl|byteorder|version|\.format_version|\.storage_alignment|"
-    rb"(\.data|data|tensors)/[^/]*||\.DS_Store|__MACOSX/.*)"
+# The records that torch writes, today and once, by their names within the top folder.
+_TORCH_RECORD = re.compile(
+    rb"data\.pkl|byteorder|version|\.format_version|\.storage_alignment|"
+    rb"\.data/(version|serialization_id)|(data|tensors)/[0-9]+"
 )
+# Folders, and what macOS adds to any ZIP.
+_INCIDENTAL_RECORD = re.compile(rb"(?s)(.*/)?(|\.DS_Store|__MACOSX/.*)")
 # NumPy 2 moved this, but still answers to the name that NumPy 1 knows.
 _RECONSTRUCT = Global("numpy.core.multiarray", "_reconstruct")
 
@@ -135,6 +138,9 @@ class GraphContents(Contents):
             for name in self._names.get(slot, ())
         }
 
+    def has_other_values(self) -> bool:
+        return bool(other_values(self._graph))
+
     def _keep_stored(self, slot: int) -> None:
         """Leave a tensor that would overflow in its stored dtype, unless the caller insisted."""
         if slot in self._new_dtypes and not self._asked.explicit[slot]:
@@ -203,6 +209,8 @@ class GraphContents(Contents):
     def lay_out(self) -> OutputPlan:
         while objections := self._objections():
             self._leave_out(objections)
+        if not (self._survey.tensors or self.has_other_values()):
+            self._refuse_if_all_damaged()
         replacements = {**self._survey.replaced, **self._converted_arrays()}
         storages = Storages(self._uses(), self._records_of_dropped())
         require_within_limit(sum(storages.sizes), self.catalogue.context.max_bytes)
@@ -400,10 +408,23 @@ def added_records(catalogue: Catalogue) -> dict[bytes, bytes]:
     if catalogue.table.format != "zip":
         return {}
     context = catalogue.context
+    records = list(catalogue.table.records().records())
+    pickles = (each.name for each in records if each.name.rpartition(b"/")[2] == b"data.pkl")
+    top_folder = min(pickles, key=len, default=b"").removesuffix(b"data.pkl")
+    others = [
+        record
+        for record in records
+        if not _TORCH_RECORD.fullmatch(record.name.removeprefix(top_folder))
+        and not _INCIDENTAL_RECORD.fullmatch(record.name)
+    ]
+    if not others:
+        return {}
+    # torch numbers its storages, but any name will do for one.
+    tensors = lossless(catalogue.table).tensors
+    storage_starts = set(tensors.start.tolist())
     added = {}
-    for record in catalogue.table.records().records():
-        if not _USUAL_RECORD.fullmatch(record.name):
+    for record in others:
+        if record.start not in storage_starts:
             context.charge(record.size)
-            name = record.name.partition(b"/")[2] or record.name
-            added[name] = b"".join(context.backend.chunks(record))
+            added[record.name.removeprefix(top_folder)] = b"".join(context.backend.chunks(record))
     return added

@@ -157,7 +157,10 @@ class RemoteDestination(Destination):
     def relative(self, location: str) -> str | None:
         # The last link of a chain says where the bytes are.
         url = location.rpartition("::")[2]
-        if url.partition("://")[0].lower() != self._protocol:
+        # One store may have several protocols, as s3 and s3a are.
+        known = self._system.protocol
+        protocols = [self._protocol, *([known] if isinstance(known, str) else known)]
+        if url.partition("://")[0].lower() not in protocols:
             return None
         path: str = self._system._strip_protocol(url).rstrip("/")
         if self.file_name is not None:
