@@ -2,8 +2,8 @@
 
     python benches/run.py [--folder DIR] [WORD ...]
 
-It needs Linux, PyTorch and `pip install ".[dtypes,http]" --group bench`. The remote rows need
-`nginx` and SeaweedFS's `weed` on PATH. A row that cannot run is listed with its error.
+It needs Linux, PyTorch and `pip install ".[dtypes,remote,dask]" --group bench`. The remote rows
+need `nginx` and SeaweedFS's `weed` on PATH. A row that cannot run is listed with its error.
 """
 
 import argparse
