@@ -79,3 +79,11 @@ def test_a_mapping_may_refill_one_buffer(tmp_path):
     values = {"a": 1, "b": 2, "c": 2, "d": 3}
     (path,) = pthrs.save(Refilled(values), tmp_path / "out.pt")
     assert_same(pthrs.load(path), {name: np.full(2, n, np.float32) for name, n in values.items()})
+
+
+def test_an_existing_file_is_refused_before_the_iterator_is_read(tmp_path):
+    (tmp_path / "out.pt").touch()
+    pairs = iter(arrays().items())
+    with pytest.raises(FileExistsError):
+        pthrs.save(pairs, tmp_path / "out.pt")
+    assert len(list(pairs)) == len(arrays())

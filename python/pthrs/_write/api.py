@@ -37,7 +37,7 @@ from .options import (
     write_options,
 )
 from .output import Output, Target
-from .overwrite import may_be_in
+from .overwrite import may_be_in, require_free_name
 from .pipeline import write
 from .rewriting import EditedCheckpoint, Edits, rewritten_output
 from .sharding import Policy
@@ -103,6 +103,8 @@ def save(
         else:
             from .spool import spool_tensors
 
+            # An iterator can be read only once, and that may take hours.
+            require_free_name(place, allowed=options.overwrite)
             catalogue = spool_tensors(tensors, place.label, folder=place.temporary_folder())
         sources.enter_context(closing(catalogue.context))
         opening = OpenOptions(storage_options=options_for(like, storage_options, destination, []))

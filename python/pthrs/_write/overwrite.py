@@ -72,6 +72,13 @@ def may_be_in(destination: Destination, source: AnySource) -> bool:
     return path is not None and "/" not in path
 
 
+def require_free_name(destination: Destination, *, allowed: bool) -> None:
+    """Raise if the destination is a file that exists, and overwriting is not `allowed`."""
+    name = destination.file_name
+    if name and not allowed and destination.kind(name) == "file":
+        raise exists_error(destination.full_path(name), "the file exists")
+
+
 def file_choice(
     destination: Destination, options: WriteOptions, catalogue: Catalogue, file_format: str | None
 ) -> FileChoice:
