@@ -305,3 +305,12 @@ def test_the_commands_show_and_take_the_choice(tmp_path):
     assert cli.run("ls", fixtures.path("tiny.pth"), "--json").json["files"] == []
     assert cli.run("diff", tmp_path, tmp_path, "--variant", "fp16").status == 0
     assert cli.run("diff", tmp_path, tmp_path, "--new-variant", "fp16").status == 1
+
+
+@pytest.mark.parametrize(("first", "is_advised"), [(0, True), (1, False)])
+def test_files_numbered_from_zero_may_be_ranks(tmp_path, first, is_advised):
+    for number in (first, first + 1):
+        pthrs.save({"w": np.ones(2)}, tmp_path / f"part{number}.pt")
+    with pytest.raises(pthrs.CheckpointError, match="ambiguous") as raised:
+        pthrs.load(tmp_path)
+    assert ("member='part*.pt'" in str(raised.value)) == is_advised

@@ -167,3 +167,17 @@ def test_an_adapter_is_only_like_an_adapter(tmp_path, out):
         pthrs.convert(adapter, out, like=built(tmp_path / "whole", KEPT))
     pthrs.convert(adapter, out, like=built(tmp_path / "peft", {"adapter_config.json": "{}"}))
     assert files(out) == ["adapter_config.json", "adapter_model.safetensors"]
+
+
+@pytest.mark.parametrize("buffer", ["embeddings.position_ids", "h.0.attn.bias"])
+def test_a_buffer_that_transformers_no_longer_saves_is_not_missed(buffer, tmp_path, out):
+    base = built(tmp_path / "base", KEPT | {"model.safetensors": TENSORS | {buffer: np.arange(4)}})
+    pthrs.convert(forge.checkpoint({"model": state()}), out, like=base)
+    np.testing.assert_equal(load_file(out / "model.safetensors"), TUNED)
+
+
+def test_a_head_beside_the_model_is_told_of(base, out):
+    source = forge.checkpoint(state(prefix="bert.") | state({"classifier.weight": np.ones(2)}))
+    with pytest.warns(pthrs.CheckpointWarning, match=r"left out 'classifier\.weight'"):
+        pthrs.convert(source, out, like=base)
+    np.testing.assert_equal(load_file(out / "model.safetensors"), TUNED)

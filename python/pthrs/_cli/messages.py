@@ -14,6 +14,8 @@ _FLAGS = (
     (r"\b(overwrite|split|plain)=True", r"--\1"),
     (r"\bvalues=False", "--no-values"),
     (r"\b(root|member|variant|backend|dtype|format|errors|cast)=(['\"])([\w.]+)\2", r"--\1 \3"),
+    # A pattern keeps its quotes, so that the shell does not expand it.
+    (r"\b(root|member)=(?=['\"])", r"--\1 "),
     (
         r"\b(root|member|variant|dtype|format|exclude|drop|metadata|rename|like)=(?=[\s,;:]|$)",
         r"--\1",

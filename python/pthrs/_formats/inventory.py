@@ -11,6 +11,7 @@ Hidden files and a trainer's state never count. `weight_sets` sorts each subfold
 
 import errno
 import json
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -23,6 +24,7 @@ from .._base.errors import (
     NotACheckpointError,
     UnsupportedError,
     listing,
+    quote,
 )
 from .._io import magic
 from .._io.folders import Folder, confined, is_index, split
@@ -562,10 +564,12 @@ def _undecided(search: Search) -> CheckpointError:
             + listing(members)
         )
     keywords = "variant= or member=" if variants_of(candidates) else "member="
-    return CheckpointError(
-        f"it holds {len(candidates)} checkpoints, so it is ambiguous; choose one with {keywords}: "
-        + listing(weights.member for weights in candidates)
-    )
+    advice = f"choose one with {keywords}: {listing(each.member for each in candidates)}"
+    pattern = re.sub("[0-9]+", "*", candidates[0].member, count=1)
+    ranks = {pattern.replace("*", str(rank)) for rank in range(len(candidates))}
+    if ranks == {weights.member for weights in candidates}:
+        advice += f". If they are the ranks of one save, pass member={quote(pattern)}"
+    return CheckpointError(f"it holds {len(candidates)} checkpoints, so it is ambiguous; {advice}")
 
 
 def head_of(folder: Folder, name: str, length: int) -> bytes:

@@ -1,8 +1,10 @@
 """`like=`: a model folder made of a source's weights and another folder's other files."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from itertools import filterfalse
 
 from .._base.dtypes import FLOAT_TARGETS
 from .._base.errors import UnsupportedError, Within, listing, quote, warn
@@ -28,6 +30,11 @@ from .ties import is_head, repeated_weights
 # The steps that torch.compile and activation checkpointing put anywhere in a name.
 _WRAPPER_STEPS = (COMPILED_STEP, "_checkpoint_wrapped_module")
 _MOST_PREFIXES_TRIED = 16
+# Constants that transformers used to save, and now computes. Many published models still hold them.
+_COMPUTED_BUFFER = re.compile(
+    r"(?:^|\.)(position_ids|token_type_ids|rotary_emb\.inv_freq"
+    r"|(attn|attention|crossattention)\.(masked_)?bias)\Z"
+)
 # A model that has only these dtypes is not quantized, whatever the base is.
 _NOT_CODES = frozenset((*FLOAT_TARGETS, "int64", "bool"))
 # `load` widens float8 codes, after which only their scales show what they are.
@@ -101,13 +108,13 @@ class BaseModel:
             UnsupportedError: No prefix in the source fits, or several do.
         """
         assert self.shapes is not None
-        misfits: list[tuple[int, str]] = []
+        misfits: list[str] = []
         fits: dict[str, dict[str, str]] = {}
         for prefix, under in self._candidates(names).items():
             differences = self._differences(catalogue, under)
             if differences:
                 where = f"under {quote(prefix.removesuffix('.'))}" if prefix else "as it is"
-                misfits.append((len(under), f"{where}, {'; '.join(differences)}"))
+                misfits.append(f"{where}, {'; '.join(differences)}")
             else:
                 fits[prefix] = under
         if len(fits) > 1:
@@ -115,11 +122,33 @@ class BaseModel:
             raise UnsupportedError(f"{roots} each fit {self._label}; choose one with root=")
         if not fits:
             raise UnsupportedError(
-                f"it does not fit {self._label}: {misfits[0][1]}. If it is the right model, say "
-                "where it is with root= or rename="
+                f"it does not fit {self._label}: {misfits[0]}. If the model has changed, give "
+                "like= a folder with its new config and no weights. If only its names differ, "
+                "convert it with root= or rename="
             )
-        (model,) = fits.values()
+        ((prefix, model),) = fits.items()
+        if heads := self._weights_beside(catalogue, names, prefix, model):
+            warn(
+                f"{catalogue.label}: left out {listing(heads)}, which {self._label} has no place "
+                "for. To keep a head that you added, give like= a folder with the new config"
+            )
         return model
+
+    def _weights_beside(
+        self, catalogue: Catalogue, names: list[str], prefix: str, model: Mapping[str, str]
+    ) -> list[str]:
+        """Return the other layers' weights in the state dict that holds the model as a child."""
+        parent = prefix.removesuffix(".").rpartition(".")[0]
+        written = {catalogue[name].alias_of or name for name in model}
+        ties_head = self._config().ties_embeddings
+        return [
+            name
+            for name in names
+            if name.endswith(".weight")
+            and _without_wrappers(name).startswith(parent)
+            and (catalogue[name].alias_of or name) not in written
+            and not (ties_head and is_head(name))
+        ]
 
     def require_unwrapped(self, catalogue: Catalogue, names: list[str]) -> None:
         """With no weights to compare, refuse a state dict that may be a wrapper's, as Lightning's.
@@ -164,7 +193,9 @@ class BaseModel:
         repeated = {names[old] for old in self._repeated(catalogue, names)}
         ties_head = self._config().ties_embeddings
         absent = [n for n in self.shapes if n not in shapes and not (ties_head and is_head(n))]
+        absent = list(filterfalse(_COMPUTED_BUFFER.search, absent))
         further = [name for name in shapes if name not in self.shapes and name not in repeated]
+        further = list(filterfalse(_COMPUTED_BUFFER.search, further))
         reshaped = [name for name, shape in shapes.items() if self.shapes.get(name, shape) != shape]
         differences = []
         if len(set(names.values())) < len(names):
