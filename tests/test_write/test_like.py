@@ -181,3 +181,19 @@ def test_a_head_beside_the_model_is_told_of(base, out):
     with pytest.warns(pthrs.CheckpointWarning, match=r"left out 'classifier\.weight'"):
         pthrs.convert(source, out, like=base)
     np.testing.assert_equal(load_file(out / "model.safetensors"), TUNED)
+
+
+def test_the_bases_other_weights_are_told_of(tmp_path, out):
+    base = built(tmp_path / "base", KEPT | {"model.safetensors": TENSORS, "voices.pt": TENSORS})
+    with pytest.warns(pthrs.CheckpointWarning, match=r"left out 'voices\.pt'"):
+        pthrs.save(TUNED, out, like=base)
+
+
+def test_plain_weights_go_into_a_quantized_folder_only_with_a_new_config(out):
+    config = json.dumps({"quantization_config": {"quant_method": "fp8"}})
+    built(out, {"config.json": config, "model.safetensors": TENSORS})
+    with pytest.raises(pthrs.UnsupportedError, match=r"not quantized.*like="):
+        pthrs.save(TUNED, f"{out}/", overwrite=True)
+    pthrs.save(TUNED, out, like=out, overwrite=True)
+    assert json.loads((out / "config.json").read_text()) == {}
+    np.testing.assert_equal(load_file(out / "model.safetensors"), TUNED)

@@ -19,6 +19,10 @@ from .output import NewContent, Target
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _WEIGHTS_KEY = "transformers_weights"
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+# A model that has only these dtypes is not quantized.
+_NOT_CODES = frozenset((*FLOAT_TARGETS, "int64", "bool"))
+# `load` widens float8 codes, after which only their scales show what they are.
+_SCALE_STEPS = ("weight_scale", "weight_scale_inv", "scale_weight")
 _SEPARATORS = re.compile(r"[ \t\n\r,:]*")
 # Real configs nest three or four deep.
 _DEEPEST = 16
@@ -196,6 +200,13 @@ def main_dtype(target: Target, *, among: Collection[str] = FLOAT_TARGETS) -> str
     return next((dtype for dtype, _ in elements.most_common(1) if dtype in among), None)
 
 
+def is_unquantized(target: Target, *, new_names: Collection[str] = ()) -> bool:
+    """Return whether the weights to be written have neither codes nor scales."""
+    dtypes = target.contents.dtypes()
+    has_scales = any(name.rpartition(".")[2] in _SCALE_STEPS for name in (*dtypes, *new_names))
+    return _NOT_CODES.issuperset(dtypes.values()) and not has_scales
+
+
 def update_config(config: Config, target: Target, *, dtype: str | None) -> None:
     """Make a config agree with the weights that are written beside it."""
     catalogue = target.contents.catalogue
@@ -243,6 +254,11 @@ def config_for_new_weights(destination: Destination, target: Target) -> list[New
         return []
     if quantization_config(catalogue):
         require_codes_declared(config, target)
+    elif config.is_quantized and not catalogue.dequantized and is_unquantized(target):
+        raise UnsupportedError(
+            f"it is not quantized, and the {CONFIG} in the destination says that its weights are; "
+            "give that folder as like= too, to have the config changed"
+        )
     if config.weights_name not in (None, target.plan.names()[-1]):
         config.forget_weights_name()
     if catalogue.dequantized:

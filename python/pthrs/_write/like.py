@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from itertools import filterfalse
 
-from .._base.dtypes import FLOAT_TARGETS
 from .._base.errors import UnsupportedError, Within, listing, quote, warn
 from .._base.limits import byte_limit
 from .._catalogue import Catalogue, catalogue_of_set, new_context
@@ -18,7 +17,14 @@ from .._graph.steps import COMPILED_STEP
 from .._io.folders import Folder
 from .._read.options import OpenOptions
 from .._table.records import Shape
-from .config import QUANTIZATION_FILES, Config, main_dtype, require_codes_declared, update_config
+from .config import (
+    QUANTIZATION_FILES,
+    Config,
+    is_unquantized,
+    main_dtype,
+    require_codes_declared,
+    update_config,
+)
 from .destination import Destination
 from .flat import FileChoice, FlatContents
 from .options import WriteOptions
@@ -35,10 +41,6 @@ _COMPUTED_BUFFER = re.compile(
     r"(?:^|\.)(position_ids|token_type_ids|rotary_emb\.inv_freq"
     r"|(attn|attention|crossattention)\.(masked_)?bias)\Z"
 )
-# A model that has only these dtypes is not quantized, whatever the base is.
-_NOT_CODES = frozenset((*FLOAT_TARGETS, "int64", "bool"))
-# `load` widens float8 codes, after which only their scales show what they are.
-_SCALE_STEPS = ("weight_scale", "weight_scale_inv", "scale_weight")
 _ADAPTER_CONFIG = "adapter_config.json"
 # Neither is a file of the model's: git's history, and what the Hub's client knows of a download.
 _BOOKKEEPING = (".git", ".cache")
@@ -260,8 +262,7 @@ class BaseModel:
 
         config = self._config()
         if not self._stem.is_adapter:
-            has_scales = any(name.rpartition(".")[2] in _SCALE_STEPS for name in kept.values())
-            if _NOT_CODES.issuperset(target.contents.dtypes().values()) and not has_scales:
+            if is_unquantized(target, new_names=kept.values()):
                 config.remove_quantization()
                 self._files.drop(QUANTIZATION_FILES)
             elif catalogue.dequantized:
@@ -275,6 +276,11 @@ class BaseModel:
         new_contents = [NewContent(CONFIG, content, mode)] if content else []
         with Within(self._label):
             output = self._files.carried_over([target], new_contents, without=self._left_out())
+        if loose := self._loose_weights():
+            target.contents.notices.append(
+                f"left out {listing(loose)}, which are other weights of {self._label}; copy any "
+                "that the model needs"
+            )
         read = catalogue.context.size + sum(file.size for file in output.copies)
         stale = list(filter(self._files.is_dropped, QUANTIZATION_FILES))
         return output._replace(
@@ -282,6 +288,13 @@ class BaseModel:
             is_whole_model=True,
             max_bytes=byte_limit(catalogue.context.limits, read),
         )
+
+    def _loose_weights(self) -> list[str]:
+        """Return the base's checkpoints that are not known to be other forms of its model."""
+        if self._is_destination or self.shapes is None:
+            return []
+        at_top = [weights for weights in self._sets if not weights.subfolder]
+        return [each.member for each in at_top if each.role == "other" and each.kind != "library"]
 
     def _left_out(self) -> set[str]:
         """Return the base's weights in every form. Its subfolders of those are dropped whole."""
