@@ -146,7 +146,7 @@ class BaseModel:
         return [
             name
             for name in names
-            if name.endswith(".weight")
+            if name.endswith((".weight", ".bias"))
             and _without_wrappers(name).startswith(parent)
             and (catalogue[name].alias_of or name) not in written
             and not (ties_head and is_head(name))
