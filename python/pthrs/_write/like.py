@@ -232,7 +232,7 @@ class BaseModel:
 
     def _config(self) -> Config:
         data = self._files.read(CONFIG) if self._files.has(CONFIG) else None
-        return Config(CONFIG, data)
+        return Config(f"{self._label.rstrip('/')}/{CONFIG}", data)
 
     def output(self, catalogue: Catalogue, names: Mapping[str, str], *, is_found: bool) -> Output:
         """Return the folder for these tensors, each with its name in the source and the output.
