@@ -106,7 +106,7 @@ def _find(catalogue: Catalogue) -> Iterator[ScaledCodes]:
     if unpaired:
         evident = _evident_codes(unpaired, rows, kinds, scale_of)
         # Under a config that declares quantization, codes without a scale have lost it.
-        if quantization_config(catalogue):
+        if quantization_config(catalogue) or _has_number_as_scale(catalogue):
             scale_of.update(dict.fromkeys(unpaired))
         scale_of.update(evident)
 
@@ -174,6 +174,22 @@ def _evident_codes(
             likely = (name for name in beside if not _OF_ACTIVATIONS.search(steps[name]))
             found[codes] = next(likely, None)
     return found
+
+
+def _has_number_as_scale(catalogue: Catalogue) -> bool:
+    """Return whether a pickle keeps a weight's scale as a plain number, which has no name."""
+    from ._graph.nodes import Dict, meaning, pairs
+    from ._graph.walk import walk
+
+    if catalogue.table.lossless is None:
+        return False
+    nodes = map(meaning, walk([catalogue.table.graph().root]))
+    return any(
+        type(key) is str and key.endswith(_WEIGHT_SCALES) and type(value) in (int, float)
+        for node in nodes
+        if type(node) is Dict
+        for key, value in pairs(node.entries)
+    )
 
 
 def _is_bare(scale: str) -> bool:

@@ -228,6 +228,14 @@ def test_other_names_show_that_a_scale_is_missing(tmp_path, other):
         pthrs.load(folder(tmp_path, stored, None), dtype="fp16")
 
 
+def test_codes_whose_scale_is_a_plain_number_do_not_pass_for_weights():
+    codes = forge.tensor(np.ones((2, 2), FP8).view("uint8"), "float8_e4m3fn")
+    with pytest.raises(pthrs.CorruptCheckpointError, match=r"'fc\.weight_scale' is missing"):
+        pthrs.load(forge.checkpoint({"fc.weight": codes, "fc.weight_scale": 0.25}), dtype="fp32")
+    cast = pthrs.load(forge.checkpoint({"fc.weight": codes, "loss_scale": 0.25}), dtype="fp32")
+    assert_identical(cast["fc.weight"], np.ones((2, 2), "float32"))
+
+
 def test_a_weights_scale_may_be_float8(tmp_path):
     stored = {"fc.weight": np.ones((2, 2), FP8), "fc.weight_scale": np.full(1, 4, FP8)}
     loaded = pthrs.load(folder(tmp_path, stored, None), dtype="fp32")

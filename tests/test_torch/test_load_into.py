@@ -505,3 +505,18 @@ def test_damage_leaves_a_meta_model_alone_or_is_reported_as_missing(pt, build, s
         pt.load_into(model, data, errors="skip")
     assert model[2].bias.tolist() == before
     assert model[2].weight.tolist() == state["2.weight"].tolist()
+
+
+def test_extra_state_is_loaded_beside_dequantized_weights(torch, nn, pt, saved):
+    class Calibrated(nn.Linear):
+        def get_extra_state(self):
+            return {}
+
+        def set_extra_state(self, state):
+            self.calibration = state
+
+    codes = torch.tensor([[1.0, -3.0]]).to(torch.float8_e4m3fn)
+    state = {"weight": codes, "weight_scale": torch.tensor(0.25), "_extra_state": {"amax": 7.5}}
+    model = Calibrated(2, 1, bias=False)
+    assert pt.load_into(model, saved({"model": state}), root="auto") == ([], [])
+    assert (model.weight.tolist(), model.calibration) == ([[0.25, -0.75]], {"amax": 7.5})

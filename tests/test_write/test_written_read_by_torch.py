@@ -199,3 +199,11 @@ def test_distilgpt2_gives_the_same_logits(tmp_path, torch, external, backend):
             source = folder
     finally:
         shutil.rmtree(tmp_path)
+
+
+def test_convert_refuses_a_sparse_tensor_beside_dequantized_weights(torch, backend, tmp_path):
+    codes = torch.tensor([[1.0, -3.0]]).to(torch.float8_e4m3fn)
+    state = {"weight": codes, "weight_scale": torch.tensor(0.25), "mask": torch.eye(2).to_sparse()}
+    torch.save(state, tmp_path / "in.pt")
+    with pytest.raises(pthrs.UnsupportedError, match="parts of sparse tensors"):
+        pthrs.convert(tmp_path / "in.pt", tmp_path / "out.safetensors", dtype="float32")

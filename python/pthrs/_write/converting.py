@@ -113,9 +113,10 @@ def _whole_model(
 
 def _sparse_parts(catalogue: Catalogue, names: list[str]) -> dict[str, None]:
     """Return those of these names that are the indices or values of a sparse tensor."""
-    if not any("sparse" in name for name in catalogue.table.globals()):
+    table = catalogue.as_saved().table
+    if not any("sparse" in name for name in table.globals()):
         return {}
-    graph = lossless(catalogue.table)
+    graph = lossless(table)
     sparse = (meaning(node) for node in walk([graph.root]) if type(meaning(node)) is Sparse)
     slots = [graph.slot(part) for tensor in sparse for _, part in tensor.parts]
     is_part = np.isin(catalogue.columns(names).slots, [slot for slot in slots if slot is not None])

@@ -67,7 +67,7 @@ class Matching:
         """The saved structure."""
         from ._saved_values import SavedValues  # Only unusual models need the whole structure.
 
-        return SavedValues(self._catalogue)
+        return SavedValues(self._catalogue.as_saved())
 
     def _choose(self) -> None:
         """Give a key to each selected tensor, or to the larger value that it is part of."""
@@ -91,7 +91,8 @@ class Matching:
         catalogue = self._catalogue
         # A value that holds tensors is selected and renamed through them.
         holders = {_holder(name, saved_values) for name in catalogue} if saved_values else set()
-        others = [name for name in saved_values if name not in holders and name not in catalogue]
+        tensors = {*catalogue, *catalogue.as_saved()} if saved_values else set()
+        others = [name for name in saved_values if name not in holders and name not in tensors]
         if not others:
             chosen = catalogue.select(names, exclude)
             return dict(zip(catalogue.renamed(chosen, rename), chosen, strict=True))

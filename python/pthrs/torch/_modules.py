@@ -320,7 +320,7 @@ class ModuleLoader:
             warn(
                 f"{self._catalogue.label}: no state dict holds these, so they are still on the "
                 f"meta device: {listing(left)}; compute them again, or build only the parameters "
-                "on meta"
+                "on meta, as accelerate's init_empty_weights() does"
             )
 
 
