@@ -161,7 +161,8 @@ class Staging:
         path = self.path(relative)
         if "/" in relative:
             os.makedirs(os.path.dirname(path), exist_ok=True)
-        return LocalFile(path, label=os.path.join(self._label, relative), mode=mode)
+        label = os.path.join(self._label, relative)
+        return LocalFile(path, scratch=self._path, label=label, mode=mode)
 
     def add_folder(self, relative: str, mode: int | None) -> None:
         os.makedirs(self.path(relative), exist_ok=True)
@@ -402,7 +403,7 @@ def _changed_meanwhile(folder: str, rename: _Rename) -> OSError:
 
 def _write_journal(staging: str, journal: _Journal) -> None:
     path = os.path.join(staging, _JOURNAL)
-    write_bytes(LocalFile(path, label=path), json.dumps(journal).encode())
+    write_bytes(LocalFile(path, scratch=staging, label=path), json.dumps(journal).encode())
     sync_folder(staging)
 
 

@@ -152,11 +152,13 @@ class LocalFile:
     """A file to write on this machine, and sync.
 
     Attributes:
+        scratch: The folder in which it is until it is whole. A killed worker leaves a part there.
         label: The path that the caller knows it by, for errors.
         mode: Its permissions, if not the usual ones.
     """
 
     path: str
+    scratch: str
     label: str
     mode: int | None = None
 
@@ -164,7 +166,7 @@ class LocalFile:
     def create(self, size: int) -> Iterator[Write]:
         # The file has a name of its own until it is whole, so that an attempt which was given up
         # for dead cannot spoil a later one.
-        attempt = os.path.join(os.path.dirname(self.path), temporary_name())
+        attempt = os.path.join(self.scratch, temporary_name())
         raw = _RawFile(attempt, self.label)
         try:
             with io.BufferedWriter(raw, _BUFFER_BYTES) as file:
