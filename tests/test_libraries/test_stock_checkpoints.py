@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 
 torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=0, world_size=1)
 # Its shared-memory collectives would be compiled on first use.
-deepspeed.comm.torch.build_shm_op = lambda: None
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 
 model = fully_shard(torch.nn.Linear(4, 4))
 optimizer = torch.optim.AdamW(model.parameters())
