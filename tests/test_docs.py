@@ -131,7 +131,8 @@ def test_transformers_loads_each_release(library, samples):
 def assert_close(actual, expected, **tolerances):
     assert actual.keys() == expected.keys()
     for name, array in expected.items():
-        np.testing.assert_allclose(actual[name], array, **tolerances, strict=True, err_msg=name)
+        assert (actual[name].shape, actual[name].dtype) == (array.shape, array.dtype), name
+        np.testing.assert_allclose(actual[name], array, **tolerances, err_msg=name)
 
 
 def computed_by_torch(name):

@@ -79,6 +79,8 @@ def stored_dtypes(path):
 
 @pytest.mark.parametrize("dtype", [None, "stored"])
 def test_every_dtype_is_saved_as_it_was(backend, out, dtype):
+    if dtype and not hasattr(ml_dtypes, "complex32"):
+        pytest.skip("this ml_dtypes has no complex32")
     source = fixtures.path("dtypes.pth")
     pthrs.save_object(pthrs.load_object(source, dtype=dtype), out)
     assert stored_dtypes(out) == stored_dtypes(source)

@@ -393,7 +393,8 @@ def _array_recipe(bits: Array, dtype: str) -> _Recipe:
     state = (3, "<", None, None, None, width, width, 64)
     element = Object("numpy.dtype", (Global("ml_dtypes", dtype), False, True), state)
     return _Recipe(
-        function=as_global(numpy_values.RECONSTRUCT),
+        # NumPy 2 moved it, and every other array is pickled with the installed NumPy's name.
+        function=Global(np.empty(0).__reduce__()[0].__module__, "_reconstruct"),
         args=(Global("numpy", "ndarray"), (0,), b"b"),
         states=((1, bits.shape, element, False, bits.tobytes()),),
     )
