@@ -22,8 +22,8 @@ _MENTIONS_SCALE = re.compile(r"scale|scaling|SCB|absmax")
 _OF_ACTIVATIONS = re.compile(r"input|output|(?<![a-z])act|^[qkv]+_")
 # `weight_scale` belongs to `weight` or `weight_packed`, and `proj_scales` to `proj_blocks`.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales", "_scaler")
-# No model has a parameter of its own by these names.
-_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
+#: No model has a parameter of its own by these names.
+WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
 _CODES_SUFFIXES = ("", "_packed", "_blocks")
 # These belong to the tensor that they are an attribute of, or to a sibling with a usual name.
 _BARE_SCALES = ("scale", "scales", "_scale", "scale_inv", "scale_and_zero", "SCB", "absmax")
@@ -129,7 +129,7 @@ def _pair_with_scales(rows: Mapping[str, int], kinds: _Kinds) -> dict[str, str |
                 continue
             # In a model that was only cast to float8, a parameter called `scale` is float8 too.
             are_both_float8 = kinds.is_float8[rows[codes]] and kinds.is_float8[rows[scale]]
-            if are_both_float8 and not scale.endswith(_WEIGHT_SCALES):
+            if are_both_float8 and not scale.endswith(WEIGHT_SCALES):
                 continue
             # A name such as `weight_scale` is surer than a bare `scale`.
             if codes not in scale_of or not _is_bare(scale):
@@ -185,7 +185,7 @@ def _has_number_as_scale(catalogue: Catalogue) -> bool:
         return False
     nodes = map(meaning, walk([catalogue.table.graph().root]))
     return any(
-        type(key) is str and key.endswith(_WEIGHT_SCALES) and type(value) in (int, float)
+        type(key) is str and key.endswith(WEIGHT_SCALES) and type(value) in (int, float)
         for node in nodes
         if type(node) is Dict
         for key, value in pairs(node.entries)

@@ -9,7 +9,7 @@ from copy import copy
 from typing import Literal, NamedTuple, TypeAlias
 
 from .._base.dtypes import DTYPES
-from .nodes import PERSISTENT, Call, Global, Node, called_name, global_name
+from .nodes import Call, Global, Node, called_name, global_name
 
 Kind: TypeAlias = Literal[
     "old_view",  # A view from before torch had scalars, when no sizes meant no elements.
@@ -230,17 +230,6 @@ _TYPED_STORAGES = {
 _TENSOR_V2 = as_global(TENSOR_V2)
 _TENSOR_V3 = as_global(TENSOR_V3)
 _PARAMETER = as_global(PARAMETER)
-
-
-def saved_storage(dtype: str | None, key: int, nbytes: int, device: str = "cpu") -> Call:
-    """Return the persistent id of a storage. One whose dtype has no class of storage is bytes."""
-    if dtype is not None and dtype in _TYPED_STORAGES:
-        storage_class = _TYPED_STORAGES[dtype]
-        length = nbytes // DTYPES[dtype].width
-    else:
-        storage_class = _UNTYPED_STORAGE
-        length = nbytes
-    return Call(None, (("storage", storage_class, str(key), device, length),), PERSISTENT)
 
 
 def no_hooks() -> Call:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from .._base.dtypes import FLOAT_TARGETS
 from .._base.errors import CorruptCheckpointError, UnsupportedError, listing, quote
 from .._formats.weight_names import CONFIG, Stem
-from .._quantized_weights import quantization_config, scaled_codes
+from .._quantized_weights import WEIGHT_SCALES, quantization_config, scaled_codes
 from .destination import Destination
 from .output import NewContent, Target
 
@@ -21,8 +21,6 @@ _WEIGHTS_KEY = "transformers_weights"
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # A model that has only these dtypes is not quantized.
 _NOT_CODES = frozenset((*FLOAT_TARGETS, "int64", "bool"))
-# `load` widens float8 codes, after which only their scales show what they are.
-_SCALE_STEPS = ("weight_scale", "weight_scale_inv", "scale_weight")
 _SEPARATORS = re.compile(r"[ \t\n\r,:]*")
 # Real configs nest three or four deep.
 _DEEPEST = 16
@@ -203,7 +201,8 @@ def main_dtype(target: Target, *, among: Collection[str] = FLOAT_TARGETS) -> str
 def is_unquantized(target: Target, *, new_names: Collection[str] = ()) -> bool:
     """Return whether the weights to be written have neither codes nor scales."""
     dtypes = target.contents.dtypes()
-    has_scales = any(name.rpartition(".")[2] in _SCALE_STEPS for name in (*dtypes, *new_names))
+    # `load` widens float8 codes, after which only their scales show what they are.
+    has_scales = any(name.rpartition(".")[2] in WEIGHT_SCALES for name in (*dtypes, *new_names))
     return _NOT_CODES.issuperset(dtypes.values()) and not has_scales
 
 

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from functools import cached_property
 from itertools import filterfalse
 
 from .._base.errors import UnsupportedError, Within, listing, quote, warn
@@ -142,7 +143,7 @@ class BaseModel:
         """Return the other layers' weights in the state dict that holds the model as a child."""
         parent = prefix.removesuffix(".").rpartition(".")[0]
         written = {catalogue[name].alias_of or name for name in model}
-        ties_head = self._config().ties_embeddings
+        ties_head = self._config.ties_embeddings
         return [
             name
             for name in names
@@ -193,7 +194,7 @@ class BaseModel:
         assert self.shapes is not None
         shapes = {new: catalogue[old].shape for old, new in names.items()}
         repeated = {names[old] for old in self._repeated(catalogue, names)}
-        ties_head = self._config().ties_embeddings
+        ties_head = self._config.ties_embeddings
         absent = [n for n in self.shapes if n not in shapes and not (ties_head and is_head(n))]
         absent = list(filterfalse(_COMPUTED_BUFFER.search, absent))
         further = [name for name in shapes if name not in self.shapes and name not in repeated]
@@ -218,7 +219,7 @@ class BaseModel:
         """Return the tensors that only repeat another, and that the library will tie again."""
         if self.shapes is None:
             dtypes = {old: catalogue[old].dtype for old in names}
-            is_tied = self._config().ties_embeddings
+            is_tied = self._config.ties_embeddings
             return repeated_weights(catalogue, names, dtypes) if is_tied else frozenset()
         # The base's own weights show what its library does without.
         further = {old for old, new in names.items() if new not in self.shapes}
@@ -230,7 +231,9 @@ class BaseModel:
         dtypes = {old: catalogue[old].dtype for old in names}
         return frozenset(aliases | (further & repeated_weights(catalogue, names, dtypes)))
 
+    @cached_property
     def _config(self) -> Config:
+        """The base's config, read once, since the base may be remote. `output` edits it."""
         data = self._files.read(CONFIG) if self._files.has(CONFIG) else None
         return Config(f"{self._label.rstrip('/')}/{CONFIG}", data)
 
@@ -260,7 +263,7 @@ class BaseModel:
         kept = {old: new for old, new in names.items() if old not in repeated}
         target = Target(FlatContents(catalogue, kept, choice, options), stem=self._stem)
 
-        config = self._config()
+        config = self._config
         if not self._stem.is_adapter:
             if is_unquantized(target, new_names=kept.values()):
                 config.remove_quantization()
