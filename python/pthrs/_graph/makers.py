@@ -221,12 +221,7 @@ def as_global(name: str) -> Global:
 
 
 _ORDERED_DICT = Global("collections", "OrderedDict")
-_UNTYPED_STORAGE = Global("torch.storage", "UntypedStorage")
-_TYPED_STORAGES = {
-    name: Global("torch", f"{dtype.storage}Storage")
-    for name, dtype in DTYPES.items()
-    if dtype.storage
-}
+_HAVE_TYPED_STORAGE = frozenset(name for name, dtype in DTYPES.items() if dtype.storage)
 _TENSOR_V2 = as_global(TENSOR_V2)
 _TENSOR_V3 = as_global(TENSOR_V3)
 _PARAMETER = as_global(PARAMETER)
@@ -247,7 +242,7 @@ def saved_view(
 ) -> Call:
     """Return the call that makes a tensor of a storage."""
     args = (storage, offset, shape, strides, requires_grad, no_hooks())
-    if dtype in _TYPED_STORAGES:
+    if dtype in _HAVE_TYPED_STORAGE:
         return Call(_TENSOR_V2, args)
     return Call(_TENSOR_V3, (*args, Global("torch", dtype)))
 
