@@ -248,6 +248,16 @@ def _likely_lengths(length: int, count: int) -> list[int]:
     return [power_of_two] if length % count else [share, power_of_two]
 
 
+def _is_a_guess(block: Shape, shape: Shape) -> bool:
+    """Return whether a block is cut short on an axis, and no other axis bears out its length.
+
+    Many lengths give such an axis the same number of scales.
+    """
+    ragged = {step for step, length in zip(block, shape, strict=True) if length % step}
+    even = {step for step, length in zip(block, shape, strict=True) if not length % step}
+    return not ragged <= even
+
+
 def _count(length: int, block: int) -> int:
     """Return how many blocks cover a length. The last may be cut short."""
     return -(-length // block)
@@ -396,6 +406,12 @@ class _Schemes:
                 f"its scale {quote(scale)} fits blocks of {choices}; "
                 "open it in a folder whose config.json gives one weight_block_size"
             )
+        (block,) = blocks
+        if not layouts and _is_a_guess(block, shape):
+            raise UnsupportedError(
+                f"its scale {quote(scale)} does not show how large its blocks are; "
+                "open it in a folder whose config.json gives weight_block_size"
+            )
         # compressed-tensors multiplies in the scales' own dtype.
         rounds = scale.endswith("_scale") and self.config.method in (None, "compressed-tensors")
         is_narrow = scales.dtype in ("float16", "bfloat16")
@@ -403,7 +419,7 @@ class _Schemes:
             codes=codes,
             scales=Numbers(scales, "exponent" if is_exponent else "plain"),
             zero_points=self._zero_points(weight, scales.shape, shape),
-            block=blocks.pop(),
+            block=block,
             precision=scales.dtype if rounds and is_narrow else "float32",
         )
         return self._computed(weight, recipe, shape, row_major(shape))

@@ -236,6 +236,19 @@ def test_codes_whose_scale_is_a_plain_number_do_not_pass_for_weights():
     assert_identical(cast["fc.weight"], np.ones((2, 2), "float32"))
 
 
+@pytest.mark.parametrize(("shape", "block"), [((21, 21), (12, 12)), ((60, 21), (12, 12))])
+def test_without_a_config_ragged_blocks_are_not_guessed(tmp_path, shape, block):
+    case = fp8(shape, block, "weight_scale_inv", None)
+    with pytest.raises(pthrs.UnsupportedError, match="gives weight_block_size"):
+        pthrs.load(folder(tmp_path, case.stored, None), dtype="fp32")
+
+
+def test_without_a_config_a_whole_axis_shows_the_size_of_square_blocks(tmp_path):
+    case = fp8((13, 32), (8, 8), "weight_scale_inv", None)
+    loaded = pthrs.load(folder(tmp_path, case.stored, None), dtype="fp32")
+    assert_identical(loaded["fc.weight"], case.weight)
+
+
 def test_a_weights_scale_may_be_float8(tmp_path):
     stored = {"fc.weight": np.ones((2, 2), FP8), "fc.weight_scale": np.full(1, 4, FP8)}
     loaded = pthrs.load(folder(tmp_path, stored, None), dtype="fp32")
